@@ -1,0 +1,51 @@
+//! An imitation of `libcuda.so.1` that needs no GPU, works across processes and is stricter than the driver.
+//!
+//! `scripts/with-stand-in COMMAND` runs a command on it. `gpu_kit::StandIn` injects faults and reads its counters.
+//!
+//! # Settings
+//!
+//! Each process reads these in `cuInit`. A bad value aborts with a message.
+//!
+//! | `CUDA_STAND_IN_` | default | meaning |
+//! |---|---|---|
+//! | `GPUS` | `0` | The physical GPUs (0 to 255) that the process sees, in ordinal order: `1,0`. Empty or `none`: no GPU. |
+//! | `PEER_ACCESS` | `on` | `off`: memory of another GPU cannot be opened or mapped. |
+//! | `HIDDEN_GPUS` | `reachable` | Memory of an unseen GPU can be opened, as under `CUDA_VISIBLE_DEVICES`; `isolated`: it cannot, as in a cgroup. |
+//! | `PEER_COPIES` | `work` | `drop`: copies between GPUs succeed and move nothing, as behind a bad IOMMU. |
+//! | `MPS` | `off` | `on`: devices report that MPS is enabled. |
+//! | `MEMORY_MIB` | `16384` | The size of each GPU. Only the pages touched cost RAM. |
+//! | `SEED` | `0` | Seeds the delays of queued work. |
+//! | `MACHINE` | empty | Any text. Processes with the same text count each other's memory; give a test its own to measure free memory. |
+//!
+//! # Where it is strict
+//!
+//! - Device memory faults when the CPU touches it. A freed address is the next one handed out, with a new buffer id.
+//! - Queued work finishes late: in order within a stream, out of order across streams. `cuMemcpyAsync` and
+//!   `cuMemcpy2DAsync` touch even pageable memory late.
+//! - Work that finds its memory unmapped, or freed on another stream, aborts the process with a message.
+//! - Work is queued only on a stream of the current context. Only device queries, pointer attributes, the VMM calls,
+//!   `cuEventQuery` and `cuStreamGetCtx` do without a current context.
+//! - Freeing, unregistering and closing wait for all the process's queued work, and hold up new copies meanwhile.
+//! - An IPC mapping keeps freed memory allocated, and blocks the opening of whatever overlaps it in the exporter.
+//!
+//! # Where it falls short
+//!
+//! - A kernel is a native function found by its entry name, in `kernel.rs`. PTX is not run.
+//! - Opening a legacy IPC handle needs the exporter to be visible in `/proc`.
+//! - Each device allocation holds a file descriptor, so `cuInit` raises the soft limit on them.
+//! - An exported VMM descriptor keeps its bytes, but alone does not count as used memory.
+
+mod abi;
+mod config;
+mod context;
+mod control;
+mod copy;
+mod device;
+mod driver;
+mod error;
+mod event;
+mod exports;
+mod kernel;
+mod memory;
+mod queue;
+mod stream;

@@ -1,0 +1,85 @@
+//! Events.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use crate::abi::{Handle, Out};
+use crate::driver::{self, Driver, fresh_id};
+use crate::error::{Error, Result, ensure};
+use crate::queue::Marker;
+
+const DISABLE_TIMING: u32 = 2;
+const INTERPROCESS: u32 = 4;
+
+pub struct Event {
+    pub context: Handle,
+    /// Reached already if the event was never recorded.
+    marker: Marker,
+    timed: bool,
+    fired_at: Option<Arc<OnceLock<Instant>>>,
+}
+
+impl Driver {
+    fn event(&mut self, handle: Handle) -> Result<&mut Event> {
+        self.events.get_mut(&handle).ok_or(Error::INVALID_HANDLE)
+    }
+}
+
+pub fn create(out: Out<Handle>, flags: u32) -> Result {
+    let mut driver = driver::lock()?;
+    let context = driver.current()?.handle;
+    ensure(flags < INTERPROCESS, Error::NOT_SUPPORTED)?;
+    let handle = fresh_id();
+    out.set(handle)?;
+    let timed = flags & DISABLE_TIMING == 0;
+    driver.events.insert(handle, Event { context, marker: Marker::default(), timed, fired_at: None });
+    Ok(())
+}
+
+pub fn destroy(handle: Handle) -> Result {
+    let mut driver = driver::lock()?;
+    driver.current()?;
+    driver.events.remove(&handle).map(drop).ok_or(Error::INVALID_HANDLE)
+}
+
+pub fn record(handle: Handle, stream: Handle) -> Result {
+    let mut driver = driver::lock()?;
+    ensure(driver.current()?.handle == driver.event(handle)?.context, Error::INVALID_HANDLE)?;
+    let fired_at = Arc::new(OnceLock::new());
+    let stamp = Arc::clone(&fired_at);
+    let marker = driver.enqueue(stream, None, move || _ = stamp.set(Instant::now()))?;
+    let event = driver.event(handle)?;
+    event.marker = marker;
+    event.fired_at = event.timed.then_some(fired_at);
+    Ok(())
+}
+
+pub fn query(handle: Handle) -> Result {
+    ensure(driver::lock()?.event(handle)?.marker.is_reached(), Error::NOT_READY)
+}
+
+pub fn synchronize(handle: Handle) -> Result {
+    let mut driver = driver::lock()?;
+    driver.current()?;
+    let marker = driver.event(handle)?.marker.clone();
+    drop(driver);
+    marker.wait();
+    Ok(())
+}
+
+pub fn elapsed_ms(out: Out<f32>, start: Handle, end: Handle) -> Result {
+    let mut driver = driver::lock()?;
+    driver.current()?;
+    let mut fired_at = |handle| {
+        let stamp = driver.event(handle)?.fired_at.as_ref().ok_or(Error::INVALID_HANDLE)?;
+        stamp.get().copied().ok_or(Error::NOT_READY)
+    };
+    out.set(fired_at(end)?.duration_since(fired_at(start)?).as_secs_f32() * 1e3)
+}
+
+/// The event may belong to another context.
+pub fn make_stream_wait(stream: Handle, handle: Handle, _flags: u32) -> Result {
+    let mut driver = driver::lock()?;
+    let marker = driver.event(handle)?.marker.clone();
+    driver.enqueue(stream, Some(marker), || ()).map(drop)
+}

@@ -1,0 +1,90 @@
+//! Where the bytes really are.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::ptr::null_mut;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::ledger::Claim;
+use crate::config::Gpu;
+use crate::error::{Error, Result, ensure};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"stand-in");
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Pages that the CPU can use, unmapped on drop.
+pub struct Mapping {
+    pub start: u64,
+    len: usize,
+}
+
+impl Mapping {
+    pub fn anonymous(len: usize) -> Result<Self> {
+        // SAFETY: the kernel chooses the address.
+        let start = unsafe { mm::mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE) };
+        Ok(Self { start: start.map_err(|_| Error::OUT_OF_MEMORY)? as u64, len })
+    }
+
+    fn shared(file: &File, len: usize) -> Result<Self> {
+        // SAFETY: the kernel chooses the address.
+        let start = unsafe { mm::mmap(null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) }?;
+        Ok(Self { start: start as u64, len })
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the pages are ours, and queued work keeps their owner alive.
+        let _ = unsafe { mm::munmap(self.start as *mut _, self.len) };
+    }
+}
+
+/// Whether every page of a range of host addresses is mapped.
+pub fn is_mapped(start: u64, len: usize) -> bool {
+    let slack = start as usize % rustix::param::page_size();
+    // SAFETY: an asynchronous msync changes nothing; it only fails on a hole.
+    unsafe { libc::msync((start as usize - slack) as *mut _, len.saturating_add(slack), libc::MS_ASYNC) == 0 }
+}
+
+/// Device memory: a memfd, mapped at an address that the application never learns.
+pub struct Backing {
+    pub file: File,
+    pub view: Mapping,
+    pub gpu: Gpu,
+    pub claim: Claim,
+}
+
+/// Follows the bytes in the file, so that a descriptor is all that an importer needs.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Trailer {
+    magic: u64,
+    gpu: u64,
+    claim: i64,
+}
+
+impl Backing {
+    pub fn new(gpu: Gpu, len: usize) -> Result<Self> {
+        ensure(len > 0, Error::INVALID_VALUE)?;
+        let claim = Claim::new(gpu, len)?;
+        let file = File::from(memfd_create("cuda-stand-in", MemfdFlags::CLOEXEC)?);
+        file.write_all_at(Trailer { magic: MAGIC, gpu: gpu.into(), claim: claim.id() }.as_bytes(), len as u64)?;
+        Ok(Self { view: Mapping::shared(&file, len)?, file, gpu, claim })
+    }
+
+    pub fn import(file: File) -> Result<Self> {
+        let len = file.metadata()?.len().checked_sub(size_of::<Trailer>() as u64).ok_or(Error::INVALID_VALUE)?;
+        let mut trailer = Trailer::new_zeroed();
+        file.read_exact_at(trailer.as_mut_bytes(), len)?;
+        ensure(trailer.magic == MAGIC, Error::INVALID_VALUE)?;
+        let claim = Claim::join(trailer.claim, len as usize);
+        Ok(Self { view: Mapping::shared(&file, len as usize)?, file, gpu: trailer.gpu as Gpu, claim })
+    }
+
+    pub fn len(&self) -> usize {
+        self.view.len
+    }
+}
