@@ -4,7 +4,7 @@
 //! far past its end. The memory in use is the union of the locked ranges. The kernel drops a dead process's locks, and
 //! nothing is ever written.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -24,16 +24,9 @@ const PAGE: usize = 4096;
 const SECTION_BITS: u32 = 42;
 const SECTIONS: u64 = 1 << 20;
 
-static LEDGER: LazyLock<Ledger> =
-    LazyLock::new(|| Ledger { holder: open_library(), observer: open_library(), claims: Mutex::default() });
-
-struct Ledger {
-    holder: File,
-    /// A second description of the file, since one does not see its own locks.
-    observer: File,
-    /// How often this process holds each claim, since locks do not nest.
-    claims: Mutex<HashMap<i64, usize>>,
-}
+static LIBRARY: LazyLock<File> = LazyLock::new(open_library);
+/// This process's claims, each with its number of holders, since locks do not nest.
+static CLAIMS: LazyLock<Mutex<HashMap<Range<i64>, usize>>> = LazyLock::new(Mutex::default);
 
 /// Keeps some of a GPU's memory counted as used.
 pub struct Claim(Range<i64>);
@@ -47,9 +40,9 @@ impl Claim {
     /// Shares the claim whose [`id`](Self::id) another holder gave.
     pub fn join(id: i64, len: usize) -> Self {
         let range = id..id + len.div_ceil(PAGE) as i64;
-        let mut claims = LEDGER.claims.lock();
-        *claims.entry(id).or_default() += 1;
-        lock_call(&LEDGER.holder, libc::F_OFD_SETLK, libc::F_RDLCK, &range);
+        let mut claims = CLAIMS.lock();
+        *claims.entry(range.clone()).or_default() += 1;
+        lock_call(libc::F_OFD_SETLK, libc::F_RDLCK, &range);
         Self(range)
     }
 
@@ -60,26 +53,29 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let mut claims = LEDGER.claims.lock();
-        match claims.remove(&self.id()) {
-            Some(holders @ 2..) => _ = claims.insert(self.id(), holders - 1),
-            _ => _ = lock_call(&LEDGER.holder, libc::F_OFD_SETLK, libc::F_UNLCK, &self.0),
+        let mut claims = CLAIMS.lock();
+        match claims.remove(&self.0) {
+            Some(holders @ 2..) => _ = claims.insert(self.0.clone(), holders - 1),
+            _ => _ = lock_call(libc::F_OFD_SETLK, libc::F_UNLCK, &self.0),
         }
     }
 }
 
 pub fn free(gpu: Gpu) -> usize {
-    let mut pages = 0;
-    let mut unexplored = vec![section(gpu)];
+    let section = section(gpu);
+    let mut claims: HashSet<_> = CLAIMS.lock().keys().filter(|claim| section.contains(&claim.start)).cloned().collect();
+    // Each query reveals one lock of some other process.
+    let mut unexplored = vec![section];
     while let Some(range) = unexplored.pop() {
-        let found = lock_call(&LEDGER.observer, libc::F_OFD_GETLK, libc::F_WRLCK, &range);
+        let found = lock_call(libc::F_OFD_GETLK, libc::F_WRLCK, &range);
         if i32::from(found.l_type) != libc::F_UNLCK {
             let (start, end) = (found.l_start.max(range.start), (found.l_start + found.l_len).min(range.end));
-            pages += (end - start) as usize;
+            claims.insert(start..end);
             unexplored.extend([range.start..start, end..range.end].into_iter().filter(|rest| !rest.is_empty()));
         }
     }
-    CONFIG.memory.saturating_sub(pages * PAGE)
+    let pages: i64 = claims.iter().map(|claim| claim.end - claim.start).sum();
+    CONFIG.memory.saturating_sub(pages as usize * PAGE)
 }
 
 fn section(gpu: Gpu) -> Range<i64> {
@@ -88,7 +84,7 @@ fn section(gpu: Gpu) -> Range<i64> {
     start..start + (1 << SECTION_BITS)
 }
 
-fn lock_call(file: &File, command: i32, lock_type: i32, range: &Range<i64>) -> libc::flock {
+fn lock_call(command: i32, lock_type: i32, range: &Range<i64>) -> libc::flock {
     let mut lock = libc::flock {
         l_type: lock_type as i16,
         l_whence: libc::SEEK_SET as i16,
@@ -97,7 +93,7 @@ fn lock_call(file: &File, command: i32, lock_type: i32, range: &Range<i64>) -> l
         l_pid: 0,
     };
     // SAFETY: the lock commands take a pointer to a `flock`.
-    if unsafe { libc::fcntl(file.as_raw_fd(), command, &mut lock) } != 0 {
+    if unsafe { libc::fcntl(LIBRARY.as_raw_fd(), command, &mut lock) } != 0 {
         fatal(format_args!("the library's file system refuses locks: {}", std::io::Error::last_os_error()));
     }
     lock
