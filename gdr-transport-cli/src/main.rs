@@ -1,1 +1,39 @@
-fn main() {}
+//! `gdrt`, the command-line tool of gdr-transport.
+
+mod affinity;
+mod bench;
+mod gpu;
+mod log;
+
+use std::process::ExitCode;
+
+use clap::{ArgAction, Parser, Subcommand};
+
+/// CUDA-aware point-to-point messaging
+#[derive(Debug, Parser)]
+#[command(name = "gdrt", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// Log the library's events to standard error; repeat for more
+    #[arg(short, long, action = ArgAction::Count, global = true)]
+    verbose: u8,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Measure latency and bandwidth between two processes, and show the path taken
+    Bench(bench::Args),
+}
+
+fn main() -> ExitCode {
+    let Cli { command, verbose } = Cli::parse();
+    let outcome = match command {
+        Command::Bench(args) => bench::run(&args, verbose),
+    };
+    outcome.unwrap_or_else(|error| {
+        log::note(format_args!("error: {error:#}"));
+        ExitCode::FAILURE
+    })
+}

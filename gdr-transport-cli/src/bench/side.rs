@@ -1,0 +1,74 @@
+//! One side's memory and GPU, chosen from what was asked and what is there.
+
+use anyhow::{Context as _, Result};
+use gdr_transport::Memory;
+use serde::{Deserialize, Serialize};
+
+use super::plan::{Allocator, HostAllocator, Place, Wish};
+use crate::gpu::{self, Gpu, Spinner};
+
+/// What a side tells the user and the other side about itself.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Summary {
+    pub allocator: Allocator,
+    pub description: String,
+}
+
+#[derive(Debug)]
+pub struct Side {
+    pub summary: Summary,
+    gpu: Option<Gpu>,
+    spinner: Option<Spinner>,
+}
+
+impl Side {
+    pub fn new(wish: Wish) -> Result<Self> {
+        match wish.place {
+            Some(Place::Device) => Self::on_device(wish),
+            Some(Place::Host) => Self::on_host(wish),
+            None => match gpu::count() {
+                Ok(_) => Self::on_device(wish),
+                Err(no_gpu) => Self::on_host(wish).map(|mut side| {
+                    side.summary.description += &format!(", because {no_gpu:#}");
+                    side
+                }),
+            },
+        }
+    }
+
+    fn on_device(wish: Wish) -> Result<Self> {
+        let gpu = Gpu::open(wish.ordinal.into()).context("device memory needs a GPU (--mem H,H does not)")?;
+        let allocator = Allocator::Device(wish.device_allocator);
+        let description = format!("device memory ({allocator}) on GPU {}, {}", gpu.ordinal(), gpu.name()?);
+        Ok(Self { summary: Summary { allocator, description }, spinner: Some(Spinner::new(&gpu)?), gpu: Some(gpu) })
+    }
+
+    fn on_host(wish: Wish) -> Result<Self> {
+        let gpu = (wish.host_allocator == HostAllocator::Pinned).then(|| Gpu::open(wish.ordinal.into()));
+        let gpu = gpu.transpose().context("pinned memory needs a GPU (pageable and library memory do not)")?;
+        let allocator = Allocator::Host(wish.host_allocator);
+        let description = format!("host memory ({allocator})");
+        Ok(Self { summary: Summary { allocator, description }, gpu, spinner: None })
+    }
+
+    pub fn memory(&self) -> Memory {
+        match self.summary.allocator.place() {
+            Place::Device => Memory::Device(self.gpu().ordinal()),
+            Place::Host => Memory::Host,
+        }
+    }
+
+    /// # Panics
+    /// Unless the side uses device or pinned memory.
+    pub fn gpu(&self) -> &Gpu {
+        self.gpu.as_ref().expect("a side whose allocator needs a GPU has opened one")
+    }
+
+    /// Runs `body` while this side's GPU computes. A side in host memory just runs it.
+    pub fn while_busy<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        match &self.spinner {
+            Some(spinner) => spinner.while_busy(body),
+            None => body(),
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! What goes to standard error.
+
+use std::fmt;
+use std::io::{self, Write};
+
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::format::{Format, Full, Writer};
+use tracing_subscriber::fmt::time::Uptime;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+
+/// Tells the user something. Unlike `eprintln!`, it survives a closed standard error.
+pub fn note(text: impl fmt::Display) {
+    let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
+}
+
+/// Logs warnings, or more for each `-v`. `process` tells apart the processes that share a terminal.
+pub fn start(verbosity: u8, process: &'static str) {
+    let level = match verbosity {
+        0 => Level::WARN,
+        1 => Level::DEBUG,
+        _ => Level::TRACE,
+    };
+    let format = Labelled { process, format: Format::default().with_timer(Uptime::default()) };
+    tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .event_format(format)
+        .init();
+}
+
+/// Runs `body` with this thread's events discarded.
+pub fn muted<T>(body: impl FnOnce() -> T) -> T {
+    tracing::subscriber::with_default(tracing_subscriber::fmt().with_writer(io::sink).finish(), body)
+}
+
+/// Text from another process, made safe to print on one line of a terminal.
+pub fn printable(text: &str) -> String {
+    text.trim().chars().map(|it| if it.is_control() { it.escape_default().to_string() } else { it.into() }).collect()
+}
+
+struct Labelled {
+    process: &'static str,
+    format: Format<Full, Uptime>,
+}
+
+impl<S, N> FormatEvent<S, N> for Labelled
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(&self, context: &FmtContext<'_, S, N>, mut writer: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+        write!(writer, "[{}]", self.process)?;
+        self.format.format_event(context, writer, event)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_escaped() {
+        assert_eq!(printable("a\u{1b}[2J\n\"µ\"\n"), r#"a\u{1b}[2J\n"µ""#);
+    }
+}

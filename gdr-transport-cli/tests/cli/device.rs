@@ -1,0 +1,66 @@
+//! Runs on device memory. With no GPU they are skipped, unless `TEST_REQUIRE` is set.
+
+use std::io::Write;
+use std::sync::MutexGuard;
+
+use crate::rig::{bench, run, turn};
+
+fn turn_on_gpu() -> Option<MutexGuard<'static, ()>> {
+    if gpu_kit::device_count() > 0 {
+        return Some(turn());
+    }
+    let required = std::env::var("TEST_REQUIRE").unwrap_or_default();
+    assert!(required.is_empty(), "TEST_REQUIRE is {required}, but there is no GPU");
+    // Not `eprintln!`, which the harness hides when a test passes.
+    let _ = writeln!(std::io::stderr(), "skipped {}: no GPU", std::thread::current().name().unwrap_or("a test"));
+    None
+}
+
+#[test]
+fn the_gpu_is_the_default() {
+    let Some(_turn) = turn_on_gpu() else { return };
+    let outcome = run(&mut bench("--sizes 8,64K --format json"));
+    assert!(outcome.stderr.starts_with("both sides use device memory (cuMemAlloc) on GPU 0"), "{outcome:#?}");
+    for row in outcome.rows() {
+        assert!(row["src_memory"] == "device" && row["dst_memory"] == "device" && row["path"] != "host", "{row}");
+        assert!(row["copy_gbps"].as_f64().unwrap() > 0.0, "{row}");
+    }
+}
+
+#[test]
+fn every_allocator_carries_data() {
+    let Some(_turn) = turn_on_gpu() else { return };
+    for [source, destination] in [["pool", "vmm"], ["managed", "library"]] {
+        for row in run(&mut bench(&format!("--allocator {source},{destination} --sizes 100001 --format json"))).rows() {
+            assert!(row["src_allocator"] == source && row["dst_allocator"] == destination, "{row}");
+        }
+    }
+}
+
+#[test]
+fn it_runs_with_only_one_path_allowed() {
+    let Some(_turn) = turn_on_gpu() else { return };
+    for path in ["staged", "cuda-ipc"] {
+        for row in run(bench("--sizes 8,256K --format json").env("GDRT_PATHS", path)).rows() {
+            assert!(row["path"] == path && row["window_path"] == path, "{row}");
+        }
+    }
+}
+
+#[test]
+fn between_host_and_device_is_staged() {
+    let Some(_turn) = turn_on_gpu() else { return };
+    for memory in ["--mem H,D", "--mem D,H --host-allocator pinned"] {
+        for row in run(&mut bench(&format!("{memory} --sizes 8,64K --format json"))).rows() {
+            assert!(row["path"] == "staged" && row["window_path"] == "staged" && row["copy_gbps"].is_null(), "{row}");
+        }
+    }
+}
+
+#[test]
+fn a_missing_ordinal_is_an_error_on_either_side() {
+    let Some(_turn) = turn_on_gpu() else { return };
+    for ordinals in ["999,0", "0,999"] {
+        run(&mut bench(&format!("--device {ordinals}"))).failed_with("there is no GPU 999");
+    }
+}

@@ -1,0 +1,6 @@
+//! Runs `gdrt` as a user would.
+
+mod device;
+mod host;
+mod processes;
+mod rig;
