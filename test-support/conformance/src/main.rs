@@ -1,1 +1,29 @@
-fn main() {}
+//! The conformance suite: what gdr-transport promises, checked through its public API between real processes.
+//!
+//! ```text
+//! cargo run -p conformance                          # on this machine's GPU, or without one
+//! scripts/with-stand-in cargo run -p conformance    # on the stand-in driver
+//! conformance matching:: --skip device              # filters and --list work as in `cargo test`
+//! ```
+//!
+//! The binary needs no other file. For each scenario it starts itself once per rank, with a private `HOME`. A scenario
+//! that this machine cannot run is reported as ignored, with the reason.
+//!
+//! | variable | default | meaning |
+//! |---|---|---|
+//! | `TEST_REQUIRE` | | `gpu`, `stand-in` or both, with a comma: fail the scenarios that lack it. |
+//! | `TEST_LINK` | `shm` | The link under test. |
+//! | `TEST_MAX_BYTES` | | Leave out the scenarios and cases with longer messages. At least 4194304. |
+//! | `TEST_SLOWDOWN` | `1` | Multiplies every time limit, for an emulated machine. |
+//! | `TEST_PREFIXES` | | Commands to start ranks under, dealt out in turn: `ip netns exec a, ip netns exec b`. |
+//! | `TEST_HOSTS` | `127.0.0.1` | Addresses that ranks listen at, dealt out in turn. |
+//!
+//! Ranks inherit `GDRT_*` variables, but the scenarios assume the default limits and cost model.
+
+mod harness;
+mod kit;
+mod scenarios;
+
+fn main() -> std::process::ExitCode {
+    harness::main(scenarios::all())
+}

@@ -1,0 +1,92 @@
+//! Signals, forks and CPU time, for the scenario's own processes.
+
+use std::time::Duration;
+use std::{fs, io, thread};
+
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+/// A rank's process, or a child of one.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Process(i32);
+
+impl Process {
+    pub fn this() -> Self {
+        Self(rustix::process::getpid().as_raw_pid())
+    }
+
+    /// Sends SIGKILL, and returns once the process has died.
+    pub fn kill(self) {
+        kill_process(self.pid(), Signal::KILL).unwrap();
+        self.wait_for_exit();
+    }
+
+    /// Sends SIGSTOP, and returns once every thread has stopped.
+    pub fn stop(self) {
+        kill_process(self.pid(), Signal::STOP).unwrap();
+        self.wait_for_state('T');
+    }
+
+    pub fn resume(self) {
+        kill_process(self.pid(), Signal::CONT).unwrap();
+    }
+
+    pub fn wait_for_exit(self) {
+        self.wait_for_state('Z');
+    }
+
+    /// Waits for a child from [`fork`], and tells whether it exited with status 0.
+    pub fn succeeded(self) -> bool {
+        waitpid(Some(self.pid()), WaitOptions::empty()).unwrap().unwrap().1.exit_status() == Some(0)
+    }
+
+    fn pid(self) -> Pid {
+        Pid::from_raw(self.0).unwrap()
+    }
+
+    /// Also returns if the process is gone.
+    fn wait_for_state(self, state: char) {
+        let threads = || fs::read_dir(format!("/proc/{}/task", self.0)).into_iter().flatten().flatten();
+        let in_state = |stat: String| stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(state));
+        while !threads().filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok()).all(in_state) {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+/// The child in the parent, and `None` in the child, which must end with [`exit_child`].
+pub fn fork() -> Option<Process> {
+    // SAFETY: the child only allocates, which glibc allows, and calls the library, which promises to allow it.
+    let pid = unsafe { libc::fork() };
+    assert!(pid >= 0, "fork: {}", io::Error::last_os_error());
+    (pid > 0).then_some(Process(pid))
+}
+
+/// Ends a forked child with status 0, without the parent's exit handlers.
+pub fn exit_child() -> ! {
+    // SAFETY: _exit has no preconditions.
+    unsafe { libc::_exit(0) }
+}
+
+/// Blocks until the launcher is done with the scenario, or has died.
+pub fn wait_for_launcher() {
+    // Not `Stdin::read`, whose lock a forked child would find held.
+    while rustix::io::read(io::stdin(), &mut [0u8]) == Err(rustix::io::Errno::INTR) {}
+}
+
+/// What a victim does once it has nothing left to do.
+pub fn wait_to_be_killed() -> ! {
+    loop {
+        thread::park();
+    }
+}
+
+/// The CPU time that all threads of this process have used.
+pub fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
+}
+
+pub fn open_descriptors() -> usize {
+    fs::read_dir("/proc/self/fd").unwrap().count()
+}

@@ -1,0 +1,98 @@
+//! The machine that the suite runs on, and the `TEST_*` variables that describe it.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use cudarc::driver::{result, sys};
+use gdr_transport::Link;
+use gpu_kit::StandIn;
+
+use super::scenario::{Driver, Scenario};
+
+/// Scenarios declare only the messages that are longer than this.
+const ORDINARY_BYTES: usize = 4 << 20;
+
+pub static RIG: LazyLock<Rig> = LazyLock::new(|| Rig {
+    link: variable("TEST_LINK", "shm, tcp or rdma", |text| Link::ALL.iter().copied().find(|it| it.name() == text))
+        .unwrap_or(Link::Shm),
+    max_bytes: variable("TEST_MAX_BYTES", "a number of at least 4194304", |text| {
+        text.parse().ok().filter(|bytes| *bytes >= ORDINARY_BYTES)
+    })
+    .unwrap_or(usize::MAX),
+    slowdown: variable("TEST_SLOWDOWN", "a whole number above 0", |text| text.parse().ok().filter(|it| *it > 0))
+        .unwrap_or(1),
+    required: list("TEST_REQUIRE"),
+    prefixes: list("TEST_PREFIXES"),
+    hosts: list("TEST_HOSTS"),
+});
+
+pub struct Rig {
+    pub link: Link,
+    pub max_bytes: usize,
+    slowdown: u32,
+    required: Vec<String>,
+    prefixes: Vec<String>,
+    hosts: Vec<String>,
+}
+
+impl Rig {
+    /// A time limit, stretched for a slow machine.
+    pub fn allow(&self, limit: Duration) -> Duration {
+        limit * self.slowdown
+    }
+
+    pub(super) fn prefix(&self, rank: usize) -> impl Iterator<Item = &str> {
+        in_turn(&self.prefixes, rank).unwrap_or_default().split_whitespace()
+    }
+
+    pub(super) fn host(&self, rank: usize) -> &str {
+        in_turn(&self.hosts, rank).unwrap_or("127.0.0.1")
+    }
+
+    /// An error if `TEST_REQUIRE` names what is missing.
+    pub(super) fn reason_to_skip(&self, scenario: &Scenario) -> Result<Option<String>, String> {
+        if scenario.shm_only && self.link != Link::Shm {
+            return Ok(Some("only for the shm link".to_owned()));
+        }
+        if scenario.longest_message > self.max_bytes {
+            return Ok(Some("its messages exceed TEST_MAX_BYTES".to_owned()));
+        }
+        let (missing, reason) = match scenario.driver {
+            Driver::Any if gpu_kit::device_count() == 0 => ("gpu", "no GPU"),
+            Driver::StandIn if StandIn::get().is_none() => ("stand-in", "needs the stand-in driver"),
+            _ if scenario.sends_signals && mps_enabled() => {
+                return Ok(Some("stopping or killing one MPS client can harm the others".to_owned()));
+            }
+            _ => return Ok(None),
+        };
+        if self.required.iter().any(|it| it == missing) {
+            return Err(format!("{reason}, and TEST_REQUIRE has {missing}"));
+        }
+        Ok(Some(reason.to_owned()))
+    }
+}
+
+/// Whether this process is an MPS client. Initialises the driver, but creates no context.
+pub fn mps_enabled() -> bool {
+    let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED;
+    // SAFETY: the driver has just returned `device`.
+    let ask = |device| unsafe { result::device::get_attribute(device, attribute) };
+    gpu_kit::device_count() > 0 && result::device::get(0).and_then(ask).is_ok_and(|enabled| enabled != 0)
+}
+
+fn in_turn(items: &[String], rank: usize) -> Option<&str> {
+    items.iter().cycle().nth(rank).map(String::as_str)
+}
+
+fn list(name: &str) -> Vec<String> {
+    let text = std::env::var(name).unwrap_or_default();
+    text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()
+}
+
+fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+    let text = std::env::var(name).ok().filter(|text| !text.is_empty())?;
+    parse(text.trim()).or_else(|| {
+        eprintln!("{name} is {text:?}; expected {expected}");
+        std::process::exit(2)
+    })
+}

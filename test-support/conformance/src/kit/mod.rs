@@ -1,0 +1,29 @@
+//! What scenarios are written with.
+
+mod block;
+mod checks;
+mod connect;
+mod expected;
+mod pair;
+mod way;
+
+pub use block::{Block, Mem, UNTOUCHED};
+pub use checks::{assert_mentions, eventually, fails_with, finish, within};
+pub use connect::{Settings, connect_all, connect_by_port, connect_pair, connect_with, context_with};
+pub use expected::Facts;
+pub use pair::{MARGIN, Pair};
+pub use way::{IPC_ONLY, STAGED_ONLY, TINY_CHUNKS, Way, on_device_ways, on_every_way};
+
+use std::time::Duration;
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+pub const GIB: usize = 1 << 30;
+
+/// A length that is sent eagerly from host memory.
+pub const SMALL: usize = 101;
+/// A length that waits for its receive and takes several chunks.
+pub const LARGE: usize = 3 * MIB + 1;
+
+/// Long enough for something that should not happen to show itself.
+pub const MOMENT: Duration = Duration::from_millis(50);

@@ -1,0 +1,157 @@
+//! Closing endpoints and contexts on purpose.
+
+use std::thread;
+
+use gdr_transport::{Context, ErrorKind};
+use gpu_kit::pattern;
+
+use super::connecting::greet;
+use crate::harness::process::Process;
+use crate::harness::{Rank, Scenario};
+use crate::kit::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    let mut all = vec![
+        Scenario::new(sent_messages_outlive_their_sender),
+        Scenario::new(close_fails_waiting_receives_on_both_sides),
+        Scenario::new(closing_a_context_wakes_its_blocked_threads),
+        Scenario::new(the_last_handle_or_request_closes_a_connection),
+        Scenario::new(dropping_a_listener_closes_unaccepted_peers),
+        Scenario::new(closed_peers_can_connect_again),
+    ];
+    all.extend(on_every_way(close_delivers_what_was_sent));
+    all.extend(on_every_way(close_gives_up_on_sends_that_nobody_receives));
+    all
+}
+
+fn close_delivers_what_was_sent(rank: &Rank, way: Way) {
+    let pair = way.pair(rank);
+    let block = way.block(&pair, LARGE);
+    let parts = [block.part(0..SMALL), block.part(SMALL..LARGE)];
+    if rank.leads() {
+        block.fill(1, 0..LARGE);
+        let sends = parts.map(|part| pair.peer.options().send_owned(part));
+        rank.meet();
+        pair.peer.close().unwrap();
+        sends.into_iter().for_each(|send| _ = finish(send).unwrap());
+    } else {
+        rank.meet();
+        thread::sleep(MOMENT);
+        parts.into_iter().for_each(|mut part| _ = pair.peer.recv(&mut part).unwrap());
+        block.check(1, 0..LARGE);
+    }
+    fails_with(ErrorKind::Closed, pair.peer.recv(&mut [0u8]));
+    fails_with(ErrorKind::Closed, pair.peer.send(&[0u8]));
+}
+
+fn close_gives_up_on_sends_that_nobody_receives(rank: &Rank, way: Way) {
+    let pair = way.pair_with(rank, &[("GDRT_CLOSE_TIMEOUT", "50 ms")]);
+    let block = way.block(&pair, LARGE);
+    block.clear(0..LARGE);
+    if rank.leads() {
+        let send = pair.peer.options().send_owned(block.whole());
+        assert_mentions(pair.peer.close().unwrap_err(), &["GDRT_CLOSE_TIMEOUT"]);
+        finish(send).unwrap_err();
+        block.fill(1, 0..LARGE);
+        rank.meet();
+    } else {
+        rank.meet();
+        fails_with(ErrorKind::Closed, pair.peer.recv(&mut block.whole()));
+        block.check_untouched(0..LARGE);
+    }
+}
+
+fn sent_messages_outlive_their_sender(rank: &Rank) {
+    const COUNT: u64 = 500;
+    let peer = connect_by_port(rank, &Context::new().unwrap());
+    let sender = rank.swap(Process::this());
+    if rank.leads() {
+        (0..COUNT).for_each(|seed| _ = peer.send(&pattern::bytes(seed, KIB)).unwrap());
+        return;
+    }
+    sender.wait_for_exit();
+    let mut inbox = vec![0u8; KIB];
+    for seed in 0..COUNT {
+        peer.recv(&mut inbox).unwrap();
+        assert!(inbox == pattern::bytes(seed, KIB), "message {seed}");
+    }
+    fails_with(ErrorKind::Closed, peer.recv(&mut inbox));
+}
+
+fn close_fails_waiting_receives_on_both_sides(rank: &Rank) {
+    let pair = Pair::new(rank);
+    let receive = pair.peer.options().recv_owned([0u8]);
+    let from_anyone = pair.context().any_source().recv_owned([0u8]);
+    let unwanted = (!rank.leads()).then(|| pair.peer.tag(1).send_owned(vec![0u8; LARGE]));
+    rank.meet();
+    if rank.leads() {
+        pair.peer.clone().close().unwrap();
+    }
+    fails_with(ErrorKind::Closed, finish(receive));
+    unwanted.into_iter().for_each(|send| _ = fails_with(ErrorKind::Closed, finish(send)));
+    fails_with(ErrorKind::Closed, pair.peer.options().probe());
+    pair.peer.close().unwrap();
+    thread::sleep(MOMENT);
+    assert!(!from_anyone.is_finished(), "a peer that closed has not died");
+}
+
+fn closing_a_context_wakes_its_blocked_threads(rank: &Rank) {
+    let pair = Pair::new(rank);
+    if !rank.leads() {
+        fails_with(ErrorKind::Closed, pair.peer.recv(&mut [0u8]));
+        return;
+    }
+    let (context, listener) = (pair.context(), pair.context().listen(&rank.any_port()).unwrap());
+    thread::scope(|scope| {
+        scope.spawn(|| fails_with(ErrorKind::Closed, pair.peer.recv(&mut [0u8])));
+        scope.spawn(|| fails_with(ErrorKind::Closed, context.any_source().recv(&mut [0u8])));
+        scope.spawn(|| fails_with(ErrorKind::Closed, context.any_source().probe()));
+        scope.spawn(|| fails_with(ErrorKind::Closed, listener.accept()));
+        thread::sleep(MOMENT);
+        context.close().unwrap();
+    });
+    fails_with(ErrorKind::Closed, context.listen(&rank.any_port()));
+    context.close().unwrap();
+}
+
+fn the_last_handle_or_request_closes_a_connection(rank: &Rank) {
+    let context = Context::new().unwrap();
+    let peer = connect_by_port(rank, &context);
+    if rank.leads() {
+        let receive = peer.options().recv_owned(vec![0u8; LARGE]);
+        drop(peer);
+        rank.meet();
+        finish(receive).unwrap();
+    } else {
+        rank.meet();
+        peer.send(&vec![1u8; LARGE]).unwrap();
+        fails_with(ErrorKind::Closed, finish(peer.options().recv_owned([0u8])));
+    }
+    rank.meet();
+}
+
+fn dropping_a_listener_closes_unaccepted_peers(rank: &Rank) {
+    let context = Context::new().unwrap();
+    if rank.leads() {
+        let listener = context.listen(&rank.any_port()).unwrap();
+        rank.tell(1, listener.local_addr());
+        rank.meet();
+    } else {
+        let peer = context.connect(&rank.hear::<String>(0)).unwrap();
+        rank.meet();
+        fails_with(ErrorKind::Closed, finish(peer.options().recv_owned([0u8])));
+    }
+    rank.meet();
+}
+
+fn closed_peers_can_connect_again(rank: &Rank) {
+    let context = Context::new().unwrap();
+    for closer in [0, 1, 0] {
+        let peer = connect_pair(rank, &context);
+        greet(rank, &peer);
+        if rank.index == closer {
+            peer.close().unwrap();
+        }
+        fails_with(ErrorKind::Closed, peer.recv(&mut [0u8]));
+    }
+}

@@ -1,0 +1,107 @@
+//! Messages of gigabytes.
+
+use gpu_kit::pattern;
+
+use super::mappings::UNMAP_BOUND;
+use crate::harness::{Rank, Scenario};
+use crate::kit::*;
+
+const LENGTHS: [usize; 3] = [(1 << 31) - 1, (1 << 31) + 1, (1 << 32) + 1];
+const ROOM: usize = LENGTHS[2] + MIB;
+
+pub fn scenarios() -> Vec<Scenario> {
+    // Neighbours in these lists share a kind of memory, which is then allocated and filled only once.
+    let host: &[Way] = &[Way::HOST, Way::HOST_PULL];
+    let device: &[Way] = &[Way::STAGED, Way::PULL, Way::PUSH, Way::RING];
+    vec![
+        Scenario::variant(lengths_past_32_bits_arrive_exact, "host", host).longest_message(LENGTHS[2]),
+        Scenario::variant(lengths_past_32_bits_arrive_exact, "device", device).longest_message(LENGTHS[2]).gpu(),
+        Scenario::new(completion_means_that_the_copy_has_ended).longest_message(GIB).gpu(),
+        Scenario::new(freed_memory_returns_while_the_peer_is_idle).longest_message(4 * GIB).gpu().shm_only(),
+    ]
+}
+
+fn lengths_past_32_bits_arrive_exact(rank: &Rank, ways: &[Way]) {
+    let mut kept: Option<Block> = None;
+    // Each message starts further into the source, so what the last one left in the target is wrong for this one.
+    let mut skipped = 0;
+    for way in Way::available(ways) {
+        let pair = way.pair(rank);
+        kept.take_if(|block| block.mem != if rank.leads() { way.source } else { way.target });
+        rank.meet();
+        let block = kept.get_or_insert_with(|| {
+            let block = way.block(&pair, ROOM);
+            if rank.leads() {
+                block.fill(1, 0..ROOM);
+            }
+            block
+        });
+        for len in LENGTHS {
+            skipped += 4099;
+            rank.case(format_args!("{len} bytes by {}", way.name), || {
+                let transfer = if rank.leads() {
+                    pair.peer.send(&block.part(skipped..skipped + len)).unwrap()
+                } else {
+                    block.clear(len..len + MARGIN);
+                    let transfer = pair.peer.recv(&mut block.whole()).unwrap();
+                    check_huge(block, skipped, len);
+                    transfer
+                };
+                assert_eq!(transfer.len(), len);
+                pair.expected(way.source, way.target, len).unwrap().check(&transfer);
+            });
+        }
+    }
+}
+
+/// The longest message is checked in full; the others at their last megabyte and a page in every 16 MiB.
+fn check_huge(block: &Block, skipped: usize, len: usize) {
+    block.check_untouched(len..len + MARGIN);
+    if len == LENGTHS[2] {
+        return block.check_from(1, skipped, 0..len);
+    }
+    let samples = (0..len - MIB).step_by(16 * MIB).map(|start| start..start + 4 * KIB);
+    for range in samples.chain(std::iter::once(len - MIB..len)) {
+        block.check_from(1, skipped + range.start, range);
+    }
+}
+
+fn completion_means_that_the_copy_has_ended(rank: &Rank) {
+    const TAIL: std::ops::Range<usize> = GIB - 64 * KIB..GIB;
+    Way::each(rank, &[Way::STAGED, Way::PULL, Way::PUSH, Way::RING], |rank, way| {
+        let pair = way.pair(rank);
+        let block = way.block(&pair, GIB);
+        block.fill(rank.index as u64, TAIL);
+        // These accesses use a stream of their own and wait for nothing.
+        if rank.leads() {
+            pair.peer.send(&block.whole()).unwrap();
+            block.buffer().write_now(TAIL.start, &[UNTOUCHED; 64 * KIB]);
+        } else {
+            pair.peer.recv(&mut block.whole()).unwrap();
+            assert!(block.buffer().read_now(TAIL) == pattern::bytes(0, TAIL.len()), "the tail is not the original");
+        }
+    });
+}
+
+fn freed_memory_returns_while_the_peer_is_idle(rank: &Rank) {
+    let pair = Pair::new(rank);
+    let target = (!rank.leads()).then(|| pair.alloc(Mem::Device, 4 * GIB));
+    pair.peer.warm_up(gdr_transport::Memory::Device(0)).unwrap();
+    for (seed, len) in (0..).zip([256 * MIB, GIB, 4 * GIB]) {
+        rank.meet();
+        if let Some(target) = &target {
+            let transfer = pair.peer.recv(&mut target.whole()).unwrap();
+            pair.expected(Mem::Device, Mem::Device, len).unwrap().check(&transfer);
+            target.check(seed, len - MIB..len);
+            continue;
+        }
+        let nearly_all = rank.gpu().free_memory() - len / 2;
+        let source = pair.alloc(Mem::Device, len);
+        source.fill(seed, len - MIB..len);
+        pair.peer.send(&source.whole()).unwrap();
+        assert!(rank.gpu().free_memory() < nearly_all);
+        drop(source);
+        within(UNMAP_BOUND, "the memory returns", || rank.gpu().free_memory() > nearly_all);
+    }
+    rank.meet();
+}

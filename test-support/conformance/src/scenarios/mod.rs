@@ -1,0 +1,48 @@
+//! The scenarios, one topic a file.
+
+mod buffers;
+mod cancelling;
+mod closing;
+mod connecting;
+mod dead_peers;
+mod faults;
+mod flow;
+mod guest;
+mod huge;
+mod layouts;
+mod mappings;
+mod matching;
+mod pairings;
+mod requests;
+mod routing;
+mod secrets;
+mod settings;
+mod streams;
+mod teardown;
+
+use crate::harness::Scenario;
+
+pub fn all() -> Vec<Scenario> {
+    let topics = [
+        connecting::scenarios,
+        secrets::scenarios,
+        settings::scenarios,
+        matching::scenarios,
+        cancelling::scenarios,
+        requests::scenarios,
+        flow::scenarios,
+        buffers::scenarios,
+        pairings::scenarios,
+        routing::scenarios,
+        layouts::scenarios,
+        streams::scenarios,
+        mappings::scenarios,
+        faults::scenarios,
+        guest::scenarios,
+        closing::scenarios,
+        teardown::scenarios,
+        dead_peers::scenarios,
+        huge::scenarios,
+    ];
+    topics.into_iter().flat_map(|topic| topic()).collect()
+}
