@@ -25,7 +25,7 @@ impl<'a> Slots<'a> {
         let total = len.max(1) * count;
         let storage = Storage::new(context, side, total).with_context(|| {
             let memory = &side.summary.description;
-            format!("cannot allocate {total} bytes of {memory}; smaller --sizes need less")
+            format!("cannot allocate {total} bytes of {memory} (smaller --sizes need less)")
         })?;
         Ok(Self { storage, context, len, count })
     }
