@@ -1,0 +1,61 @@
+//! CUDA-aware point-to-point messaging.
+//!
+//! [`Endpoint::send`] picks CUDA IPC or a pipeline through pinned host memory from the pointer, the size and the
+//! topology. Every [`Transfer`] reports the path it took, and [`Endpoint::explain`] says why not another.
+//!
+//! ```
+//! # fn main() -> gdr_transport::Result<()> {
+//! let context = gdr_transport::Context::new()?;
+//! let peer = context.connect_to(&context.address()?)?; // a context may talk to itself
+//!
+//! let mut inbox = [0u32; 4];
+//! let got = peer.tag(7).sendrecv(&[1u32, 2, 3], &mut inbox)?;
+//! println!("{} bytes by {}", got.len(), got.path());
+//! assert_eq!(inbox, [1, 2, 3, 0]);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! | to | use |
+//! |---|---|
+//! | block until done | [`Options::send`], [`Options::recv`], [`Options::sendrecv`] |
+//! | overlap, with borrowed buffers | [`Context::scope`] |
+//! | overlap or `await`, with owned buffers | [`Options::send_owned`], [`Options::recv_owned`] |
+//! | wait for any of many | [`CompletionQueue`] |
+//! | look before receiving | [`Options::probe`], [`Options::claim`] |
+
+#![warn(missing_docs, missing_debug_implementations)]
+
+mod buffer;
+mod config;
+mod context;
+mod endpoint;
+mod error;
+mod options;
+mod queue;
+mod report;
+mod request;
+mod scope;
+
+mod bootstrap;
+mod cuda;
+mod engine;
+mod link;
+mod os;
+mod path;
+mod protocol;
+mod route;
+
+pub use bootstrap::Address;
+pub use buffer::{Buffer, Memory, RawBuffer, RecvBuffer, SendBuffer, Stream};
+pub use config::Setting;
+pub use context::{Context, ContextBuilder};
+pub use endpoint::{Endpoint, Listener};
+pub use error::{Error, ErrorKind, Result};
+pub use options::{Message, Options};
+pub use protocol::{Envelope, PeerId};
+pub use queue::CompletionQueue;
+pub use report::{Counters, Explanation, Traffic, Transfer};
+pub use request::Request;
+pub use route::{Link, Method, Path, Reason};
+pub use scope::{Pending, Scope};

@@ -1,0 +1,108 @@
+//! The address by which a context can be reached.
+
+use std::fmt;
+
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// Random, so that it is unique without a pid or a host name, neither of which is.
+pub(super) type ContextId = [u8; 16];
+
+const MAGIC: [u8; 4] = *b"gdrA";
+const CHECKSUM_LEN: usize = 4;
+
+#[derive(Clone, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(super) struct Fields {
+    magic: [u8; 4],
+    pub context: ContextId,
+    pub token: [u8; 32],
+    /// Zero now, and ignored, so that later versions can say more.
+    reserved: [u8; 200],
+    checksum: [u8; CHECKSUM_LEN],
+}
+
+/// What a peer needs to connect to a context, from [`Context::address`](crate::Context::address).
+///
+/// It is opaque, has a fixed length, and holds a secret: pass it as you would a password. `Debug` does not show it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Address(pub(super) Fields);
+
+impl Address {
+    /// The length of [`as_bytes`](Self::as_bytes).
+    pub const LEN: usize = size_of::<Fields>();
+
+    pub(super) fn new(context: ContextId, token: [u8; 32]) -> Self {
+        let mut fields = Fields { magic: MAGIC, context, token, ..Fields::new_zeroed() };
+        fields.checksum = checksum(&fields);
+        Self(fields)
+    }
+
+    /// The address as bytes.
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+
+    /// Reads what [`as_bytes`](Self::as_bytes) gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let wrong_length = |_| invalid(format_args!("it has {} bytes, not {}", bytes.len(), Self::LEN));
+        let fields = Fields::read_from_bytes(bytes).map_err(wrong_length)?;
+        if fields.magic != MAGIC || fields.checksum != checksum(&fields) {
+            return Err(invalid("its bytes are damaged, or are something else"));
+        }
+        Ok(Self(fields))
+    }
+
+    /// The address as one word of text.
+    pub fn to_hex(&self) -> String {
+        hex(self.as_bytes())
+    }
+
+    /// Reads what [`to_hex`](Self::to_hex) gave, in either case and with space around it.
+    pub fn from_hex(text: &str) -> Result<Self> {
+        let digits = text.trim().chars().take(2 * Self::LEN + 2).map(|digit| digit.to_digit(16));
+        let digits: Vec<u32> = digits.collect::<Option<_>>().ok_or_else(|| invalid("it is not hexadecimal"))?;
+        if digits.len() != 2 * Self::LEN {
+            return Err(invalid(format_args!("it has {} digits, not {}", text.trim().len(), 2 * Self::LEN)));
+        }
+        Self::from_bytes(&digits.chunks(2).map(|pair| (pair[0] << 4 | pair[1]) as u8).collect::<Vec<_>>())
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Address").field("context", &hex(&self.0.context[..4])).finish_non_exhaustive()
+    }
+}
+
+pub(super) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn checksum(fields: &Fields) -> [u8; CHECKSUM_LEN] {
+    let digest = blake3::hash(&fields.as_bytes()[..Address::LEN - CHECKSUM_LEN]);
+    *digest.as_bytes().first_chunk().expect("a digest is longer")
+}
+
+fn invalid(why: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidArgument, format_args!("not an address of gdr-transport: {why}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_survives_text_and_shows_damage_but_not_its_token() {
+        let address = Address::new([1; 16], [0xab; 32]);
+        assert_eq!(Address::from_hex(&format!(" {}\r\n", address.to_hex().to_uppercase())).unwrap(), address);
+        assert!(!format!("{address:?}").contains("ab"));
+        for at in 0..Address::LEN {
+            let mut damaged = address.as_bytes().to_vec();
+            damaged[at] ^= 1;
+            assert!(Address::from_bytes(&damaged).is_err());
+        }
+        assert!(Address::from_hex("é").is_err() && Address::from_hex(&address.to_hex()[1..]).is_err());
+    }
+}

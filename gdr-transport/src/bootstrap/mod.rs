@@ -1,0 +1,173 @@
+//! Finding peers and proving who they are, up to a link that the engine can use.
+
+mod acceptor;
+mod address;
+mod answering;
+mod calling;
+mod directory;
+mod door;
+mod handshake;
+mod secret;
+
+use std::collections::HashMap;
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::{io, mem};
+
+use acceptor::Acceptor;
+pub use address::Address;
+use address::{ContextId, hex};
+use directory::Directory;
+pub(crate) use door::Door;
+use door::Lobby;
+use handshake::{Failure, Hello};
+use parking_lot::Mutex;
+use secret::{Secret, Source};
+
+use crate::engine::{Attachment, Engine};
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::Carrier;
+use crate::link::shm::Shm;
+use crate::os::{Socket, random};
+use crate::route::Link;
+
+/// What a context's calls and its handshake threads share.
+struct Host {
+    engine: Arc<Engine>,
+    id: ContextId,
+    token: [u8; 32],
+    shared_secret: OnceLock<Secret>,
+    lobbies: Mutex<HashMap<u64, Arc<Lobby>>>,
+    directory: Directory,
+}
+
+/// The kind of socket that a handshake runs on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Local,
+    Network,
+}
+
+pub(crate) struct Bootstrap {
+    host: Arc<Host>,
+    /// Started when a peer could first want it.
+    local: Mutex<Option<Acceptor>>,
+    doors: AtomicU64,
+}
+
+impl Bootstrap {
+    pub fn new(engine: Arc<Engine>) -> Result<Self> {
+        let (id, token) = random().and_then(|id| Ok((id, random()?))).map_err(Error::system("get random numbers"))?;
+        let (shared_secret, lobbies, directory) = Default::default();
+        let host = Arc::new(Host { engine, id, token, shared_secret, lobbies, directory });
+        Ok(Self { host, local: Mutex::new(None), doors: AtomicU64::new(0) })
+    }
+
+    pub fn address(&self) -> Result<Address> {
+        self.accept_locally()?;
+        Ok(Address::new(self.host.id, self.host.token))
+    }
+
+    pub fn listen(&self, host_port: &str) -> Result<Door> {
+        self.host.load_shared_secret()?;
+        self.accept_locally()?;
+        let failed = |error: io::Error| match error.raw_os_error() {
+            Some(_) => Error::system(format_args!("listen at {host_port:?}"))(error),
+            None => Error::new(
+                ErrorKind::InvalidArgument,
+                format_args!("cannot listen at {host_port:?} (expected host:port): {error}"),
+            ),
+        };
+        let listener = TcpListener::bind(host_port.trim()).map_err(failed)?;
+        let (number, lobby) = (self.doors.fetch_add(1, Relaxed) + 1, Arc::new(Lobby::default()));
+        let door =
+            Door { host: Arc::clone(&self.host), number, lobby, address: listener.local_addr().map_err(failed)? };
+        self.host.lobbies.lock().insert(number, Arc::clone(&door.lobby));
+        door.lobby.open(self.accept(listener.into(), Way::Network, Some(number)).map_err(failed)?);
+        Ok(door)
+    }
+
+    pub fn connect(&self, host_port: &str) -> Result<Attachment> {
+        self.host.connect(host_port)
+    }
+
+    pub fn connect_to(&self, address: &Address) -> Result<Attachment> {
+        self.host.connect_to(address)
+    }
+
+    /// Peers that were never accepted are left for the engine to close with the rest.
+    pub fn stop(&self) {
+        drop(self.local.lock().take());
+        let lobbies = mem::take(&mut *self.host.lobbies.lock());
+        lobbies.values().for_each(|lobby| drop(lobby.close()));
+    }
+
+    fn accept_locally(&self) -> Result<()> {
+        self.host.engine.check_open()?;
+        let mut local = self.local.lock();
+        if local.is_none() {
+            let listener = local_name(self.host.id).and_then(|name| UnixListener::bind_addr(&name));
+            let started = listener.and_then(|listener| self.accept(listener.into(), Way::Local, None));
+            *local = Some(started.map_err(Error::system("listen on a Unix socket"))?);
+        }
+        Ok(())
+    }
+
+    fn accept(&self, listener: OwnedFd, way: Way, door: Option<u64>) -> io::Result<Acceptor> {
+        let host = Arc::clone(&self.host);
+        Acceptor::start(listener, move |socket, stranger| host.answer(socket, stranger, way, door))
+    }
+}
+
+impl Drop for Bootstrap {
+    fn drop(&mut self) {
+        if self.host.engine.check_process().is_err() {
+            // Stopping it would stop the parent's.
+            mem::forget(self.local.get_mut().take());
+        }
+    }
+}
+
+impl Host {
+    fn token_secret(&self) -> Secret {
+        Secret::new(&self.token, Source::Address)
+    }
+
+    fn load_shared_secret(&self) -> Result<&Secret> {
+        match self.shared_secret.get() {
+            Some(secret) => Ok(secret),
+            None => Secret::shared(self.engine.settings()).map(|secret| self.shared_secret.get_or_init(|| secret)),
+        }
+    }
+
+    fn both_allow(&self, theirs: &Hello, link: Link) -> bool {
+        self.engine.settings().links.contains(link) && theirs.links().contains(link)
+    }
+
+    /// Both sides call this after their hellos.
+    fn establish(&self, socket: Socket, way: Way, theirs: &Hello) -> Result<Box<dyn Carrier>, Failure> {
+        let settings = self.engine.settings();
+        if way == Way::Local && self.both_allow(theirs, Link::Shm) {
+            return Ok(Box::new(Shm::establish(socket, settings.staging_size.0)?));
+        }
+        if way == Way::Network {
+            // A caller that has found us on its own host hangs up here.
+            socket.write(&1u8).and_then(|()| socket.read::<u8>())?;
+        }
+        let (ours, theirs) = (settings.links, theirs.links());
+        let text = format!(
+            "no link reaches the peer: only shm is built, on one host (GDRT_LINKS is {ours} here and {theirs} there)"
+        );
+        Err(Error::new(ErrorKind::NoPath, text).into())
+    }
+}
+
+/// In the abstract namespace, so that nothing is left in any file system.
+fn local_name(context: ContextId) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("gdr-transport-{}", hex(&context)))
+}

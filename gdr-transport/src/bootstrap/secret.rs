@@ -1,0 +1,117 @@
+//! The secret that peers prove to each other, and where it comes from.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use super::address::hex;
+use crate::config::Settings;
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::random;
+
+const MAX_FILE_LEN: u64 = 4096;
+
+#[derive(Clone)]
+pub(super) struct Secret {
+    pub key: [u8; 32],
+    pub source: Source,
+}
+
+#[derive(Debug, Clone)]
+pub(super) enum Source {
+    Address,
+    Variable,
+    File(PathBuf),
+}
+
+impl Source {
+    pub fn code(&self) -> u8 {
+        match self {
+            Self::Address => 0,
+            Self::Variable => 1,
+            Self::File(_) => 2,
+        }
+    }
+
+    /// For a peer's, whose file name is its own business.
+    pub fn describe_code(code: u8) -> &'static str {
+        ["its address", "GDRT_SECRET", "its secret file"].get(usize::from(code)).unwrap_or(&"an unknown place")
+    }
+
+    pub fn describe(&self) -> String {
+        match self {
+            Self::Address => "the address".into(),
+            Self::Variable => "GDRT_SECRET".into(),
+            Self::File(path) => format!("the file {path:?}"),
+        }
+    }
+}
+
+impl Secret {
+    pub fn new(material: &[u8], source: Source) -> Self {
+        Self { key: blake3::derive_key("gdr-transport 2026 handshake secret", material), source }
+    }
+
+    /// The secret for `listen` and `connect`.
+    pub fn shared(settings: &Settings) -> Result<Self> {
+        if !settings.secret.0.is_empty() {
+            return Ok(Self::new(settings.secret.0.as_bytes(), Source::Variable));
+        }
+        let path = match (&*settings.secret_file, std::env::home_dir()) {
+            ("", Some(home)) => home.join(".gdr-transport/secret"),
+            ("", None) => return Err(Error::new(ErrorKind::Config, "there is no home directory; set GDRT_SECRET")),
+            (named, _) => named.into(),
+        };
+        let material = read_or_create(&path).map_err(|error| {
+            let text = format!("cannot use the secret file {path:?}: {error}; or set GDRT_SECRET or GDRT_SECRET_FILE");
+            Error::new(ErrorKind::Config, text)
+        })?;
+        Ok(Self::new(material.trim_ascii(), Source::File(path)))
+    }
+}
+
+fn read_or_create(path: &Path) -> io::Result<Vec<u8>> {
+    // Non-blocking, so that a FIFO in its place is an error and not a hang.
+    let open = || OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let file = match open() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => create(path).and_then(|()| open())?,
+        other => other?,
+    };
+    check_private(&file)?;
+    let mut material = Vec::new();
+    file.take(MAX_FILE_LEN + 1).read_to_end(&mut material)?;
+    if material.trim_ascii().is_empty() || material.len() as u64 > MAX_FILE_LEN {
+        return Err(io::Error::other(format!(
+            "it is empty or over {MAX_FILE_LEN} bytes; delete it to have a new one made"
+        )));
+    }
+    Ok(material)
+}
+
+fn check_private(file: &File) -> io::Result<()> {
+    let metadata = file.metadata()?;
+    let problem = match metadata.mode() & 0o777 {
+        _ if !metadata.is_file() => "it is not a regular file".into(),
+        _ if metadata.uid() != rustix::process::geteuid().as_raw() => "it belongs to another user".into(),
+        mode if mode & 0o077 != 0 => format!("its mode is {mode:04o} and must be 0600; run \"chmod 600\" on it"),
+        _ => return Ok(()),
+    };
+    Err(io::Error::other(problem))
+}
+
+/// Ranks on many hosts may get here at once over a shared home directory. Each links a finished file into place, which
+/// is atomic on NFS too, and all but the first lose.
+fn create(path: &Path) -> io::Result<()> {
+    if let Some(folder) = path.parent().filter(|folder| !folder.as_os_str().is_empty()) {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    }
+    let draft = path.with_extension(hex(&random::<8>()?));
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+    let linked = random::<32>()
+        .and_then(|secret| writeln!(file, "{}", hex(&secret)))
+        .and_then(|()| file.sync_all())
+        .and_then(|()| fs::hard_link(&draft, path));
+    _ = fs::remove_file(&draft);
+    linked.or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
+}

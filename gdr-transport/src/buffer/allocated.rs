@@ -1,0 +1,104 @@
+//! Memory that the library allocates, so that it can always be shared with a peer.
+
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::{fmt, ptr, slice};
+
+use super::sealed::{Source, Target};
+use crate::context::Context;
+use crate::engine::{Allocation, Described};
+use crate::error::Result;
+
+/// Where memory is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Memory {
+    /// In the host's memory.
+    Host,
+    /// On the GPU with this CUDA ordinal.
+    Device(usize),
+}
+
+impl Memory {
+    pub(crate) fn ordinal(self) -> Option<usize> {
+        match self {
+            Self::Host => None,
+            Self::Device(ordinal) => Some(ordinal),
+        }
+    }
+}
+
+/// Bytes from [`Context::alloc`]. Host memory starts as zeros; device memory's contents are unspecified.
+///
+/// Dropping it has the peers unmap it first.
+pub struct Buffer {
+    allocation: ManuallyDrop<Allocation>,
+    memory: Memory,
+    len: usize,
+    context: Context,
+}
+
+impl Buffer {
+    pub(crate) fn new(context: Context, memory: Memory, len: usize) -> Result<Self> {
+        let allocation = ManuallyDrop::new(context.engine().alloc(memory.ordinal(), len)?);
+        Ok(Self { allocation, memory, len, context })
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where it is.
+    pub fn memory(&self) -> Memory {
+        self.memory
+    }
+
+    /// Its address, for kernels, copies and a [`RawBuffer`](crate::RawBuffer) over a part of it.
+    pub fn as_ptr(&self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.allocation.address())
+    }
+
+    /// Its bytes, if it is in host memory.
+    pub fn as_slice(&self) -> Option<&[u8]> {
+        // SAFETY: the mapping is initialised and lives as long as `self`; peers write it only during a receive.
+        (self.memory == Memory::Host).then(|| unsafe { slice::from_raw_parts(self.as_ptr().cast(), self.len) })
+    }
+
+    /// Its bytes, if it is in host memory.
+    pub fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: as above, and `&mut self` rules out a transfer.
+        (self.memory == Memory::Host).then(|| unsafe { slice::from_raw_parts_mut(self.as_ptr().cast(), self.len) })
+    }
+}
+
+impl Source for Buffer {
+    fn describe<R>(&self, with: impl FnOnce(Described) -> R) -> R {
+        let describe = if self.memory == Memory::Host { Described::host } else { Described::unknown };
+        with(describe(self.allocation.address(), self.len))
+    }
+}
+
+impl Target for Buffer {
+    fn describe_mut<R>(&mut self, with: impl FnOnce(Described) -> R) -> R {
+        self.describe(with)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        self.context.engine().free(unsafe { ManuallyDrop::take(&mut self.allocation) });
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer").field("memory", &self.memory).field("len", &self.len).finish()
+    }
+}

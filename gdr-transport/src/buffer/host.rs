@@ -1,0 +1,55 @@
+//! Rust's own containers. Their type shows that the CPU can reach them, so the driver is never asked.
+
+use bytes::{Bytes, BytesMut};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::sealed::{Source, Target};
+use crate::engine::Described;
+
+impl<T: IntoBytes + Immutable> Source for [T] {
+    fn describe<R>(&self, with: impl FnOnce(Described) -> R) -> R {
+        with(Described::host(self.as_ptr().expose_provenance(), size_of_val(self)))
+    }
+}
+
+impl<T: FromBytes + IntoBytes> Target for [T] {
+    fn describe_mut<R>(&mut self, with: impl FnOnce(Described) -> R) -> R {
+        let len = size_of_val(self);
+        with(Described::host(self.as_mut_ptr().expose_provenance(), len))
+    }
+}
+
+macro_rules! source_as_slice {
+    ($([$($generics:tt)*] $container:ty => $element:ty),*) => {$(
+        impl<$($generics)*> Source for $container {
+            fn describe<R>(&self, with: impl FnOnce(Described) -> R) -> R {
+                <[$element]>::describe(self.as_ref(), with)
+            }
+        }
+    )*};
+}
+
+macro_rules! target_as_slice {
+    ($([$($generics:tt)*] $container:ty => $element:ty),*) => {$(
+        impl<$($generics)*> Target for $container {
+            fn describe_mut<R>(&mut self, with: impl FnOnce(Described) -> R) -> R {
+                <[$element]>::describe_mut(self.as_mut(), with)
+            }
+        }
+    )*};
+}
+
+source_as_slice! {
+    [T: IntoBytes + Immutable, const N: usize] [T; N] => T,
+    [T: IntoBytes + Immutable] Vec<T> => T,
+    [] str => u8,
+    [] String => u8,
+    [] Bytes => u8,
+    [] BytesMut => u8
+}
+
+target_as_slice! {
+    [T: FromBytes + IntoBytes, const N: usize] [T; N] => T,
+    [T: FromBytes + IntoBytes] Vec<T> => T,
+    [] BytesMut => u8
+}

@@ -1,0 +1,71 @@
+//! What can be sent from and received into.
+
+mod allocated;
+#[cfg(feature = "cudarc-0-19")]
+mod cudarc;
+mod host;
+mod raw;
+
+use std::sync::Arc;
+
+pub use allocated::{Buffer, Memory};
+pub use raw::{RawBuffer, Stream};
+
+use crate::engine::Described;
+
+/// Memory that can be sent: slices, arrays and `Vec`s of plain data, `str`, `Bytes`, cudarc's slices and views,
+/// [`Buffer`], [`RawBuffer`], and a `Box` or `Arc` of any of them.
+///
+/// Plain data is what zerocopy's `FromBytes + IntoBytes + Immutable` describe: no padding, and valid for any bytes.
+pub trait SendBuffer: sealed::Source {}
+
+/// Memory that can be received into: what can be sent, if it is also mutable. Its present length is the capacity; a
+/// `Vec` does not grow.
+pub trait RecvBuffer: sealed::Target {}
+
+impl<B: sealed::Source + ?Sized> SendBuffer for B {}
+impl<B: sealed::Target + ?Sized> RecvBuffer for B {}
+
+pub(crate) mod sealed {
+    use super::Described;
+
+    pub trait Source {
+        /// A callback, because cudarc hands out an address only together with a guard.
+        fn describe<R>(&self, with: impl FnOnce(Described) -> R) -> R;
+    }
+
+    pub trait Target {
+        fn describe_mut<R>(&mut self, with: impl FnOnce(Described) -> R) -> R;
+    }
+}
+
+impl Described {
+    pub(crate) fn after(mut self, stream: Option<Stream<'_>>) -> Self {
+        self.streams[1] = stream.map(|stream| stream.raw);
+        self
+    }
+}
+
+impl<B: sealed::Source + ?Sized> sealed::Source for Box<B> {
+    fn describe<R>(&self, with: impl FnOnce(Described) -> R) -> R {
+        B::describe(self, with)
+    }
+}
+
+impl<B: sealed::Target + ?Sized> sealed::Target for Box<B> {
+    fn describe_mut<R>(&mut self, with: impl FnOnce(Described) -> R) -> R {
+        B::describe_mut(self, with)
+    }
+}
+
+impl<B: sealed::Source + ?Sized> sealed::Source for Arc<B> {
+    fn describe<R>(&self, with: impl FnOnce(Described) -> R) -> R {
+        B::describe(self, with)
+    }
+}
+
+impl<B: sealed::Source + ?Sized> sealed::Source for &B {
+    fn describe<R>(&self, with: impl FnOnce(Described) -> R) -> R {
+        B::describe(self, with)
+    }
+}

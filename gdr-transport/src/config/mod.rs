@@ -1,0 +1,187 @@
+//! The settings: one table, from which the parser, the listing and the check of the docs all follow.
+
+mod values;
+
+use std::time::Duration;
+
+pub(crate) use values::Size;
+use values::{Hidden, Value, tidy};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::route::{Allowed, CostModel, Link, Path};
+
+const PREFIX: &str = "GDRT_";
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// One setting of a context, as [`Context::settings`](crate::Context::settings) lists it.
+#[derive(Debug, Clone)]
+pub struct Setting {
+    name: &'static str,
+    value: String,
+    default: &'static str,
+}
+
+impl Setting {
+    /// Its variable, such as `GDRT_PATHS`.
+    pub fn name(&self) -> &str {
+        self.name
+    }
+
+    /// The value in force. A secret shows as `(hidden)`.
+    pub fn value(&self) -> &str {
+        &self.value
+    }
+
+    /// Whether that is the default.
+    pub fn is_default(&self) -> bool {
+        self.value == self.default
+    }
+}
+
+macro_rules! settings {
+    ($($name:literal $field:ident: $type:ty = $default:literal $(, $range:expr)?;)*) => {
+        /// `docs/settings.md` describes each.
+        pub(crate) struct Settings {
+            $(pub $field: $type,)*
+        }
+
+        const NAMES: &[&str] = &[$($name),*];
+
+        impl Settings {
+            fn from_lookup(lookup: impl Fn(&str) -> Result<Option<String>>) -> Result<Self> {
+                Ok(Self {$($field: {
+                    let text = lookup($name)?.filter(|text| !text.trim().is_empty());
+                    let text = text.as_deref().unwrap_or($default);
+                    let value = <$type>::parse(text);
+                    $(let value = value.and_then(|value| within(value, $range));)?
+                    value.map_err(|expected| bad_value($name, text, &expected))?
+                },)*})
+            }
+
+            pub fn list(&self) -> Vec<Setting> {
+                vec![$(Setting { name: $name, value: self.$field.show(), default: $default }),*]
+            }
+        }
+    };
+}
+
+settings! {
+    "GDRT_PATHS" paths: Allowed<Path> = "cuda-ipc,gdr,staged,host";
+    "GDRT_LINKS" links: Allowed<Link> = "shm,tcp,rdma";
+    "GDRT_SECRET" secret: Hidden = "";
+    "GDRT_SECRET_FILE" secret_file: String = "";
+    "GDRT_JOB" job: String = "";
+    "GDRT_CONNECT_TIMEOUT" connect_timeout: Duration = "30 s", Duration::from_millis(1)..=DAY;
+    "GDRT_CLOSE_TIMEOUT" close_timeout: Duration = "5 s", Duration::ZERO..=DAY;
+    "GDRT_SPIN_TIME" spin_time: Duration = "500 us", Duration::ZERO..=DAY;
+    "GDRT_MAX_PEERS" max_peers: usize = "16384", 1..=1 << 24;
+    "GDRT_EAGER_LIMIT" eager_limit: Size = "32 KiB", Size(0)..=Size(MAX_EAGER_LIMIT);
+    "GDRT_EAGER_CREDIT" eager_credit: Size = "4 MiB", Size(0)..=Size(1 << 32);
+    "GDRT_STAGING_SIZE" staging_size: Size = "8 MiB", Size(8 << 10)..=Size(MAX_STAGING_SIZE);
+    "GDRT_CHUNK_SIZE" chunk_size: Size = "2 MiB", Size(4 << 10)..=Size(MAX_STAGING_SIZE);
+    "GDRT_DEVICE_RING_SIZE" device_ring_size: Size = "128 MiB", Size(8 << 10)..=Size(16 << 30);
+    "GDRT_IPC_CACHE" ipc_cache: usize = "256", 0..=MAX_IPC_CACHE;
+    "GDRT_PULL_ONLY" pull_only: bool = "off";
+    "GDRT_GPU_SWITCH_TIME" gpu_switch_time: Duration = "140 us", Duration::ZERO..=Duration::from_secs(1);
+    "GDRT_STAGING_RATE" staging_rate: Size = "30 GiB", Size(1)..=Size(1 << 44);
+}
+
+// These also bound what a peer may claim.
+pub(crate) const MAX_EAGER_LIMIT: usize = 256 << 10;
+pub(crate) const MAX_STAGING_SIZE: usize = 1 << 30;
+pub(crate) const MAX_IPC_CACHE: usize = 16384;
+
+impl Settings {
+    /// The defaults, then the environment, then `overrides`.
+    pub fn load(overrides: &[(String, String)]) -> Result<Self> {
+        let overrides: Vec<_> = overrides.iter().map(|(name, value)| (full_name(name), value)).collect();
+        if let Some(complaint) = overrides.iter().find_map(|(name, _)| complain_if_unknown(name)) {
+            return Err(Error::new(ErrorKind::Config, complaint));
+        }
+        let variables = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
+        let ours = variables.filter(|name| name.to_uppercase().starts_with(PREFIX));
+        ours.filter_map(|name| complain_if_unknown(&name)).for_each(|complaint| warn(&complaint));
+
+        Self::from_lookup(|name| match overrides.iter().rfind(|(other, _)| other == name) {
+            Some((_, value)) => Ok(Some(value.to_string())),
+            None => std::env::var_os(name)
+                .map(|value| value.into_string().map_err(|_| bad_value(name, "(not UTF-8)", "text")))
+                .transpose(),
+        })
+    }
+
+    pub fn cost_model(&self) -> CostModel {
+        CostModel {
+            gpu_switch: self.gpu_switch_time,
+            staging_rate: self.staging_rate.0 as u64,
+            // At least two chunks must fit, or nothing overlaps.
+            max_chunk: self.chunk_size.0.min(self.staging_size.0 / 2) / 4096 * 4096,
+        }
+    }
+}
+
+fn within<T: Value + PartialOrd>(value: T, range: std::ops::RangeInclusive<T>) -> Result<T, String> {
+    let expected = || format!("a value from {} to {}", range.start().show(), range.end().show());
+    if range.contains(&value) { Ok(value) } else { Err(expected()) }
+}
+
+fn bad_value(name: &str, text: &str, expected: &str) -> Error {
+    Error::new(ErrorKind::Config, format_args!("{name} is {text:?}; expected {expected}"))
+}
+
+fn full_name(name: &str) -> String {
+    let name = tidy(name).to_uppercase().replace('-', "_");
+    if name.starts_with(PREFIX) { name } else { format!("{PREFIX}{name}") }
+}
+
+fn complain_if_unknown(name: &str) -> Option<String> {
+    let likeness = |known: &str| strsim::jaro_winkler(&known[PREFIX.len()..], &full_name(name)[PREFIX.len()..]);
+    let nearest = NAMES.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+    (*nearest != name).then(|| format!("{name:?} is not a setting of gdr-transport; did you mean {nearest}?"))
+}
+
+/// A misspelt variable silently does nothing, so this must be seen even by a program that collects no events.
+fn warn(complaint: &str) {
+    use std::io::Write;
+    if tracing::dispatcher::has_been_set() {
+        tracing::warn!("{complaint}");
+    } else {
+        _ = writeln!(std::io::stderr(), "gdr-transport: warning: {complaint}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Settings> {
+        Settings::from_lookup(|asked| Ok((asked == name).then(|| value.to_owned())))
+    }
+
+    #[test]
+    fn the_manual_lists_every_setting_with_its_default() {
+        let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/settings.md")).unwrap();
+        let cell = |text: &str| text.trim().trim_matches('`').to_owned();
+        let rows = manual.lines().filter(|line| line.starts_with("| `GDRT_"));
+        let documented: Vec<Vec<_>> = rows.map(|row| row.split('|').skip(1).take(2).map(cell).collect()).collect();
+        let defaults = with("", "").unwrap().list();
+        assert!(defaults.iter().all(Setting::is_default));
+        assert_eq!(documented, defaults.iter().map(|it| [it.name, it.default]).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_bad_value_names_its_variable_and_the_range() {
+        let error = with("GDRT_EAGER_LIMIT", "1G\n").err().unwrap();
+        assert_eq!(error.to_string(), r#"GDRT_EAGER_LIMIT is "1G\n"; expected a value from 0 to 256 KiB"#);
+    }
+
+    #[test]
+    fn an_unknown_name_gets_the_nearest() {
+        for (typo, meant) in
+            [("GDRT_PATH", "GDRT_PATHS"), ("gdrt_links", "GDRT_LINKS"), ("GDRT_EGAER_LIMIT", "GDRT_EAGER_LIMIT")]
+        {
+            assert!(complain_if_unknown(typo).unwrap().ends_with(&format!("{meant}?")), "{typo}");
+        }
+        assert_eq!(complain_if_unknown("GDRT_PATHS"), None);
+    }
+}

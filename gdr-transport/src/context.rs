@@ -1,0 +1,194 @@
+//! The context: one matching domain, with its peers and its background threads.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::bootstrap::{Address, Bootstrap};
+use crate::buffer::{Buffer, Memory, SendBuffer};
+use crate::config::{Setting, Settings};
+use crate::endpoint::{Endpoint, Listener};
+use crate::engine::{Engine, ProgressThread};
+use crate::error::Result;
+use crate::options::Options;
+use crate::protocol::PeerId;
+use crate::queue::CompletionQueue;
+use crate::report::Counters;
+use crate::route::{Link, Path};
+
+/// One matching domain: messages from all its peers meet its receives here.
+///
+/// Clones share the context. It closes when the last clone, endpoint, request and buffer of it is gone.
+#[derive(Clone)]
+pub struct Context(Arc<Shared>);
+
+struct Shared {
+    engine: Arc<Engine>,
+    bootstrap: Bootstrap,
+    _progress: ProgressThread,
+}
+
+impl Context {
+    /// A context with the default settings, overridden by `GDRT_*` variables. It does not touch CUDA.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts on a context whose settings override the variables.
+    pub fn builder() -> ContextBuilder {
+        ContextBuilder::default()
+    }
+
+    /// Connects to a [`Listener`] at `host:port`, retrying until `GDRT_CONNECT_TIMEOUT` while nobody listens there.
+    pub fn connect(&self, host_port: &str) -> Result<Endpoint> {
+        self.engine().check_process()?;
+        Ok(Endpoint::adopt(self.clone(), self.0.bootstrap.connect(host_port)?))
+    }
+
+    /// Listens at `host:port`. Port 0 picks a free one; see [`Listener::local_addr`].
+    pub fn listen(&self, host_port: &str) -> Result<Listener> {
+        self.engine().check_process()?;
+        Ok(Listener::new(self.clone(), self.0.bootstrap.listen(host_port)?))
+    }
+
+    /// This context's address, to hand to peers by any means. From now on the context accepts them in the background.
+    ///
+    /// The address holds a secret that lets its bearer connect, so don't log it.
+    pub fn address(&self) -> Result<Address> {
+        self.engine().check_process()?;
+        self.0.bootstrap.address()
+    }
+
+    /// The endpoint for the context that has `address`, which may be this one.
+    ///
+    /// Two contexts share one such connection, whichever of them asks first and even if both ask at once. It stays
+    /// open, with or without handles, until either side closes it.
+    pub fn connect_to(&self, address: &Address) -> Result<Endpoint> {
+        self.engine().check_process()?;
+        Ok(Endpoint::adopt(self.clone(), self.0.bootstrap.connect_to(address)?))
+    }
+
+    /// The endpoint for the peer that a [`Transfer`](crate::Transfer) or an [`Envelope`](crate::Envelope) names.
+    pub fn endpoint(&self, peer: PeerId) -> Result<Endpoint> {
+        Ok(Endpoint::adopt(self.clone(), self.engine().attach(peer)?))
+    }
+
+    /// Starts a receive or a probe that takes messages from any peer.
+    ///
+    /// When a connected peer dies, the receives of this kind that are waiting fail with
+    /// [`ErrorKind::PeerLost`](crate::ErrorKind::PeerLost); if none is, the next that would have to wait does.
+    pub fn any_source(&self) -> Options<'_, Context> {
+        Options::new(self)
+    }
+
+    /// A queue that tells which of many requests have finished.
+    pub fn completion_queue(&self) -> Result<CompletionQueue> {
+        CompletionQueue::new(self.clone())
+    }
+
+    /// Allocates `len` bytes that peers on this host can always reach in one copy.
+    pub fn alloc(&self, memory: Memory, len: usize) -> Result<Buffer> {
+        Buffer::new(self.clone(), memory, len)
+    }
+
+    /// Has every peer unmap the allocations that `buffer` lies in, and waits until they have.
+    ///
+    /// Call it before freeing device memory that was sent or received. Without it the library notices the free within
+    /// a quarter of a second, and the memory returns then. It fails while a transfer is using such a mapping.
+    pub fn release<B: SendBuffer + ?Sized>(&self, buffer: &B) -> Result<()> {
+        buffer.describe(|described| self.engine().release(described))
+    }
+
+    /// Does the work that is ready, without waiting, and tells whether there was any. Calling it is never required.
+    pub fn progress(&self) -> Result<bool> {
+        self.engine().progress()
+    }
+
+    /// What this context has done so far.
+    pub fn counters(&self) -> Counters {
+        self.engine().counters()
+    }
+
+    /// Every setting, with the value in force.
+    pub fn settings(&self) -> Vec<Setting> {
+        self.engine().settings().list()
+    }
+
+    /// Stops accepting and closes every endpoint as [`Endpoint::close`] does, whatever handles remain.
+    pub fn close(&self) -> Result<()> {
+        self.0.close()
+    }
+
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.0.engine
+    }
+}
+
+impl Shared {
+    fn close(&self) -> Result<()> {
+        self.engine.check_process()?;
+        self.bootstrap.stop();
+        self.engine.close_all()
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.engine.check_process().is_err() {
+            // A forked child shares the links' memory and sockets with its parent, so it must leave them as they are.
+            std::mem::forget(Arc::clone(&self.engine));
+        } else if let Err(error) = self.close() {
+            tracing::warn!(%error, "closing the context");
+        }
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").finish_non_exhaustive()
+    }
+}
+
+/// Settings for a new [`Context`], which take precedence over the `GDRT_*` variables.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct ContextBuilder {
+    overrides: Vec<(String, String)>,
+}
+
+impl ContextBuilder {
+    /// Gives a setting the value that its variable could have: `set("GDRT_EAGER_LIMIT", "16 KiB")`.
+    pub fn set(mut self, name: &str, value: impl fmt::Display) -> Self {
+        self.overrides.push((name.to_owned(), value.to_string()));
+        self
+    }
+
+    /// Allows only these paths, as `GDRT_PATHS` does.
+    pub fn paths(self, paths: impl IntoIterator<Item = Path>) -> Self {
+        self.set_list("GDRT_PATHS", paths.into_iter().map(Path::name))
+    }
+
+    /// Allows only these links, as `GDRT_LINKS` does.
+    pub fn links(self, links: impl IntoIterator<Item = Link>) -> Self {
+        self.set_list("GDRT_LINKS", links.into_iter().map(Link::name))
+    }
+
+    /// Makes the context. A bad value, or an unknown name given to [`set`](Self::set), is an error that names it.
+    pub fn build(self) -> Result<Context> {
+        let engine = Arc::new(Engine::new(Settings::load(&self.overrides)?)?);
+        let bootstrap = Bootstrap::new(Arc::clone(&engine))?;
+        let progress = ProgressThread::start(Arc::clone(&engine))?;
+        Ok(Context(Arc::new(Shared { engine, bootstrap, _progress: progress })))
+    }
+
+    fn set_list(self, name: &str, items: impl Iterator<Item = &'static str>) -> Self {
+        // The comma keeps an empty list from reading as "not set".
+        self.set(name, items.collect::<Vec<_>>().join(",") + ",")
+    }
+}
+
+impl fmt::Debug for ContextBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Names only: one of the values may be the secret.
+        f.debug_set().entries(self.overrides.iter().map(|(name, _)| name)).finish()
+    }
+}

@@ -1,0 +1,213 @@
+//! The CUDA driver's entry points, found at run time.
+//!
+//! These are not cudarc's bindings, which panic on a missing library or symbol, turn unknown status codes into
+//! invalid enum values, and differ with the CUDA version that the application chose. A test holds the two together.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::fmt;
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+use crate::error::{Error, ErrorKind};
+
+/// A context, stream or event.
+pub(super) type Handle = usize;
+type DevicePointer = usize;
+pub(crate) type IpcHandle = [u8; 64];
+
+pub(super) const NOT_READY: c_int = 600;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct IpcHandleByValue(pub IpcHandle);
+
+/// One half of a `CUDA_MEMCPY2D`.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Copy2dSide {
+    pub x: usize,
+    pub y: usize,
+    pub memory_type: c_uint,
+    pub host: usize,
+    pub device: DevicePointer,
+    pub array: usize,
+    pub pitch: usize,
+}
+
+#[repr(C)]
+pub(super) struct Copy2d {
+    pub source: Copy2dSide,
+    pub target: Copy2dSide,
+    pub width: usize,
+    pub height: usize,
+}
+
+#[repr(C)]
+pub(super) struct AccessDescription {
+    pub location_type: c_uint,
+    pub ordinal: c_int,
+    pub flags: c_uint,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CudaError {
+    NoDriver(&'static str),
+    NoSymbol(&'static str),
+    Call(&'static str, c_int),
+    /// An address that is reserved for device memory and has none behind it.
+    Unmapped,
+}
+
+pub(crate) type CudaResult<T> = Result<T, CudaError>;
+
+macro_rules! entry_points {
+    ($(fn $name:ident($($argument:ident: $type:ty),*);)*) => {
+        #[allow(non_snake_case)]
+        struct Table {
+            $($name: Option<unsafe extern "C" fn($($type),*) -> c_int>,)*
+        }
+
+        impl Table {
+            fn find(library: &'static Library) -> Self {
+                // SAFETY: each signature is the one in cuda.h.
+                Self { $($name: unsafe { library.get(stringify!($name)) }.ok().map(|symbol| *symbol),)* }
+            }
+        }
+
+        $(
+            /// # Safety
+            /// As the driver's documentation says for this call.
+            #[allow(non_snake_case)]
+            pub(super) unsafe fn $name($($argument: $type),*) -> CudaResult<()> {
+                let function = table()?.$name.ok_or(CudaError::NoSymbol(stringify!($name)))?;
+                // SAFETY: passed on to the caller.
+                match unsafe { function($($argument),*) } {
+                    0 => Ok(()),
+                    code => Err(CudaError::Call(stringify!($name), code)),
+                }
+            }
+        )*
+    };
+}
+
+entry_points! {
+    fn cuInit(flags: c_uint);
+    fn cuGetErrorName(code: c_int, name: &mut *const c_char);
+    fn cuDeviceGetCount(count: &mut c_int);
+    fn cuDeviceGet(device: &mut c_int, ordinal: c_int);
+    fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: c_int);
+    fn cuDeviceGetAttribute(value: &mut c_int, attribute: c_uint, device: c_int);
+    fn cuDevicePrimaryCtxRetain(context: &mut Handle, device: c_int);
+    fn cuDevicePrimaryCtxRelease_v2(device: c_int);
+    fn cuDevicePrimaryCtxGetState(device: c_int, flags: &mut c_uint, active: &mut c_int);
+    fn cuCtxGetCurrent(context: &mut Handle);
+    fn cuCtxPushCurrent_v2(context: Handle);
+    fn cuCtxPopCurrent_v2(context: &mut Handle);
+    fn cuCtxGetDevice(device: &mut c_int);
+    fn cuCtxGetId(context: Handle, id: &mut u64);
+    fn cuCtxGetStreamPriorityRange(least: &mut c_int, greatest: &mut c_int);
+    fn cuPointerGetAttributes(count: c_uint, names: *const c_uint, values: *const *mut c_void, of: DevicePointer);
+    fn cuMemGetAddressRange_v2(base: &mut DevicePointer, len: &mut usize, of: DevicePointer);
+    fn cuMemAlloc_v2(address: &mut DevicePointer, len: usize);
+    fn cuMemFree_v2(address: DevicePointer);
+    fn cuMemHostRegister_v2(address: usize, len: usize, flags: c_uint);
+    fn cuMemHostUnregister(address: usize);
+    fn cuMemHostGetDevicePointer_v2(device: &mut DevicePointer, host: usize, flags: c_uint);
+    fn cuMemcpyAsync(target: DevicePointer, source: DevicePointer, len: usize, stream: Handle);
+    fn cuMemcpy2DAsync_v2(copy: &Copy2d, stream: Handle);
+    fn cuStreamCreateWithPriority(stream: &mut Handle, flags: c_uint, priority: c_int);
+    fn cuStreamDestroy_v2(stream: Handle);
+    fn cuStreamQuery(stream: Handle);
+    fn cuStreamSynchronize(stream: Handle);
+    fn cuStreamGetCtx(stream: Handle, context: &mut Handle);
+    fn cuStreamWriteValue64_v2(stream: Handle, address: DevicePointer, value: u64, flags: c_uint);
+    fn cuEventCreate(event: &mut Handle, flags: c_uint);
+    fn cuEventRecord(event: Handle, stream: Handle);
+    fn cuEventQuery(event: Handle);
+    fn cuEventDestroy_v2(event: Handle);
+    fn cuIpcGetMemHandle(handle: &mut IpcHandle, base: DevicePointer);
+    fn cuIpcOpenMemHandle_v2(address: &mut DevicePointer, handle: IpcHandleByValue, flags: c_uint);
+    fn cuIpcCloseMemHandle(address: DevicePointer);
+    fn cuMemRetainAllocationHandle(handle: &mut u64, address: DevicePointer);
+    fn cuMemRelease(handle: u64);
+    fn cuMemExportToShareableHandle(descriptor: &mut c_int, handle: u64, kind: c_uint, flags: u64);
+    fn cuMemImportFromShareableHandle(handle: &mut u64, descriptor: usize, kind: c_uint);
+    fn cuMemAddressReserve(address: &mut DevicePointer, len: usize, alignment: usize, hint: DevicePointer, flags: u64);
+    fn cuMemAddressFree(address: DevicePointer, len: usize);
+    fn cuMemMap(address: DevicePointer, len: usize, offset: usize, handle: u64, flags: u64);
+    fn cuMemUnmap(address: DevicePointer, len: usize);
+    fn cuMemSetAccess(address: DevicePointer, len: usize, access: &AccessDescription, count: usize);
+}
+
+fn table() -> CudaResult<&'static Table> {
+    static TABLE: OnceLock<Result<Table, String>> = OnceLock::new();
+    let load = || {
+        // SAFETY: loading the driver runs only its own constructors. It is never unloaded.
+        let library = unsafe { Library::new("libcuda.so.1") };
+        let cause = |error: libloading::Error| std::error::Error::source(&error).unwrap_or(&error).to_string();
+        Ok(Table::find(Box::leak(Box::new(library.map_err(cause)?))))
+    };
+    TABLE.get_or_init(load).as_ref().map_err(|cause| CudaError::NoDriver(cause))
+}
+
+/// Runs a call that has one output, and returns that.
+pub(super) fn output<T: Default>(call: impl FnOnce(&mut T) -> CudaResult<()>) -> CudaResult<T> {
+    let mut value = T::default();
+    call(&mut value).map(|()| value)
+}
+
+/// For the query of a stream or an event: whether its work has finished.
+pub(super) fn finished(query: CudaResult<()>) -> CudaResult<bool> {
+    match query {
+        Err(CudaError::Call(_, NOT_READY)) => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+impl fmt::Display for CudaError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::NoDriver(cause) => write!(f, "the CUDA driver cannot be loaded: {cause}"),
+            Self::NoSymbol(name) => write!(f, "the CUDA driver has no {name}; install one for CUDA 12 or later"),
+            Self::Unmapped => f.write_str("no device memory is mapped at the address"),
+            Self::Call(name, code) => {
+                let mut text = std::ptr::null();
+                // SAFETY: on success the driver points `text` at a static C string.
+                let text = unsafe { cuGetErrorName(code, &mut text).map(|()| CStr::from_ptr(text)) };
+                write!(f, "{name} failed with {} ({code})", text.unwrap_or(c"an unknown error").to_string_lossy())
+            }
+        }
+    }
+}
+
+impl std::error::Error for CudaError {}
+
+impl From<CudaError> for Error {
+    fn from(error: CudaError) -> Self {
+        Self::new(ErrorKind::Cuda, error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+
+    use cudarc::driver::sys;
+
+    use super::*;
+
+    #[test]
+    fn layouts_agree_with_cudarc() {
+        assert_eq!(size_of::<Copy2d>(), size_of::<sys::CUDA_MEMCPY2D>());
+        assert_eq!(offset_of!(Copy2d, source.memory_type), offset_of!(sys::CUDA_MEMCPY2D, srcMemoryType));
+        assert_eq!(offset_of!(Copy2d, source.host), offset_of!(sys::CUDA_MEMCPY2D, srcHost));
+        assert_eq!(offset_of!(Copy2d, target.device), offset_of!(sys::CUDA_MEMCPY2D, dstDevice));
+        assert_eq!(offset_of!(Copy2d, target.pitch), offset_of!(sys::CUDA_MEMCPY2D, dstPitch));
+        assert_eq!(offset_of!(Copy2d, height), offset_of!(sys::CUDA_MEMCPY2D, Height));
+        assert_eq!(size_of::<AccessDescription>(), size_of::<sys::CUmemAccessDesc>());
+        assert_eq!(offset_of!(AccessDescription, flags), offset_of!(sys::CUmemAccessDesc, flags));
+        assert_eq!(size_of::<IpcHandleByValue>(), size_of::<sys::CUipcMemHandle>());
+        assert_eq!(NOT_READY, sys::CUresult::CUDA_ERROR_NOT_READY as c_int);
+    }
+}

@@ -1,0 +1,61 @@
+//! Ordering after the application's streams.
+
+use super::driver::*;
+use super::gpu::current_context;
+use super::{Current, Gpu};
+
+/// The null stream, `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD` mean something only within a context.
+const LAST_DEFAULT_STREAM: usize = 2;
+
+/// An application's stream, valid for the duration of the call that names it.
+#[derive(Debug, Clone, Copy)]
+pub struct RawStream {
+    pub(crate) stream: usize,
+    pub(crate) context: Option<usize>,
+}
+
+/// Opens when the work that was on a stream has finished. The host polls it: if one of our streams waited for it,
+/// other messages would queue behind the application's kernel.
+#[derive(Debug)]
+pub(crate) struct Gate {
+    event: Handle,
+    context: Handle,
+}
+
+impl Gate {
+    /// `None` if the stream is idle. `gpu` is where the buffer is.
+    pub fn after(RawStream { stream, context }: RawStream, gpu: Option<&Gpu>) -> CudaResult<Option<Self>> {
+        const DISABLE_TIMING: u32 = 2;
+        // SAFETY: the stream is valid, and the event is destroyed on drop.
+        unsafe {
+            let context = match (context, gpu) {
+                (Some(context), _) => context,
+                _ if stream > LAST_DEFAULT_STREAM => output(|context| cuStreamGetCtx(stream, context))?,
+                (None, Some(gpu)) => gpu.context(),
+                (None, None) => current_context()?,
+            };
+            let _current = Current::enter(context)?;
+            if finished(cuStreamQuery(stream))? {
+                return Ok(None);
+            }
+            let gate = Self { event: output(|event| cuEventCreate(event, DISABLE_TIMING))?, context };
+            cuEventRecord(gate.event, stream)?;
+            Ok(Some(gate))
+        }
+    }
+
+    pub fn is_open(&self) -> CudaResult<bool> {
+        let _current = Current::enter(self.context)?;
+        // SAFETY: we own the event.
+        finished(unsafe { cuEventQuery(self.event) })
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        if let Ok(_current) = Current::enter(self.context) {
+            // SAFETY: we own the event.
+            _ = unsafe { cuEventDestroy_v2(self.event) };
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! A GPU, as seen through one CUDA context.
+
+use std::ffi::{c_int, c_uint};
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::driver::*;
+
+const ATTRIBUTE_MPS_ENABLED: c_uint = 133;
+
+/// Keeps a context current on this thread, and then puts back what was there.
+pub(crate) struct Current {
+    pushed: bool,
+    _this_thread: PhantomData<*const ()>,
+}
+
+impl Current {
+    pub fn enter(context: usize) -> CudaResult<Self> {
+        let pushed = current_context()? != context;
+        if pushed {
+            // SAFETY: callers pass a context that the driver or cudarc gave them.
+            unsafe { cuCtxPushCurrent_v2(context) }?;
+        }
+        Ok(Self { pushed, _this_thread: PhantomData })
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        if self.pushed {
+            // SAFETY: undoes our own push.
+            _ = unsafe { cuCtxPopCurrent_v2(&mut 0) };
+        }
+    }
+}
+
+/// 0 if there is none.
+pub(super) fn current_context() -> CudaResult<Handle> {
+    // SAFETY: a plain query.
+    output(|context| unsafe { cuCtxGetCurrent(context) })
+}
+
+/// Holds a reference to a device's primary context.
+#[derive(Debug)]
+struct Primary {
+    device: c_int,
+    context: Handle,
+}
+
+impl Primary {
+    fn is_active(device: c_int) -> CudaResult<bool> {
+        // SAFETY: a plain query.
+        output(|active| unsafe { cuDevicePrimaryCtxGetState(device, &mut 0, active) }).map(|active| active != 0)
+    }
+
+    fn retain(device: c_int) -> CudaResult<Self> {
+        // SAFETY: released on drop.
+        Ok(Self { device, context: output(|context| unsafe { cuDevicePrimaryCtxRetain(context, device) })? })
+    }
+}
+
+impl Drop for Primary {
+    fn drop(&mut self) {
+        // SAFETY: undoes our own retain.
+        _ = unsafe { cuDevicePrimaryCtxRelease_v2(self.device) };
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Gpu {
+    pub ordinal: usize,
+    /// The same in every process, unlike the ordinal.
+    pub uuid: [u8; 16],
+    pub mps: bool,
+    context: Handle,
+    /// A handle comes back after a reset; an id never does.
+    context_id: u64,
+    _primary: Option<Primary>,
+}
+
+impl Gpu {
+    /// With no `context` named, it takes the calling thread's if that is on this GPU, else the primary one.
+    pub fn open(ordinal: usize, context: Option<usize>) -> CudaResult<Arc<Self>> {
+        // SAFETY: plain queries of a device number, and of a context that the driver named.
+        unsafe {
+            cuInit(0)?;
+            let device = output(|device| cuDeviceGet(device, ordinal.try_into().unwrap_or(c_int::MAX)))?;
+            let current_if_here = || {
+                let here = output(|current| cuCtxGetDevice(current)) == Ok(device);
+                current_context().ok().filter(|_| here)
+            };
+            let (context, primary) = match context.or_else(current_if_here) {
+                Some(context) if !Primary::is_active(device)? => (context, None),
+                Some(context) => (context, Some(Primary::retain(device)?).filter(|it| it.context == context)),
+                None => Primary::retain(device).map(|primary| (primary.context, Some(primary)))?,
+            };
+            // Drivers before CUDA 12.3 don't know the attribute.
+            let mps = output(|value| cuDeviceGetAttribute(value, ATTRIBUTE_MPS_ENABLED, device));
+            Ok(Arc::new(Self {
+                ordinal,
+                uuid: output(|uuid| cuDeviceGetUuid_v2(uuid, device))?,
+                mps: mps.is_ok_and(|enabled| enabled != 0),
+                context,
+                context_id: output(|id| cuCtxGetId(context, id))?,
+                _primary: primary,
+            }))
+        }
+    }
+
+    /// The first GPU whose primary context the application has started. It starts neither the driver nor a context.
+    pub fn ordinal_in_use() -> Option<usize> {
+        // SAFETY: plain queries.
+        let count = output(|count| unsafe { cuDeviceGetCount(count) }).ok()?;
+        // SAFETY: as above.
+        let device = |ordinal| output(|device| unsafe { cuDeviceGet(device, ordinal) });
+        (0..count).position(|ordinal| device(ordinal).and_then(Primary::is_active) == Ok(true))
+    }
+
+    /// Whether this is the context to use for memory on `ordinal` that belongs to `context`, or to none.
+    pub fn serves(&self, ordinal: usize, context: Option<usize>) -> bool {
+        self.ordinal == ordinal && context.is_none_or(|context| context == self.context) && self.is_alive()
+    }
+
+    /// False once the context has been reset or destroyed, and with it everything that we made in it.
+    pub fn is_alive(&self) -> bool {
+        // SAFETY: the driver validates the handle.
+        output(|id| unsafe { cuCtxGetId(self.context, id) }) == Ok(self.context_id)
+    }
+
+    pub(super) fn context(&self) -> Handle {
+        self.context
+    }
+
+    pub(super) fn enter(&self) -> CudaResult<Current> {
+        const CONTEXT_IS_DESTROYED: c_int = 709;
+        if self.is_alive() {
+            Current::enter(self.context)
+        } else {
+            Err(CudaError::Call("cuCtxGetId", CONTEXT_IS_DESTROYED))
+        }
+    }
+
+    /// Runs a clean-up call, unless the context has already taken the object with it.
+    pub(super) fn clean_up(&self, call: impl FnOnce() -> CudaResult<()>) {
+        if let Ok(_current) = self.enter()
+            && let Err(error) = call()
+        {
+            tracing::debug!(%error, "CUDA clean-up failed");
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! Safe wrappers that own the CUDA driver's objects. Nothing outside this module calls the driver.
+
+mod driver;
+mod gate;
+mod gpu;
+mod memory;
+mod pointer;
+mod sharing;
+mod stream;
+
+pub(crate) use driver::{CudaError, CudaResult, IpcHandle};
+pub(crate) use gate::{Gate, RawStream};
+pub(crate) use gpu::{Current, Gpu};
+pub(crate) use memory::{DeviceMemory, Pinnable};
+pub(crate) use pointer::{Block, DevicePointer, Sharing};
+pub(crate) use sharing::{Imported, export_descriptor, export_legacy};
+pub(crate) use stream::Stream;

@@ -1,0 +1,95 @@
+//! What the driver knows about an address.
+
+use std::ffi::{c_uint, c_void};
+
+use super::Gpu;
+use super::driver::*;
+use crate::os::Span;
+
+pub(super) const MEMORY_TYPE_HOST: c_uint = 1;
+pub(super) const MEMORY_TYPE_DEVICE: c_uint = 2;
+pub(super) const HANDLE_TYPE_DESCRIPTOR: c_uint = 1;
+
+/// How device memory can be shared with another process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sharing {
+    Legacy,
+    Descriptor,
+}
+
+/// An address in device or managed memory.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct DevicePointer {
+    pub ordinal: usize,
+    /// Pool and virtual memory belong to no context.
+    pub context: Option<usize>,
+    /// Never reused within a process, unlike the address.
+    pub buffer_id: u64,
+    /// The allocation; for virtual memory, the whole reservation.
+    pub range: Span,
+    pub sharing: Option<Sharing>,
+}
+
+/// One allocation, or one chunk of virtual memory: the unit that can be shared.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Block {
+    pub buffer_id: u64,
+    pub span: Span,
+    pub sharing: Sharing,
+}
+
+impl DevicePointer {
+    /// `None` for host memory, pinned or not. The query costs so little that a cache would only add a way to be wrong.
+    pub fn query(address: usize) -> CudaResult<Option<Self>> {
+        const NAMES: [c_uint; 10] = [1, 2, 7, 8, 9, 10, 11, 12, 14, 17];
+        const NOT_INITIALIZED: i32 = 3;
+        const STUB_LIBRARY: i32 = 34;
+        const NO_DEVICE: i32 = 100;
+        // Some are narrower than 64 bits, which on a little-endian machine leaves the upper half zero.
+        let mut values = [0usize; NAMES.len()];
+        let places = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
+        // SAFETY: each place is as large as its attribute.
+        match unsafe { cuPointerGetAttributes(NAMES.len() as c_uint, NAMES.as_ptr(), places.as_ptr(), address) } {
+            // A process that has not started the driver has no device memory.
+            Err(CudaError::NoDriver(_) | CudaError::Call(_, NOT_INITIALIZED | STUB_LIBRARY | NO_DEVICE)) => {
+                return Ok(None);
+            }
+            other => other?,
+        }
+        let [context, memory_type, buffer_id, managed, ordinal, legacy, start, len, handle_types, pool] = values;
+        if memory_type == 0 && len != 0 {
+            return Err(CudaError::Unmapped);
+        }
+        let has_descriptor = pool == 0 && handle_types & HANDLE_TYPE_DESCRIPTOR as usize != 0;
+        let sharing = (legacy != 0).then_some(Sharing::Legacy).or(has_descriptor.then_some(Sharing::Descriptor));
+        Ok((memory_type == MEMORY_TYPE_DEVICE as usize || managed != 0).then(|| Self {
+            ordinal,
+            context: (context != 0).then_some(context),
+            buffer_id: buffer_id as u64,
+            range: Span { address: start, len },
+            sharing: sharing.filter(|_| managed == 0),
+        }))
+    }
+}
+
+impl Block {
+    /// The block at `address`, if it can be shared.
+    pub fn at(gpu: &Gpu, address: usize) -> CudaResult<Option<Self>> {
+        let Some(DevicePointer { buffer_id, range, sharing: Some(sharing), .. }) = DevicePointer::query(address)?
+        else {
+            return Ok(None);
+        };
+        let mut span = range;
+        if sharing == Sharing::Descriptor {
+            let _current = gpu.enter()?;
+            // SAFETY: a plain query.
+            unsafe { cuMemGetAddressRange_v2(&mut span.address, &mut span.len, address) }?;
+        }
+        Ok(Some(Self { buffer_id, span, sharing }))
+    }
+
+    /// Whether it is still allocated, rather than freed or replaced by another at the same address.
+    pub fn exists(buffer_id: u64, address: usize) -> bool {
+        matches!(DevicePointer::query(address), Ok(Some(pointer)) if pointer.buffer_id == buffer_id)
+    }
+}

@@ -1,0 +1,100 @@
+//! Device memory shared between processes, by legacy handle or by descriptor.
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
+
+use super::Gpu;
+use super::driver::*;
+use super::pointer::HANDLE_TYPE_DESCRIPTOR;
+use crate::os::Span;
+
+/// `base` is the start of an allocation.
+pub(crate) fn export_legacy(gpu: &Gpu, base: usize) -> CudaResult<IpcHandle> {
+    let _current = gpu.enter()?;
+    let mut handle = [0; 64];
+    // SAFETY: the driver validates the address.
+    unsafe { cuIpcGetMemHandle(&mut handle, base) }.map(|()| handle)
+}
+
+/// The descriptor keeps the chunk at `address` allocated, so it should not be kept.
+pub(crate) fn export_descriptor(gpu: &Gpu, address: usize) -> CudaResult<OwnedFd> {
+    let _current = gpu.enter()?;
+    // SAFETY: the driver validates the address; the handle is released once, and the descriptor is new.
+    unsafe {
+        let handle = output(|handle| cuMemRetainAllocationHandle(handle, address))?;
+        let descriptor = output(|it| cuMemExportToShareableHandle(it, handle, HANDLE_TYPE_DESCRIPTOR, 0));
+        _ = cuMemRelease(handle);
+        descriptor.map(|descriptor| OwnedFd::from_raw_fd(descriptor))
+    }
+}
+
+/// Another process's device memory, mapped into ours.
+#[derive(Debug)]
+pub(crate) struct Imported {
+    span: Span,
+    undo: Undo,
+    gpu: Arc<Gpu>,
+}
+
+#[derive(Debug, PartialEq)]
+enum Undo {
+    Close,
+    Unreserve,
+    UnmapAndUnreserve,
+}
+
+impl Imported {
+    /// Its length is the driver's, not the peer's word.
+    pub fn legacy(gpu: &Arc<Gpu>, handle: IpcHandle) -> CudaResult<Self> {
+        const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
+        let _current = gpu.enter()?;
+        // SAFETY: the driver validates the handle; closed on drop.
+        let address =
+            output(|it| unsafe { cuIpcOpenMemHandle_v2(it, IpcHandleByValue(handle), LAZY_ENABLE_PEER_ACCESS) })?;
+        let mut imported = Self { span: Span { address, len: 0 }, undo: Undo::Close, gpu: Arc::clone(gpu) };
+        let mut range = Span::default();
+        // SAFETY: a plain query.
+        unsafe { cuMemGetAddressRange_v2(&mut range.address, &mut range.len, address) }?;
+        imported.span.len = range.end() - address;
+        Ok(imported)
+    }
+
+    pub fn descriptor(gpu: &Arc<Gpu>, descriptor: BorrowedFd<'_>, len: usize) -> CudaResult<Self> {
+        const LOCATION_DEVICE: u32 = 1;
+        const READ_WRITE: u32 = 3;
+        let _current = gpu.enter()?;
+        // SAFETY: the driver validates the descriptor and the length, and `undo` follows each step that succeeded.
+        unsafe {
+            let address = output(|address| cuMemAddressReserve(address, len, 0, 0, 0))?;
+            let mut imported = Self { span: Span { address, len }, undo: Undo::Unreserve, gpu: Arc::clone(gpu) };
+            let descriptor = descriptor.as_raw_fd() as usize;
+            let handle = output(|handle| cuMemImportFromShareableHandle(handle, descriptor, HANDLE_TYPE_DESCRIPTOR))?;
+            let mapped = cuMemMap(address, len, 0, handle, 0);
+            _ = cuMemRelease(handle);
+            mapped?;
+            imported.undo = Undo::UnmapAndUnreserve;
+            let access =
+                AccessDescription { location_type: LOCATION_DEVICE, ordinal: gpu.ordinal as i32, flags: READ_WRITE };
+            cuMemSetAccess(address, len, &access, 1)?;
+            Ok(imported)
+        }
+    }
+
+    pub fn span(&self) -> Span {
+        self.span
+    }
+}
+
+impl Drop for Imported {
+    fn drop(&mut self) {
+        let Span { address, len } = self.span;
+        // SAFETY: undoes what the constructor did; whoever copies through the mapping holds it until the copy ends.
+        self.gpu.clean_up(|| unsafe {
+            match self.undo {
+                Undo::Close => cuIpcCloseMemHandle(address),
+                Undo::Unreserve => cuMemAddressFree(address, len),
+                Undo::UnmapAndUnreserve => cuMemUnmap(address, len).and_then(|()| cuMemAddressFree(address, len)),
+            }
+        });
+    }
+}

@@ -1,0 +1,168 @@
+//! Endpoints, and the listeners that accept them.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::bootstrap::Door;
+use crate::buffer::{Memory, RecvBuffer, SendBuffer, Stream};
+use crate::context::Context;
+use crate::engine::Attachment;
+use crate::error::Result;
+use crate::options::Options;
+use crate::protocol::PeerId;
+use crate::report::{Explanation, Transfer};
+use crate::route::Link;
+
+/// One peer of a [`Context`]: another process, another context of this process, or the context itself.
+///
+/// Clones share the endpoint. One from [`Context::connect`] or [`Listener::accept`] closes when the last clone and
+/// the last request on it are gone.
+#[derive(Clone)]
+pub struct Endpoint(Arc<Handle>);
+
+struct Handle {
+    context: Context,
+    attachment: Attachment,
+}
+
+impl Endpoint {
+    pub(crate) fn adopt(context: Context, attachment: Attachment) -> Self {
+        Self(Arc::new(Handle { context, attachment }))
+    }
+
+    /// Sends `buffer` with tag 0. See [`Options::send`].
+    pub fn send<B: SendBuffer + ?Sized>(&self, buffer: &B) -> Result<Transfer> {
+        self.options().send(buffer)
+    }
+
+    /// Receives a message with tag 0. See [`Options::recv`].
+    pub fn recv<B: RecvBuffer + ?Sized>(&self, buffer: &mut B) -> Result<Transfer> {
+        self.options().recv(buffer)
+    }
+
+    /// Exchanges messages with tag 0. See [`Options::sendrecv`].
+    pub fn sendrecv<S, R>(&self, outgoing: &S, incoming: &mut R) -> Result<Transfer>
+    where
+        S: SendBuffer + ?Sized,
+        R: RecvBuffer + ?Sized,
+    {
+        self.options().sendrecv(outgoing, incoming)
+    }
+
+    /// Starts a chain of options with the defaults: tag 0, every bit of it significant, no time-out.
+    pub fn options(&self) -> Options<'_> {
+        Options::new(self)
+    }
+
+    /// Starts a chain of options with [`Options::tag`].
+    pub fn tag(&self, tag: u64) -> Options<'_> {
+        self.options().tag(tag)
+    }
+
+    /// Starts a chain of options with [`Options::mask`].
+    pub fn mask(&self, mask: u64) -> Options<'_> {
+        self.options().mask(mask)
+    }
+
+    /// Starts a chain of options with [`Options::timeout`].
+    pub fn timeout(&self, timeout: Duration) -> Options<'_> {
+        self.options().timeout(timeout)
+    }
+
+    /// Starts a chain of options with [`Options::stream`].
+    pub fn stream<'a>(&'a self, stream: impl Into<Stream<'a>>) -> Options<'a> {
+        self.options().stream(stream)
+    }
+
+    /// Which path `buffer` would take to a buffer of the same kind at the peer, and why not the others.
+    ///
+    /// For a device buffer it first settles what [`warm_up`](Self::warm_up) would, giving the peer a second to answer.
+    pub fn explain<B: SendBuffer + ?Sized>(&self, buffer: &B) -> Explanation {
+        buffer.describe(|described| self.context().engine().explain(self.0.attachment, described))
+    }
+
+    /// Pays now what the first message between `memory` and this peer would pay: streams, pinning and the IPC trial.
+    ///
+    /// The peer need not call anything. It prepares the GPU that it is using, if any, in the background.
+    pub fn warm_up(&self, memory: Memory) -> Result<()> {
+        self.context().engine().warm_up(self.id(), memory.ordinal())
+    }
+
+    /// The name by which transfers and errors refer to this peer.
+    pub fn id(&self) -> PeerId {
+        self.0.attachment.peer
+    }
+
+    /// The link that carries this endpoint's frames.
+    pub fn link(&self) -> Link {
+        self.0.attachment.link
+    }
+
+    /// The context that this endpoint belongs to.
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// Closes the endpoint for all its clones. What was sent is still delivered.
+    ///
+    /// Unfinished sends get `GDRT_CLOSE_TIMEOUT` to find their receives; past that they fail, and so does this call.
+    /// Receives that have not matched fail with [`ErrorKind::Closed`](crate::ErrorKind::Closed).
+    pub fn close(&self) -> Result<()> {
+        self.context().engine().close(self.id())
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.context.engine().detach(self.attachment.peer);
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint").field("id", &self.id()).field("link", &self.link()).finish()
+    }
+}
+
+/// A port at which a context accepts peers that prove its secret.
+///
+/// Handshakes run in the background, so a peer's `connect` returns before `accept` is called. Dropping the listener
+/// closes the peers that were never accepted.
+pub struct Listener {
+    door: Door,
+    context: Context,
+}
+
+impl Listener {
+    pub(crate) fn new(context: Context, door: Door) -> Self {
+        Self { door, context }
+    }
+
+    /// Waits for the next peer.
+    pub fn accept(&self) -> Result<Endpoint> {
+        self.next(None)
+    }
+
+    /// Waits for the next peer, at most for `timeout`.
+    pub fn accept_timeout(&self, timeout: Duration) -> Result<Endpoint> {
+        self.next(Some(timeout))
+    }
+
+    /// The address and port that it listens at.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.door.local_addr()
+    }
+
+    fn next(&self, timeout: Option<Duration>) -> Result<Endpoint> {
+        self.context.engine().check_process()?;
+        Ok(Endpoint::adopt(self.context.clone(), self.door.accept(timeout)?))
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(&self.local_addr()).finish()
+    }
+}

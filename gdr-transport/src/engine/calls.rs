@@ -1,0 +1,133 @@
+//! The engine's side of sends, receives, probes and requests: take the lock, call the state, wait if need be.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use super::state::State;
+use super::{Completions, Described, Engine, OpId, Terms};
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::{Envelope, Filter, PeerId};
+use crate::report::{Counters, Transfer};
+
+/// An [`OpId`] from here must be passed to [`wait`](Self::wait) or [`abandon`](Self::abandon), once.
+impl Engine {
+    /// # Safety
+    /// The buffer must stay valid and unchanged until the operation has finished.
+    pub unsafe fn send(&self, to: PeerId, buffer: Described, terms: Terms) -> Result<OpId> {
+        let mut state = self.lock()?;
+        let buffer = state.locate(buffer)?;
+        state.post_send(to, buffer, terms)
+    }
+
+    /// # Safety
+    /// The buffer must stay valid and otherwise unused until the operation has finished.
+    pub unsafe fn recv(&self, filter: Filter, buffer: Described, timeout: Option<Duration>) -> Result<OpId> {
+        let mut state = self.lock()?;
+        let buffer = state.locate(buffer)?;
+        let id = state.post_recv(filter, buffer)?;
+        state.set_timeout(id, timeout);
+        Ok(id)
+    }
+
+    /// # Safety
+    /// As for [`recv`](Self::recv).
+    pub unsafe fn recv_claimed(&self, id: OpId, buffer: Described) -> Result<()> {
+        let mut state = self.lock()?;
+        let buffer = state.locate(buffer)?;
+        state.receive_claimed(id, buffer);
+        Ok(())
+    }
+
+    pub fn probe(&self, filter: Filter, timeout: Option<Duration>) -> Result<Envelope> {
+        self.wait_for_message(filter, timeout, State::probe)
+    }
+
+    pub fn claim(&self, filter: Filter, timeout: Option<Duration>) -> Result<(OpId, Envelope)> {
+        self.wait_for_message(filter, timeout, State::claim)
+    }
+
+    pub fn try_probe(&self, filter: Filter) -> Result<Option<Envelope>> {
+        self.lock_and_progress()?.probe(filter)
+    }
+
+    pub fn try_claim(&self, filter: Filter) -> Result<Option<(OpId, Envelope)>> {
+        self.lock_and_progress()?.claim(filter)
+    }
+
+    fn wait_for_message<T>(
+        &self,
+        filter: Filter,
+        timeout: Option<Duration>,
+        look: fn(&mut State, Filter) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let found = self.wait_until(deadline(timeout), |state| look(state, filter).transpose())?;
+        found.unwrap_or_else(|| {
+            Err(Error::new(ErrorKind::Timeout, format_args!("no message matched tag {} in time", filter.tag)))
+        })
+    }
+
+    pub fn wait(&self, id: OpId) -> Result<Transfer> {
+        self.wait_until(None, |state| state.take_result(id))?.expect("there is no deadline")
+    }
+
+    /// Whether it has finished. If not, `waker` is woken when it has.
+    pub fn test(&self, id: OpId, waker: Option<&Waker>) -> bool {
+        // Cloning or dropping a waker may run anything, so neither happens under the lock.
+        let mut waker = waker.cloned();
+        let Ok(mut state) = self.lock_and_progress() else { return true };
+        let is_done = state.ops[id].is_done();
+        if !is_done && waker.is_some() {
+            std::mem::swap(&mut state.ops[id].waker, &mut waker);
+            self.hand_over(&mut state);
+        }
+        is_done
+    }
+
+    pub fn cancel(&self, id: OpId) {
+        if let Ok(mut state) = self.lock()
+            && !state.ops[id].is_done()
+        {
+            state.interrupt(id, Error::new(ErrorKind::Cancelled, "the request was cancelled before it matched"));
+        }
+    }
+
+    pub fn abandon(&self, id: OpId) {
+        self.cancel(id);
+        _ = self.wait(id);
+    }
+
+    pub fn watch(&self, id: OpId, queue: &Arc<Completions>, user_context: u64) {
+        let Ok(mut state) = self.lock() else { return };
+        let op = &mut state.ops[id];
+        if op.is_done() { queue.push(user_context) } else { op.queue = Some((Arc::clone(queue), user_context)) }
+    }
+
+    pub fn poll_queue(&self, queue: &Completions) -> Result<Option<u64>> {
+        let mut state = self.lock_and_progress()?;
+        let next = queue.pop();
+        if next.is_none() && queue.is_polled() {
+            self.hand_over(&mut state);
+        }
+        Ok(next)
+    }
+
+    pub fn wait_queue(&self, queue: &Completions, timeout: Option<Duration>) -> Result<Option<u64>> {
+        let deadline = deadline(timeout);
+        // It sleeps on the queue, not on the engine, since values also come from `watch` and from other contexts.
+        Ok(self.spin_until(deadline, &mut |_| queue.pop())?.or_else(|| queue.wait(deadline)))
+    }
+
+    pub fn progress(&self) -> Result<bool> {
+        let mut state = self.lock()?;
+        Ok(self.drive(&mut state))
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.lock().map(|state| state.counters.clone()).unwrap_or_default()
+    }
+}
+
+fn deadline(timeout: Option<Duration>) -> Option<Instant> {
+    timeout.and_then(|timeout| Instant::now().checked_add(timeout))
+}

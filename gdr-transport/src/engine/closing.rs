@@ -1,0 +1,230 @@
+//! Peers coming and going.
+//!
+//! A peer leaves in three steps, whoever starts them. It *ends*: no more frames, and operations that cannot finish
+//! get their errors. Each side goes *quiet* once its own copies have drained. Buffers that were lent are released, and
+//! the link is dropped, only when the other side is quiet or its process has exited.
+
+use std::mem;
+use std::time::Instant;
+
+use super::Engine;
+use super::matching::context_closed;
+use super::op::{OpId, Role, Stage};
+use super::peer::{Attachment, PeerTerms, Standing, closed};
+use super::state::State;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::Carrier;
+use crate::protocol::{Frame, PeerId};
+
+impl Engine {
+    /// A `kept` peer stays connected with no attachment.
+    pub fn add_peer(&self, carrier: Box<dyn Carrier>, terms: PeerTerms, kept: bool) -> Result<Attachment> {
+        let mut state = self.lock()?;
+        state.check_room_for_peer()?;
+        let link = carrier.link();
+        let peer = state.peers.add(carrier, terms, &self.settings);
+        let id = peer.id;
+        if let Err(error) = self.poller.watch(id, &peer.carrier.descriptors()) {
+            state.peers.remove(id);
+            return Err(Error::system("watch the connection")(error));
+        }
+        state.peers.standings.insert(id, Standing { link, attachments: 1, kept, ended: None });
+        tracing::debug!(peer = %id, %link, "connected");
+        // The new link is not armed.
+        state.parked = None;
+        self.hand_over(&mut state);
+        Ok(Attachment { peer: id, link })
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        if self.lock()?.closed { Err(context_closed()) } else { Ok(()) }
+    }
+
+    pub fn check_room_for_peer(&self) -> Result<()> {
+        self.lock()?.check_room_for_peer()
+    }
+
+    pub fn is_connected(&self, peer: PeerId) -> bool {
+        self.lock().is_ok_and(|mut state| state.peers.live(peer).is_ok())
+    }
+
+    /// Whether it is connected, or has left messages that can still be received.
+    pub fn is_of_use(&self, peer: PeerId) -> bool {
+        self.lock().is_ok_and(|mut state| state.peers.live(peer).is_ok() || state.has_waiting(peer))
+    }
+
+    pub fn attach(&self, peer: PeerId) -> Result<Attachment> {
+        let mut state = self.lock()?;
+        let standing = state.peers.standings.get_mut(&peer).ok_or_else(|| closed(peer))?;
+        standing.attachments += 1;
+        Ok(Attachment { peer, link: standing.link })
+    }
+
+    pub fn detach(&self, peer: PeerId) {
+        let Ok(mut state) = self.lock() else { return };
+        let Some(standing) = state.peers.standings.get_mut(&peer) else { return };
+        standing.attachments -= 1;
+        if standing.attachments > 0 || standing.kept {
+            return state.forget_if_unreachable(peer);
+        }
+        drop(state);
+        if let Err(error) = self.close(peer) {
+            tracing::warn!(%error, "closing an endpoint");
+        }
+    }
+
+    pub fn close(&self, peer: PeerId) -> Result<()> {
+        self.close_peers(&[peer])
+    }
+
+    pub fn close_all(&self) -> Result<()> {
+        let mut state = self.lock()?;
+        state.closed = true;
+        let peers = state.peers.ids();
+        drop(state);
+        let closed = self.close_peers(&peers);
+        self.lock()?.fail_receives(None, &context_closed());
+        closed
+    }
+
+    fn close_peers(&self, peers: &[PeerId]) -> Result<()> {
+        let deadline = Instant::now() + self.settings.close_timeout;
+        let mut state = self.lock()?;
+        peers.iter().for_each(|id| state.peers.get_mut(*id).into_iter().for_each(|peer| peer.closing = true));
+        drop(state);
+        self.wait_until(Some(deadline), |state| peers.iter().all(|id| state.has_delivered(*id)).then_some(()))?;
+
+        let mut state = self.lock()?;
+        let undelivered: usize = peers.iter().map(|id| state.say_goodbye(*id, deadline)).sum();
+        drop(state);
+        self.wait_until(None, |state| peers.iter().all(|id| state.peers.get_mut(*id).is_none()).then_some(()))?;
+        if undelivered > 0 {
+            let text =
+                format!("{undelivered} sends had not finished when GDRT_CLOSE_TIMEOUT passed, and were given up");
+            return Err(Error::new(ErrorKind::Timeout, text));
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    fn check_room_for_peer(&self) -> Result<()> {
+        let limit = self.settings.max_peers;
+        if self.closed {
+            return Err(context_closed());
+        }
+        if self.peers.len() >= limit {
+            return Err(Error::new(
+                ErrorKind::Limit,
+                format_args!("the context has {limit} peers; raise GDRT_MAX_PEERS"),
+            ));
+        }
+        Ok(())
+    }
+
+    fn has_waiting(&self, peer: PeerId) -> bool {
+        self.matcher.messages_from(peer).next().is_some()
+    }
+
+    fn has_delivered(&mut self, id: PeerId) -> bool {
+        self.peers.live(id).map_or(true, |peer| peer.is_flushed() && self.ops.bound_to(id).next().is_none())
+    }
+
+    /// Returns how many sends this gave up.
+    fn say_goodbye(&mut self, id: PeerId, linger_until: Instant) -> usize {
+        let mut undelivered = 0;
+        if let Ok(peer) = self.peers.live(id) {
+            // CUDA calls it undefined to free memory that a peer still maps, and the application may be about to.
+            let has_shared = !peer.exports.is_empty() || !peer.introduced.is_empty();
+            peer.linger_until = (has_shared && peer.carrier.neighbour().is_some()).then_some(linger_until);
+            let sends = self.ops.bound_to(id).filter(|(_, op)| op.role == Role::Send && op.outcome.is_none());
+            let sends: Vec<OpId> = sends.map(|(send, _)| send).collect();
+            undelivered = sends.len();
+            sends.into_iter().for_each(|send| self.interrupt(send, closed(id)));
+            self.peers[id].send(Frame::Goodbye);
+            self.end_peer(id, closed(id));
+        }
+        self.drop_waiting(id, true);
+        self.losses.retain(|loss| loss.peer() != Some(id));
+        self.forget_if_unreachable(id);
+        undelivered
+    }
+
+    pub fn on_goodbye(&mut self, from: PeerId) {
+        self.end_peer(from, Error::new(ErrorKind::Closed, format_args!("{from} closed its endpoint")).about(from));
+    }
+
+    pub fn lose_peer(&mut self, id: PeerId, cause: &Error) {
+        let error = Error::new(cause.kind(), format_args!("lost {id}: {cause}")).about(id);
+        tracing::warn!(%error);
+        self.end_peer(id, error.clone());
+        if !self.fail_receives(None, &error) {
+            if self.losses.len() == self.settings.max_peers {
+                self.losses.pop_front();
+            }
+            self.losses.push_back(error);
+        }
+    }
+
+    /// True if there were any.
+    fn fail_receives(&mut self, from: Option<PeerId>, error: &Error) -> bool {
+        let receives: Vec<OpId> = self.matcher.receives_from(from).copied().collect();
+        receives.iter().for_each(|receive| self.decide(*receive, Err(error.clone())));
+        self.news = true;
+        !receives.is_empty()
+    }
+
+    fn end_peer(&mut self, id: PeerId, error: Error) {
+        tracing::debug!(peer = %id, %error, "disconnected");
+        let peer = &mut self.peers[id];
+        peer.ended = Some(error.clone());
+        peer.carrier.shut();
+        let pings = mem::take(&mut peer.pings);
+        self.peers.standings.entry(id).and_modify(|standing| standing.ended = Some(error.clone()));
+
+        self.fail_receives(Some(id), &error);
+        self.drop_waiting(id, false);
+        let undecided = self.ops.bound_to(id).filter(|(_, op)| op.outcome.is_none());
+        for op in undecided.map(|(op, _)| op).collect::<Vec<_>>() {
+            if matches!(self.ops[op].stage, Stage::Announced { .. }) {
+                // Frees a buffer that was lent with its envelope, without waiting for the peer.
+                self.withdraw(op, error.clone());
+            }
+            self.decide(op, Err(error.clone()));
+        }
+        pings.into_iter().for_each(|(op, _)| self.ping_answered(op));
+    }
+
+    /// Takes an ended peer as far towards its departure as is safe now.
+    pub fn wind_down(&mut self, id: PeerId) -> bool {
+        if self.ops.bound_to(id).any(|(_, op)| op.copies > 0) {
+            return false;
+        }
+        let peer = &mut self.peers[id];
+        self.counters.mappings_closed += peer.imports.close_all() as u64;
+        peer.trials.clear();
+        peer.carrier.go_quiet();
+        let lent: Vec<OpId> = self.ops.bound_to(id).map(|(op, _)| op).collect();
+        let lingers = peer.linger_until.is_some_and(|until| Instant::now() < until);
+        if (lingers || !lent.is_empty()) && !peer.carrier.peer_is_quiet() {
+            return false;
+        }
+        for op in lent {
+            self.ops[op].lent = false;
+            self.settle(op);
+        }
+        for part in self.peers.remove(id).ring_parts {
+            self.devices[usize::from(part.gpu)].free_ring_part(part.offset, part.len);
+        }
+        self.forget_if_unreachable(id);
+        self.news = true;
+        true
+    }
+
+    fn forget_if_unreachable(&mut self, id: PeerId) {
+        let is_held = self.peers.standings.get(&id).is_some_and(|standing| standing.attachments > 0);
+        if !is_held && self.peers.get_mut(id).is_none() && !self.has_waiting(id) {
+            self.peers.standings.remove(&id);
+        }
+    }
+}

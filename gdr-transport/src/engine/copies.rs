@@ -1,0 +1,310 @@
+//! Moving an operation's bytes, and what follows each copy. Every access to a caller's buffer starts here, except the
+//! inline payload of an eager send.
+//!
+//! The copies rest on one invariant: an operation is not finished while `copies` counts anything, and neither its
+//! buffer, nor its peer's link, nor a mapping that it borrowed goes before it is.
+
+use super::op::{OpId, Role, Stage};
+use super::peer::RingPart;
+use super::state::State;
+use crate::cuda::CudaResult;
+use crate::error::{Error, ErrorKind};
+use crate::link::{Direction, Payload, Received, Slot};
+use crate::os::Span;
+use crate::path::host::COPY_STEP;
+use crate::path::lending::Borrowed;
+use crate::protocol::{Frame, GpuId, PeerId};
+use crate::route::Plan;
+
+/// What to do when a copy has ended.
+pub(super) struct Then {
+    op: OpId,
+    action: Action,
+}
+
+enum Action {
+    SendQueued,
+    SendChunk(Slot),
+    SendRingChunk(RingPart),
+    Release(Slot),
+    FreeBounce(Span),
+    /// Drops the mapping, and sends the frame if there is one.
+    Unborrow(Borrowed, Option<Frame>),
+}
+
+impl Then {
+    pub fn eager_staged(op: OpId) -> Self {
+        Self { op, action: Action::SendQueued }
+    }
+
+    pub fn bounced(op: OpId, bounce: Span) -> Self {
+        Self { op, action: Action::FreeBounce(bounce) }
+    }
+}
+
+enum Step {
+    Last,
+    More,
+    NoRoom,
+}
+
+impl State {
+    /// Goes on with a matched operation now, or once the work on its buffer's streams has finished.
+    pub fn when_buffer_is_ready(&mut self, id: OpId) {
+        self.ops[id].stage = Stage::Gated;
+        if !self.pass_gates(id) {
+            self.gated.push(id);
+        }
+    }
+
+    pub fn open_gates(&mut self) -> bool {
+        let mut gated = std::mem::take(&mut self.gated);
+        let before = gated.len();
+        gated.retain(|id| !self.pass_gates(*id));
+        let worked = gated.len() < before;
+        gated.append(&mut self.gated);
+        self.gated = gated;
+        worked
+    }
+
+    /// True if the operation no longer waits.
+    fn pass_gates(&mut self, id: OpId) -> bool {
+        let Some(op) = self.ops.undecided(id) else { return true };
+        while let Some(gate) = op.buffer.gates.last() {
+            match gate.is_open() {
+                Ok(true) => drop(op.buffer.gates.pop()),
+                Ok(false) => return false,
+                Err(error) => {
+                    let text = format!("the work on the buffer's stream failed: {error}");
+                    self.decide(id, Err(Error::new(ErrorKind::Cuda, text)));
+                    return true;
+                }
+            }
+        }
+        match (&op.stage, op.role) {
+            (Stage::Landing(_), _) => return self.land(id),
+            (Stage::Gated, role) => {
+                op.stage = Stage::Moving;
+                if role == Role::Send { self.serve_accepted(id) } else { self.choose_route(id, None) }
+            }
+            _ => {}
+        }
+        true
+    }
+
+    /// Copies `source`, a part of the send buffer, into a slot of the link.
+    pub fn copy_out(&mut self, id: OpId, staging: Span, source: Span, then: Then) {
+        let op = &mut self.ops[id];
+        op.copies += 1;
+        let Some(gpu) = op.buffer.gpu else {
+            // SAFETY: the slot is reserved, and the buffer is valid host memory.
+            unsafe { staging.copy_from(source) };
+            return self.copy_ended(None, then, Ok(()));
+        };
+        let device = &mut self.devices[usize::from(gpu)];
+        match self.peers[op.peer()].carrier.pin(Direction::Outgoing, &device.gpu) {
+            // SAFETY: by the module's invariant.
+            Ok(()) => unsafe { device.stage_out(staging, source, then) },
+            Err(error) => return self.copy_ended(Some(gpu), then, Err(error)),
+        }
+        self.counters.staged_bytes += source.len as u64;
+    }
+
+    /// Copies the first `len` bytes of `payload` to the next place in the receive buffer. For a device buffer the
+    /// payload must be a slot.
+    pub fn copy_in(&mut self, id: OpId, len: usize, payload: Received) {
+        let op = &mut self.ops[id];
+        let (from, source) = (op.peer(), payload.span().part(0, len));
+        match (op.buffer.gpu, payload) {
+            (None, payload) => {
+                // SAFETY: the buffer is valid host memory, and the payload is readable until it is released.
+                unsafe { op.buffer.span.part(op.moved, len).copy_from(source) };
+                op.moved += len;
+                self.discard(from, payload);
+                self.end_if_all_moved(id);
+            }
+            (Some(gpu), Received::Slot(slot)) => {
+                let then = Then { op: id, action: Action::Release(slot) };
+                match self.peers[from].carrier.pin(Direction::Incoming, &self.devices[usize::from(gpu)].gpu) {
+                    Ok(()) => self.stage_in(id, source, then),
+                    Err(error) => {
+                        op.copies += 1;
+                        self.copy_ended(Some(gpu), then, Err(error));
+                    }
+                }
+            }
+            (Some(_), Received::Inline(_)) => unreachable!("inline bytes reach a GPU by `land`"),
+        }
+    }
+
+    /// Copies pinned `staging` to the next place in the receive buffer, which is on a GPU.
+    pub fn stage_in(&mut self, id: OpId, staging: Span, then: Then) {
+        let (gpu, target) = self.begin_device_copy(id, staging.len);
+        // SAFETY: by the module's invariant.
+        unsafe { self.devices[gpu].stage_in(target, staging, then) };
+        self.counters.staged_bytes += staging.len as u64;
+        self.end_if_all_moved(id);
+    }
+
+    pub fn copy_from_ring(&mut self, id: OpId, part: Borrowed, free: Frame) {
+        let (source, (gpu, target)) = (part.span, self.begin_device_copy(id, part.span.len));
+        let then = Then { op: id, action: Action::Unborrow(part, Some(free)) };
+        // SAFETY: by the module's invariant.
+        unsafe { self.devices[gpu].copy_on_device(target, source, true, then) };
+        self.end_if_all_moved(id);
+    }
+
+    /// Pulls from, or pushes to, the peer's buffer.
+    pub fn copy_borrowed(&mut self, id: OpId) {
+        if self.ops[id].buffer.gpu.is_none() {
+            return self.stream(id);
+        }
+        while let Some(part) = self.ops[id].borrowed.pop() {
+            let (theirs, (gpu, ours)) = (part.span, self.begin_device_copy(id, part.span.len));
+            let (target, source) = if self.ops[id].role == Role::Send { (theirs, ours) } else { (ours, theirs) };
+            let then = Then { op: id, action: Action::Unborrow(part, None) };
+            // SAFETY: by the module's invariant; the peer keeps its buffer until our last word.
+            unsafe { self.devices[gpu].copy_on_device(target, source, false, then) };
+        }
+        self.end_if_all_moved(id);
+    }
+
+    /// Counts a copy of the buffer's next `len` bytes, and returns its GPU and that part.
+    fn begin_device_copy(&mut self, id: OpId, len: usize) -> (usize, Span) {
+        let op = &mut self.ops[id];
+        let part = op.buffer.span.part(op.moved, len);
+        op.moved += len;
+        op.copies += 1;
+        (op.buffer.gpu.expect("the buffer is on a GPU").into(), part)
+    }
+
+    /// A receive is decided as soon as its last copy is on a stream, so that a sender who then leaves cannot fail it.
+    /// A send is decided only when its last frame has left, and one through the ring by its receiver.
+    fn end_if_all_moved(&mut self, id: OpId) {
+        let op = &self.ops[id];
+        let sender_is_done = op.copies == 0 && matches!(op.route.plan, Plan::Chunks | Plan::Push);
+        if op.outcome.is_none() && op.moved == op.len && (op.role == Role::Recv || sender_is_done) {
+            self.decide(id, Ok(()));
+        } else {
+            self.settle(id);
+        }
+    }
+
+    /// Has the operation take turns with the peer's other transfers, starting now.
+    pub fn stream(&mut self, id: OpId) {
+        let peer = self.ops[id].peer();
+        self.peers[peer].streaming.push_back(id);
+        self.stream_one_step(peer);
+    }
+
+    /// One chunk at a time, so that finished chunks are passed on while later ones are being issued.
+    pub fn stream_one_step(&mut self, peer: PeerId) -> bool {
+        let Some(id) = self.peers[peer].streaming.pop_front() else { return false };
+        let is_moving = self.ops.undecided(id).filter(|op| matches!(op.stage, Stage::Moving) && op.moved < op.len);
+        let step = match is_moving.map(|op| op.route.plan) {
+            Some(Plan::Chunks) => self.next_chunk(id),
+            Some(Plan::Ring) => self.next_ring_chunk(id),
+            Some(Plan::Pull | Plan::Push) => self.next_host_copy(id),
+            Some(Plan::Eager) | None => Step::Last,
+        };
+        match step {
+            Step::Last => {}
+            Step::More => self.peers[peer].streaming.push_back(id),
+            Step::NoRoom => self.peers[peer].streaming.push_front(id),
+        }
+        !matches!(step, Step::NoRoom)
+    }
+
+    fn next_chunk(&mut self, id: OpId) -> Step {
+        let op = &mut self.ops[id];
+        let len = self.model.chunk_len(op.len, op.route.path).min(op.len - op.moved);
+        let Some(slot) = self.peers[op.peer()].carrier.reserve(len) else { return Step::NoRoom };
+        let (staging, source) = (slot.span(), op.buffer.span.part(op.moved, len));
+        op.moved += len;
+        self.copy_out(id, staging, source, Then { op: id, action: Action::SendChunk(slot) });
+        self.step_after(id)
+    }
+
+    fn next_ring_chunk(&mut self, id: OpId) -> Step {
+        let op = &self.ops[id];
+        let (Some(gpu), Some(ring)) = (op.buffer.gpu, op.loans.first()) else { return Step::Last };
+        let Some((target, offset)) = self.devices[usize::from(gpu)].take_ring_part(op.len - op.moved) else {
+            return Step::NoRoom;
+        };
+        let part = RingPart { gpu, export: ring.export, offset, len: target.len };
+        let (gpu, source) = self.begin_device_copy(id, target.len);
+        // SAFETY: by the module's invariant; the ring lives as long as its device.
+        unsafe {
+            self.devices[gpu].copy_on_device(target, source, true, Then { op: id, action: Action::SendRingChunk(part) })
+        };
+        self.step_after(id)
+    }
+
+    fn next_host_copy(&mut self, id: OpId) -> Step {
+        let op = &mut self.ops[id];
+        let Some(part) = op.borrowed.last_mut().filter(|_| op.buffer.gpu.is_none()) else { return Step::Last };
+        let len = part.span.len.min(COPY_STEP);
+        let (theirs, ours) = (part.span.part(0, len), op.buffer.span.part(op.moved, len));
+        // SAFETY: both are valid host memory, and the peer keeps its buffer until our last word.
+        unsafe { if op.role == Role::Send { theirs.copy_from(ours) } else { ours.copy_from(theirs) } };
+        part.span = part.span.part(len, part.span.len - len);
+        if part.span.len == 0 {
+            op.borrowed.pop();
+        }
+        op.moved += len;
+        self.end_if_all_moved(id);
+        self.step_after(id)
+    }
+
+    fn step_after(&self, id: OpId) -> Step {
+        if self.ops[id].moved < self.ops[id].len { Step::More } else { Step::Last }
+    }
+
+    pub fn finish_copies(&mut self) -> bool {
+        let mut worked = false;
+        for gpu in 0..self.devices.len() {
+            while let Some((then, result)) = self.devices[gpu].poll() {
+                self.copy_ended(Some(gpu as GpuId), then, result);
+                worked = true;
+            }
+        }
+        worked
+    }
+
+    fn copy_ended(&mut self, gpu: Option<GpuId>, Then { op: id, action }: Then, result: CudaResult<()>) {
+        let op = &mut self.ops[id];
+        op.copies -= 1;
+        if let Err(error) = result
+            && !matches!(op.outcome, Some(Err(_)))
+        {
+            op.outcome = Some(Err(Error::new(ErrorKind::Cuda, format_args!("cannot copy the message: {error}"))));
+        }
+        let (peer, plan, wanted) = (op.peer(), op.route.plan, op.message.filter(|_| op.outcome.is_none()));
+        let device = gpu.map(|gpu| &mut self.devices[usize::from(gpu)]);
+        match (action, wanted) {
+            (Action::SendQueued, _) => {
+                self.settle(id);
+                self.send_queued(peer);
+                return;
+            }
+            (Action::SendChunk(slot), Some(id)) => {
+                self.peers[peer].carrier.send(&Frame::Chunk { id }, Payload::Slot(slot))
+            }
+            (Action::SendChunk(slot), None) => self.peers[peer].carrier.unreserve(slot),
+            (Action::SendRingChunk(part @ RingPart { export, offset, len, .. }), Some(id)) if plan == Plan::Ring => {
+                self.peers[peer].ring_parts.push(part);
+                self.peers[peer].send(Frame::RingChunk { id, export, offset, len });
+            }
+            (Action::SendRingChunk(part), _) => {
+                device.into_iter().for_each(|it| it.free_ring_part(part.offset, part.len))
+            }
+            (Action::Release(slot), _) => self.peers[peer].carrier.release(slot),
+            (Action::FreeBounce(span), _) => device.into_iter().for_each(|it| it.free_bounce(span)),
+            (Action::Unborrow(part, frame), _) => {
+                drop(part);
+                frame.into_iter().for_each(|frame| self.peers[peer].send(frame));
+            }
+        }
+        self.end_if_all_moved(id);
+    }
+}

@@ -1,0 +1,82 @@
+//! Hands each arriving frame to the code that acts on it.
+
+use smallvec::SmallVec;
+
+use super::matching::Announcement;
+use super::op::RemoteBuffer;
+use super::peer::PeerGpu;
+use super::sending::Accepted;
+use super::state::State;
+use crate::config::MAX_EAGER_LIMIT;
+use crate::link::Received;
+use crate::path::cuda_ipc::TrialOffer;
+use crate::protocol::{Envelope, Frame, PeerId, Violation, Window};
+use crate::route::{Path, Route};
+
+impl State {
+    pub fn dispatch(&mut self, from: PeerId, frame: Frame, payload: Received) -> Result<(), Violation> {
+        match (frame, payload) {
+            (Frame::Eager { tag, word, on_device, staged }, payload) => {
+                let len = payload.span().len;
+                if len > MAX_EAGER_LIMIT {
+                    return Err(Violation("an eager message is over the limit"));
+                }
+                self.peers[from].owed.admit(len)?;
+                let route = Route {
+                    path: if on_device { Path::Staged } else { Path::Host },
+                    reason: staged,
+                    ..Route::EAGER_HOST
+                };
+                self.on_eager(Envelope { peer: from, tag, word, len }, route, payload);
+                Ok(())
+            }
+            (Frame::Chunk { id }, payload) => self.on_chunk(from, id, payload),
+            (frame, Received::Inline(span)) => {
+                // Copied, so that a peer who shares the memory cannot change it between a check and its use.
+                // SAFETY: it is readable until the next frame is asked for.
+                let payload = SmallVec::<[u8; 64]>::from_slice(unsafe { span.bytes() });
+                self.dispatch_control(from, frame, &payload)
+            }
+            (_, Received::Slot(_)) => Err(Violation("a control frame came with message bytes")),
+        }
+    }
+
+    fn dispatch_control(&mut self, from: PeerId, frame: Frame, payload: &[u8]) -> Result<(), Violation> {
+        match frame {
+            Frame::Eager { .. } | Frame::Chunk { .. } => unreachable!("these carry message bytes"),
+            Frame::Credit { bytes } => self.peers[from].credit.refill(bytes)?,
+            Frame::Announce { id, tag, word, len, gpu, lendable } => {
+                self.note_gpu(from, gpu)?;
+                let offer = Window::parse_list(payload)?.first().copied();
+                let announcement = Announcement { message: id, source: RemoteBuffer { gpu, lendable }, offer };
+                self.on_announce(Envelope { peer: from, tag, word, len }, announcement)?;
+            }
+            Frame::Withdraw { id } => self.on_withdraw(from, id),
+            Frame::Accept { id, len, route, gpu } => {
+                self.on_accept(from, Accepted { message: id, len, route, gpu }, Window::parse_list(payload)?)?;
+            }
+            Frame::Decline { id, reason } => self.on_decline(from, id, reason)?,
+            Frame::Offer { id } => self.on_offer(from, id, Window::parse_list(payload)?)?,
+            Frame::RingChunk { id, export, offset, len } => {
+                self.on_ring_chunk(from, id, Window::new(export, offset, len))?
+            }
+            Frame::RingFree { export, offset } => self.on_ring_free(from, export, offset)?,
+            Frame::Pushed { id } => self.on_pushed(from, id),
+            Frame::Abort { id } => self.on_abort(from, id),
+            Frame::Closed { id, ending } => self.on_closed(from, id, ending)?,
+            Frame::Gpu { gpu, uuid, mps, trial_seed: seed, trial_slot: slot } => {
+                let trial = payload.try_into().ok().map(|handle| TrialOffer { handle, seed, slot });
+                self.on_gpu(from, gpu, PeerGpu { uuid, mps, trial })?;
+            }
+            Frame::Export { export, kind, len, gpu } => self.on_export(from, export, kind, len, gpu, payload)?,
+            Frame::Unmappable { export } => self.peers[from].exports.forget(export),
+            Frame::Revoke { export } => {
+                self.counters.mappings_closed += u64::from(self.peers[from].imports.close(export))
+            }
+            Frame::Ping { warm, gpu } => self.on_ping(from, warm, gpu)?,
+            Frame::Pong { gpu, ipc } => self.on_pong(from, gpu, ipc)?,
+            Frame::Goodbye => self.on_goodbye(from),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,234 @@
+//! Lending our buffers to peers on this host and borrowing theirs, and the allocations that can always be lent.
+
+use std::mem;
+use std::time::{Duration, Instant};
+
+use smallvec::{SmallVec, smallvec};
+
+use super::Engine;
+use super::locating::Described;
+use super::op::OpId;
+use super::state::State;
+use crate::config::Size;
+use crate::cuda::DeviceMemory;
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::{Mapping, Span};
+use crate::path::Setback;
+use crate::path::lending::Shareable;
+use crate::protocol::{ExportId, Frame, GpuId, HandleKind, PeerId, Violation, Window};
+use crate::route::Reason;
+
+/// With the answer's way back, freed memory returns to the GPU within a quarter of a second.
+const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
+
+type Windows = SmallVec<[Window; 1]>;
+
+#[derive(Debug)]
+pub(crate) enum Allocation {
+    Host(Mapping),
+    Device(DeviceMemory),
+}
+
+impl Allocation {
+    pub fn address(&self) -> usize {
+        self.span().address
+    }
+
+    fn span(&self) -> Span {
+        match self {
+            Self::Host(mapping) => mapping.span(),
+            Self::Device(memory) => memory.span(),
+        }
+    }
+}
+
+impl Engine {
+    pub fn alloc(&self, ordinal: Option<usize>, len: usize) -> Result<Allocation> {
+        let mut state = self.lock()?;
+        let Some(ordinal) = ordinal else {
+            let failed = Error::system(format!("allocate {} of host memory", Size(len)));
+            return state.shared_host.allocate(len).map(Allocation::Host).map_err(failed);
+        };
+        let gpu = state.device(ordinal, None)?;
+        let memory = DeviceMemory::new(&state.devices[usize::from(gpu)].gpu, len);
+        let failed = |error| {
+            Error::new(ErrorKind::Cuda, format_args!("cannot allocate {} on GPU {ordinal}: {error}", Size(len)))
+        };
+        memory.map(Allocation::Device).map_err(failed)
+    }
+
+    pub fn free(&self, allocation: Allocation) {
+        // A forked child must not call the driver.
+        let Ok(mut state) = self.lock() else { return mem::forget(allocation) };
+        // Host memory simply lives on in a peer's mapping, so only device memory waits for the answers.
+        let patience = match &allocation {
+            Allocation::Host(mapping) => {
+                state.shared_host.forget(mapping);
+                Duration::ZERO
+            }
+            Allocation::Device(_) => self.settings.close_timeout,
+        };
+        let barrier = state.revoke(allocation.span(), patience);
+        drop(state);
+        _ = self.wait(barrier);
+    }
+
+    pub fn release(&self, Described { span, .. }: Described) -> Result<()> {
+        let mut state = self.lock()?;
+        if state.peers.iter_mut().any(|peer| peer.exports.is_in_use(span)) {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "cannot release an allocation that a transfer is still using",
+            ));
+        }
+        let barrier = state.revoke(span, self.settings.connect_timeout);
+        drop(state);
+        self.wait(barrier).map(drop)
+    }
+}
+
+impl State {
+    /// Lends the part of the buffer that will move. From now on only the peer's word, or its end, frees the buffer.
+    pub fn lend(&mut self, id: OpId) -> Result<Windows, Reason> {
+        let op = &self.ops[id];
+        let (to, span) = (op.peer(), op.buffer.span.part(0, op.len));
+        let windows = if self.peers[to].same_process {
+            smallvec![Window::new(Window::SAME_PROCESS, span.address, span.len)]
+        } else {
+            let lent = self.blocks(op.buffer.gpu, span).and_then(|blocks| self.lend_blocks(id, &blocks, span));
+            lent.map_err(|setback| self.peers[to].note(setback))?
+        };
+        self.ops[id].lent = true;
+        Ok(windows)
+    }
+
+    /// Lends the buffer with its envelope, which saves a round trip, if that costs no export.
+    pub fn lend_if_mapped(&mut self, id: OpId) -> Option<Window> {
+        let op = &self.ops[id];
+        let peer = &self.peers[op.peer()];
+        if op.len == 0 || !op.buffer.gates.is_empty() || (peer.exports.is_empty() && !peer.same_process) {
+            return None;
+        }
+        let their_gpu = op.buffer.gpu.and(peer.recent_gpu);
+        let is_mapped = |blocks: SmallVec<_>| matches!(&blocks[..], [only] if peer.exports.has(only, their_gpu));
+        if !peer.same_process && !self.blocks(op.buffer.gpu, op.buffer.span).is_ok_and(is_mapped) {
+            return None;
+        }
+        self.ops[id].remote.gpu = their_gpu;
+        self.lend(id).ok()?.pop()
+    }
+
+    pub fn lend_ring(&mut self, id: OpId) -> Result<(), Reason> {
+        let (to, gpu) = (self.ops[id].peer(), self.ops[id].buffer.gpu.expect("the ring is for device buffers"));
+        let ring = self.devices[usize::from(gpu)].ring(self.settings.device_ring_size.0);
+        let lent = ring.map_err(Setback::of(Reason::ExportFailed)).and_then(|ring| {
+            let blocks = self.blocks(Some(gpu), ring)?;
+            self.lend_blocks(id, &blocks, ring)
+        });
+        lent.map(drop).map_err(|setback| self.peers[to].note(setback))
+    }
+
+    fn blocks(&self, gpu: Option<GpuId>, span: Span) -> Result<SmallVec<[Shareable; 1]>, Setback> {
+        match gpu {
+            Some(gpu) => Shareable::on_device(&self.devices[usize::from(gpu)].gpu, span),
+            None => {
+                let block = self.shared_host.containing(span).ok_or_else(|| Setback::of(Reason::NotExportable)(""))?;
+                Ok(smallvec![Shareable::Host(block.clone())])
+            }
+        }
+    }
+
+    fn lend_blocks(&mut self, id: OpId, blocks: &[Shareable], span: Span) -> Result<Windows, Setback> {
+        let (to, their_gpu) = (self.ops[id].peer(), self.ops[id].remote.gpu);
+        if their_gpu.is_some() && !blocks.iter().all(|block| self.peers[to].exports.has(block, their_gpu)) {
+            // A peer cannot open an allocation while it still maps a freed one at the same addresses.
+            self.sweep();
+            self.next_sweep = Some(Instant::now() + SWEEP_INTERVAL);
+        }
+        let (op, peer) = (&mut self.ops[id], &mut self.peers[to]);
+        let lend = |block| {
+            let (window, loan) = peer.exports.lend(&mut *peer.carrier, block, their_gpu, span)?;
+            op.loans.push(loan);
+            Ok(window)
+        };
+        blocks.iter().map(lend).collect()
+    }
+
+    /// With `confirmed`, the operation goes on to wait until the peer has unmapped whatever this evicts.
+    pub fn return_loans(&mut self, id: OpId, confirmed: bool) {
+        let op = &mut self.ops[id];
+        if op.loans.is_empty() {
+            return;
+        }
+        let (to, loans) = (op.peer(), mem::take(&mut op.loans));
+        let Ok(peer) = self.peers.live(to) else { return };
+        let evictions = loans.into_iter().map(|loan| peer.exports.give_back(&mut *peer.carrier, loan));
+        if evictions.filter(|evicted| *evicted).count() > 0 && confirmed {
+            self.ping(id, to, false, None);
+        }
+    }
+
+    /// Has peers unmap what the application has freed.
+    pub fn sweep(&mut self) {
+        let mut any_left = false;
+        for peer in self.peers.iter_mut().filter(|peer| peer.ended.is_none()) {
+            any_left |= peer.exports.revoke_freed(&mut *peer.carrier);
+        }
+        self.next_sweep = any_left.then(|| Instant::now() + SWEEP_INTERVAL);
+    }
+
+    /// Returns a barrier that ends when every peer has unmapped what overlaps `span`.
+    fn revoke(&mut self, span: Span, patience: Duration) -> OpId {
+        let barrier = self.barrier();
+        for id in self.peers.ids() {
+            if self.peers.live(id).is_ok_and(|peer| peer.exports.revoke_overlapping(&mut *peer.carrier, span)) {
+                self.ping(barrier, id, false, None);
+            }
+        }
+        self.decide(barrier, Ok(()));
+        self.set_timeout(barrier, Some(patience));
+        barrier
+    }
+
+    /// Looks up the buffer that the peer has lent. The inner error is for a mapping that failed.
+    pub fn borrow(&mut self, id: OpId, windows: &[Window]) -> Result<Result<(), Reason>, Violation> {
+        let op = &mut self.ops[id];
+        let peer = &self.peers[op.peer()];
+        if windows.iter().try_fold(0u64, |sum, window| sum.checked_add(window.len.get())) != Some(op.len as u64) {
+            return Err(Violation("a lent buffer has the wrong length"));
+        }
+        let parts = windows.iter().rev().map(|window| peer.imports.borrow(*window, op.buffer.gpu, peer.same_process));
+        let parts = parts.collect::<Result<Option<_>, _>>()?;
+        Ok(parts.map(|parts| op.borrowed = parts).ok_or(Reason::ImportFailed))
+    }
+
+    pub fn on_export(
+        &mut self,
+        from: PeerId,
+        export: ExportId,
+        kind: HandleKind,
+        len: usize,
+        gpu: Option<GpuId>,
+        handle: &[u8],
+    ) -> Result<(), Violation> {
+        let peer = &mut self.peers[from];
+        let neighbour = peer.carrier.neighbour().ok_or(Violation("memory was shared from another host"))?;
+        let gpu = gpu.and_then(|id| Some((id, &self.devices.get(usize::from(id))?.gpu)));
+        match peer.imports.open(neighbour, export, kind, len, handle, gpu) {
+            Ok(()) => self.counters.mappings_opened += 1,
+            Err(error) => {
+                peer.note(Setback::of(Reason::ImportFailed)(error));
+                peer.send(Frame::Unmappable { export });
+            }
+        }
+        Ok(())
+    }
+
+    pub fn on_ring_free(&mut self, from: PeerId, export: ExportId, offset: usize) -> Result<(), Violation> {
+        let parts = &mut self.peers[from].ring_parts;
+        let position = parts.iter().position(|part| (part.export, part.offset) == (export, offset));
+        let part = parts.swap_remove(position.ok_or(Violation("a part of the device ring was freed twice"))?);
+        self.devices[usize::from(part.gpu)].free_ring_part(part.offset, part.len);
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! How every operation ends: an outcome, then the wait until nothing touches its buffer, then the report.
+
+use std::mem;
+use std::time::{Duration, Instant};
+
+use super::op::{Cargo, OpId, Role, Stage};
+use super::state::State;
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::{Ending, Frame};
+use crate::report::Transfer;
+use crate::route::{Plan, Reason};
+
+impl State {
+    /// The first outcome stands, except that a copy which fails afterwards turns success into an error.
+    pub fn decide(&mut self, id: OpId, outcome: Result<()>) {
+        let op = &mut self.ops[id];
+        if op.is_done() {
+            return;
+        }
+        if !matches!(op.outcome, Some(Err(_))) {
+            op.outcome = Some(outcome);
+        }
+        self.settle(id);
+    }
+
+    /// Finishes the operation if nothing holds it back any more.
+    pub fn settle(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        if op.outcome.is_none() || op.copies > 0 || op.lent || op.pings > 0 || op.is_done() {
+            return;
+        }
+        // The mappings go before the last word, which lets the peer free what is behind them.
+        op.borrowed.clear();
+        self.leave_stage(id);
+        self.say_last_word(id);
+        self.return_loans(id, self.settings.ipc_cache == 0);
+        if self.ops[id].pings == 0 {
+            self.finish(id);
+        }
+    }
+
+    /// Ends the operation with `error`, unless it has matched.
+    pub fn interrupt(&mut self, id: OpId, error: Error) {
+        let Some(op) = self.ops.get_mut(id) else { return };
+        match op.stage {
+            Stage::Done => {}
+            _ if op.role == Role::Barrier => {
+                op.pings = 0;
+                self.decide(id, Err(error));
+            }
+            Stage::Queued(_) | Stage::Posted(_) => self.decide(id, Err(error)),
+            Stage::Announced { withdrawing: None } => self.withdraw(id, error),
+            Stage::Claimed(_) => self.receive_claimed(id, Default::default()),
+            _ => {}
+        }
+    }
+
+    pub fn set_timeout(&mut self, id: OpId, timeout: Option<Duration>) {
+        let op = &mut self.ops[id];
+        if !op.is_done() {
+            op.deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+            self.deadlines.extend(op.deadline.map(|deadline| (deadline, id)));
+        }
+    }
+
+    pub fn expire(&mut self, now: Instant) -> bool {
+        let before = self.deadlines.len();
+        while let Some(&(_, id)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
+            self.deadlines.pop_first();
+            let op = &self.ops[id];
+            let text = match op.role {
+                Role::Send => format!("no receive at {} matched tag {} in time", op.peer(), op.envelope.tag),
+                Role::Recv => format!("no message matched tag {} in time", op.envelope.tag),
+                Role::Barrier => "a peer did not answer in time; it may be stopped".into(),
+            };
+            self.interrupt(id, Error::new(ErrorKind::Timeout, text));
+        }
+        self.deadlines.len() != before
+    }
+
+    /// Takes a finished operation out, with its report.
+    pub fn take_result(&mut self, id: OpId) -> Option<Result<Transfer>> {
+        self.ops[id].is_done().then(|| {
+            let op = self.ops.remove(id);
+            op.outcome.expect("it is done").map(|()| Transfer { envelope: op.envelope, route: op.route, link: op.link })
+        })
+    }
+
+    /// Gives back what an operation holds only because of where it stood.
+    fn leave_stage(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        let (stage, backlog) = (mem::replace(&mut op.stage, Stage::Moving), mem::take(&mut op.backlog));
+        match (stage, self.peers.get_mut(op.peer())) {
+            (Stage::Posted(key), _) => drop(self.matcher.take_receive(key)),
+            (Stage::Queued(Cargo::Envelope), Some(peer)) => drop(op.message.take().map(|it| peer.outbox.close(it))),
+            (Stage::Queued(cargo), Some(peer)) => {
+                peer.credit.refund(op.len);
+                if let Cargo::Slot(slot) = cargo {
+                    peer.carrier.unreserve(slot);
+                }
+            }
+            (_, Some(peer)) => peer.backlog -= backlog,
+            (_, None) => {}
+        }
+    }
+
+    fn say_last_word(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        let (Some(message), Some(outcome)) = (op.message.take(), &op.outcome) else { return };
+        let Some(peer) = self.peers.get_mut(op.envelope.peer) else { return };
+        match (op.role, outcome) {
+            (Role::Recv, _) => {
+                let failure = |error: &Error| error.reason().map_or(Ending::Failed, |reason| Ending::NoPath { reason });
+                let ending = outcome.as_ref().map_or_else(failure, |()| Ending::Delivered { route: op.route });
+                peer.inbox.close(message);
+                peer.send(Frame::Closed { id: message, ending });
+            }
+            (_, Err(_)) => peer.send(Frame::Abort { id: message }),
+            (_, Ok(())) if op.route.plan == Plan::Push => peer.send(Frame::Pushed { id: message }),
+            (_, Ok(())) => {}
+        }
+    }
+
+    fn finish(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        if op.role != Role::Barrier && matches!(op.outcome, Some(Ok(()))) {
+            if op.role == Role::Recv && op.len < op.envelope.len {
+                op.outcome = Some(Err(Error::truncated(op.envelope, op.len)));
+            } else {
+                let totals = if op.role == Role::Send { &mut self.counters.sent } else { &mut self.counters.received };
+                totals[op.route.path as usize].add(op.len);
+                self.counters.fallbacks += u64::from(op.route.reason.is_some_and(Reason::is_failure));
+                tracing::trace!(
+                    role = ?op.role, peer = %op.peer(), tag = op.envelope.tag, bytes = op.len, path = %op.route.path,
+                    method = %op.route.plan.method(), reason = op.route.reason.map(Reason::name), "transfer"
+                );
+            }
+        }
+        op.buffer.gates.clear();
+        if let Some(deadline) = op.deadline {
+            self.deadlines.remove(&(deadline, id));
+        }
+        self.wakers.extend(op.waker.take());
+        if let Some((queue, user_context)) = op.queue.take() {
+            queue.push(user_context);
+        }
+        self.ops.mark_done(id);
+        self.news = true;
+    }
+}

@@ -1,0 +1,101 @@
+//! From a buffer as the caller gave it to where it is and when it may be touched.
+
+use smallvec::SmallVec;
+
+use super::state::State;
+use crate::cuda::{CudaError, DevicePointer, Gate, Gpu, RawStream};
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::Span;
+use crate::path::Device;
+use crate::protocol::GpuId;
+
+/// The most GPUs that one context can use, counting a GPU again after each reset.
+pub(super) const MAX_GPUS: usize = 1024;
+
+/// A buffer as the API passes it down.
+#[derive(Debug, Clone, Copy)]
+pub struct Described {
+    pub(crate) span: Span,
+    pub(crate) known_host: bool,
+    /// The buffer's own stream, and the one that the caller named.
+    pub(crate) streams: [Option<RawStream>; 2],
+}
+
+impl Described {
+    pub(crate) fn host(address: usize, len: usize) -> Self {
+        Self { known_host: true, ..Self::unknown(address, len) }
+    }
+
+    pub(crate) fn unknown(address: usize, len: usize) -> Self {
+        Self { span: Span { address, len }, known_host: false, streams: [None; 2] }
+    }
+
+    pub(super) fn without_streams(self) -> Self {
+        Self { streams: [None; 2], ..self }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Located {
+    pub span: Span,
+    pub gpu: Option<GpuId>,
+    /// Whether it is device memory that another process can map.
+    pub exportable: bool,
+    /// Nothing may touch the buffer until all have opened.
+    pub gates: SmallVec<[Gate; 1]>,
+}
+
+impl State {
+    pub fn locate(&mut self, Described { span, known_host, streams }: Described) -> Result<Located> {
+        let mut located = Located { span, ..Located::default() };
+        if span.len == 0 {
+            return Ok(located);
+        }
+        if !known_host && let Some(pointer) = query(span)? {
+            let context = pointer.context.or(streams[0].and_then(|stream| stream.context));
+            located.gpu = Some(self.device(pointer.ordinal, context)?);
+            located.exportable = pointer.sharing.is_some();
+        }
+        for stream in streams.into_iter().flatten() {
+            let gpu = located.gpu.map(|gpu| &*self.devices[usize::from(gpu)].gpu);
+            let unusable = |error| Error::new(ErrorKind::Cuda, format_args!("cannot order after the stream: {error}"));
+            located.gates.extend(Gate::after(stream, gpu).map_err(unusable)?);
+        }
+        Ok(located)
+    }
+
+    /// Our number for a GPU, which is set up now if this is its first use.
+    pub fn device(&mut self, ordinal: usize, context: Option<usize>) -> Result<GpuId> {
+        if let Some(known) = self.devices.iter().rposition(|device| device.gpu.serves(ordinal, context)) {
+            return Ok(known as GpuId);
+        }
+        if self.devices.len() == MAX_GPUS {
+            return Err(Error::new(
+                ErrorKind::Limit,
+                format_args!("a context can use at most {MAX_GPUS} CUDA contexts"),
+            ));
+        }
+        let unusable = |error| Error::new(ErrorKind::Cuda, format_args!("cannot use GPU {ordinal}: {error}"));
+        let gpu = Gpu::open(ordinal, context).map_err(unusable)?;
+        tracing::debug!(ordinal, mps = gpu.mps, "first use of a GPU");
+        self.devices.push(Device::new(gpu)?);
+        Ok((self.devices.len() - 1) as GpuId)
+    }
+}
+
+fn query(span: Span) -> Result<Option<DevicePointer>> {
+    let Span { address, len } = span;
+    let invalid = |problem: &dyn std::fmt::Display| {
+        Error::new(ErrorKind::InvalidArgument, format_args!("the buffer of {len} bytes at {address:#x} {problem}"))
+    };
+    if address == 0 || len > isize::MAX as usize || address.checked_add(len).is_none() {
+        return Err(invalid(&"is null, or longer than the address space"));
+    }
+    match DevicePointer::query(address) {
+        Ok(Some(pointer)) if span.end() > pointer.range.end() => {
+            Err(invalid(&format_args!("runs {} bytes past its device allocation", span.end() - pointer.range.end())))
+        }
+        Err(CudaError::Unmapped) => Err(invalid(&"is in reserved device addresses with no memory mapped")),
+        other => Ok(other?),
+    }
+}

@@ -1,0 +1,85 @@
+//! Progress: drives the protocol over links and paths.
+//!
+//! All of a context's state is one [`State`] behind one lock, and nothing in it waits for a peer. Whoever holds the
+//! lock calls [`State::progress`]: a thread that waits for a request, or else the background thread.
+
+mod background;
+mod calls;
+mod closing;
+mod completions;
+mod copies;
+mod dispatch;
+mod lending;
+mod lifecycle;
+mod locating;
+mod matching;
+mod op;
+mod peer;
+mod receiving;
+mod routing;
+mod sending;
+mod state;
+mod waiting;
+mod warming;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+
+pub(crate) use background::ProgressThread;
+pub(crate) use completions::Completions;
+use crossbeam_utils::CachePadded;
+pub(crate) use lending::Allocation;
+pub(crate) use locating::Described;
+pub(crate) use op::OpId;
+use parking_lot::{Condvar, Mutex};
+pub(crate) use peer::{Attachment, PeerTerms};
+pub(crate) use sending::Terms;
+use state::State;
+
+use crate::config::Settings;
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::ForkWatch;
+
+pub(crate) struct Engine {
+    state: Mutex<State>,
+    settings: Arc<Settings>,
+    /// Threads that have stopped spinning sleep here, until a request finishes or a message arrives.
+    news: Condvar,
+    /// Threads that want the lock for a call. Spinning threads stand back for them.
+    callers: CachePadded<AtomicUsize>,
+    /// Counts the application's rounds of progress. While it moves, the background thread stays out of the way.
+    activity: CachePadded<AtomicU64>,
+    /// Tells the background thread to take over at once, whatever `activity` says.
+    handed_over: AtomicBool,
+    poller: background::Poller,
+    fork: ForkWatch,
+}
+
+impl Engine {
+    pub fn new(settings: Settings) -> Result<Self> {
+        let settings = Arc::new(settings);
+        Ok(Self {
+            state: Mutex::new(State::new(Arc::clone(&settings))),
+            settings,
+            news: Condvar::new(),
+            callers: CachePadded::default(),
+            activity: CachePadded::default(),
+            handed_over: AtomicBool::new(false),
+            poller: background::Poller::new().map_err(Error::system("create the context's event queue"))?,
+            fork: ForkWatch::new().map_err(Error::system("allocate memory"))?,
+        })
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// Must come before any lock: in a forked child, the thread that held it no longer exists.
+    pub fn check_process(&self) -> Result<()> {
+        if self.fork.in_child() {
+            let text = "this context belongs to the process that forked this one; make a new context in the child";
+            return Err(Error::new(ErrorKind::Forked, text));
+        }
+        Ok(())
+    }
+}

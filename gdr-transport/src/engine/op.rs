@@ -1,0 +1,205 @@
+//! An operation: one send, one receive, or a wait for peers' answers.
+
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::completions::Completions;
+use super::locating::Located;
+use super::matching::{Arrival, EagerBytes};
+use crate::error::{Error, Result};
+use crate::link::Slot;
+use crate::path::lending::{Borrowed, Loan};
+use crate::protocol::{Envelope, GpuId, MessageId, PeerId, PostedKey};
+use crate::route::{Failures, Link, Route};
+
+/// Queues hold these lazily: one whose operation has gone is skipped when it comes up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct OpId {
+    serial: u64,
+    index: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Send,
+    Recv,
+    Barrier,
+}
+
+#[derive(Debug)]
+pub(super) enum Stage {
+    /// A send behind earlier ones to its peer, or waiting for room on the link.
+    Queued(Cargo),
+    /// A send whose envelope has left. `withdrawing` is the error to end with if the peer gives it up.
+    Announced {
+        withdrawing: Option<Error>,
+    },
+    /// A receive that waits for its message.
+    Posted(PostedKey),
+    /// A message that a matched probe took, and that has no buffer yet.
+    Claimed(Arrival),
+    /// An eager message that waits for its buffer, or for room to bounce through.
+    Landing(EagerBytes),
+    /// Matched, but the buffer's stream is still busy.
+    Gated,
+    /// The bytes are moving by `route`, or the outcome is known and something still has to drain.
+    Moving,
+    Done,
+}
+
+/// What a queued send will put on the link.
+#[derive(Debug)]
+pub(super) enum Cargo {
+    Envelope,
+    /// The whole message, from the buffer.
+    Inline,
+    /// The whole message, once the copy into the slot has ended.
+    Slot(Slot),
+}
+
+/// The send buffer of an announced message, as its receiver knows it.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct RemoteBuffer {
+    pub gpu: Option<GpuId>,
+    pub lendable: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Op {
+    pub role: Role,
+    pub stage: Stage,
+    pub buffer: Located,
+    /// For a receive, meaningless until the match.
+    pub envelope: Envelope,
+    pub link: Link,
+    pub route: Route,
+    /// `Some` while the peer knows of the message and has not been told, or has not said, how it ended.
+    pub message: Option<MessageId>,
+    pub remote: RemoteBuffer,
+    pub failures: Failures,
+    /// The bytes to move: fewer than the message's if the receive buffer is shorter.
+    pub len: usize,
+    /// How many of them have been copied, or put on a stream.
+    pub moved: usize,
+    /// What this operation adds to its peer's `backlog`.
+    pub backlog: usize,
+    pub loans: SmallVec<[Loan; 1]>,
+    /// What is left to copy of the peer's buffer, last part first.
+    pub borrowed: SmallVec<[Borrowed; 1]>,
+
+    /// The operation is done once this is known and the three below hold nothing back.
+    pub outcome: Option<Result<()>>,
+    /// Copies still on a stream.
+    pub copies: u32,
+    /// The peer may be touching the buffer.
+    pub lent: bool,
+    /// Pings not yet answered.
+    pub pings: u32,
+
+    pub deadline: Option<Instant>,
+    pub waker: Option<Waker>,
+    pub queue: Option<(Arc<Completions>, u64)>,
+}
+
+impl Op {
+    pub fn new(role: Role, buffer: Located) -> Self {
+        Self {
+            role,
+            stage: Stage::Moving,
+            buffer,
+            envelope: Envelope { peer: PeerId::NOBODY, tag: 0, word: 0, len: 0 },
+            link: Link::Shm,
+            route: Route::EAGER_HOST,
+            message: None,
+            remote: RemoteBuffer::default(),
+            failures: Failures::default(),
+            len: 0,
+            moved: 0,
+            backlog: 0,
+            loans: SmallVec::new(),
+            borrowed: SmallVec::new(),
+            outcome: None,
+            copies: 0,
+            lent: false,
+            pings: 0,
+            deadline: None,
+            waker: None,
+            queue: None,
+        }
+    }
+
+    pub fn peer(&self) -> PeerId {
+        self.envelope.peer
+    }
+
+    pub fn is_done(&self) -> bool {
+        matches!(self.stage, Stage::Done)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Ops {
+    all: Slab<(u64, Op)>,
+    serial: u64,
+    unfinished: usize,
+}
+
+impl Ops {
+    pub fn insert(&mut self, op: Op) -> OpId {
+        self.serial += 1;
+        self.unfinished += 1;
+        OpId { serial: self.serial, index: self.all.insert((self.serial, op)) }
+    }
+
+    pub fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
+        self.all.get_mut(id.index).filter(|(serial, _)| *serial == id.serial).map(|(_, op)| op)
+    }
+
+    /// The operation, if it is still there and its outcome is open.
+    pub fn undecided(&mut self, id: OpId) -> Option<&mut Op> {
+        self.get_mut(id).filter(|op| op.outcome.is_none())
+    }
+
+    pub fn mark_done(&mut self, id: OpId) {
+        self[id].stage = Stage::Done;
+        self.unfinished -= 1;
+    }
+
+    pub fn remove(&mut self, id: OpId) -> Op {
+        self.all.remove(id.index).1
+    }
+
+    pub fn unfinished(&self) -> usize {
+        self.unfinished
+    }
+
+    /// The unfinished operations that need `peer`'s link: its sends, and the receives that its messages have matched.
+    pub fn bound_to(&self, peer: PeerId) -> impl Iterator<Item = (OpId, &Op)> {
+        let is_bound = move |op: &Op| {
+            op.peer() == peer && !matches!(op.stage, Stage::Done | Stage::Claimed(_) | Stage::Landing(_))
+        };
+        let bound = self.all.iter().filter(move |(_, (_, op))| is_bound(op));
+        bound.map(|(index, (serial, op))| (OpId { serial: *serial, index }, op))
+    }
+}
+
+impl Index<OpId> for Ops {
+    type Output = Op;
+
+    fn index(&self, id: OpId) -> &Op {
+        let (serial, op) = &self.all[id.index];
+        assert_eq!(*serial, id.serial, "the operation is still there");
+        op
+    }
+}
+
+impl IndexMut<OpId> for Ops {
+    fn index_mut(&mut self, id: OpId) -> &mut Op {
+        self.get_mut(id).expect("the operation is still there")
+    }
+}

@@ -1,0 +1,240 @@
+//! What the engine keeps for each peer.
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::op::OpId;
+use crate::config::Settings;
+use crate::cuda::Imported;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{Carrier, Direction, Payload};
+use crate::path::Setback;
+use crate::path::cuda_ipc::TrialOffer;
+use crate::path::lending::{Exports, Imports};
+use crate::protocol::{
+    CreditOwed, ExportId, Frame, GpuId, Inbox, MessageId, Outbox, PeerId, SendCredit, UnexpectedKey,
+};
+use crate::route::{Allowed, Link, Path, Reason};
+
+/// The peer's settings that matter to us, from the handshake.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct PeerTerms {
+    pub paths: Allowed<Path>,
+    pub eager_credit: usize,
+}
+
+/// One counted hold on a peer, to be ended with `Engine::detach`.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Attachment {
+    pub peer: PeerId,
+    pub link: Link,
+}
+
+/// Where an announced message is at its receiver.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Place {
+    Unexpected(UnexpectedKey),
+    Op(OpId),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct PeerGpu {
+    pub uuid: [u8; 16],
+    pub mps: bool,
+    pub trial: Option<TrialOffer>,
+}
+
+/// A part of our device ring that the peer has yet to copy out.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct RingPart {
+    pub gpu: GpuId,
+    pub export: ExportId,
+    pub offset: usize,
+    pub len: usize,
+}
+
+pub(super) struct Peer {
+    pub id: PeerId,
+    pub carrier: Box<dyn Carrier>,
+    pub same_process: bool,
+    /// What both sides allow.
+    pub paths: Allowed<Path>,
+
+    pub credit: SendCredit,
+    pub owed: CreditOwed,
+    pub outbox: Outbox<OpId>,
+    pub inbox: Inbox<Place>,
+    /// Sends that have not left, in the order that matching must see.
+    pub queued: VecDeque<OpId>,
+    /// Transfers with more to copy, which take turns.
+    pub streaming: VecDeque<OpId>,
+    /// Bytes of the GPU-to-GPU receives that are under way.
+    pub backlog: usize,
+    /// In the order of their answers, each with the GPU of ours that it is about.
+    pub pings: VecDeque<(OpId, Option<GpuId>)>,
+
+    pub gpus: FxHashMap<GpuId, PeerGpu>,
+    /// The GPU that the peer named last.
+    pub recent_gpu: Option<GpuId>,
+    /// Our GPUs that the peer has been told of.
+    pub introduced: Vec<GpuId>,
+    /// By our GPU and the peer's. A trial that passed keeps its mapping.
+    pub trials: FxHashMap<(GpuId, GpuId), Result<Imported, Reason>>,
+    pub exports: Exports,
+    pub imports: Imports,
+    pub ring_parts: Vec<RingPart>,
+    pub last_setback: Option<Setback>,
+
+    /// We are closing, and take no new sends.
+    pub closing: bool,
+    /// No more frames go either way; the link stays only until nobody touches the other's memory.
+    pub ended: Option<Error>,
+    /// How long to wait, after our own close, for the peer to unmap what we shared.
+    pub linger_until: Option<Instant>,
+}
+
+impl Peer {
+    pub fn send(&mut self, frame: Frame) {
+        self.send_with(frame, &[]);
+    }
+
+    pub fn send_with(&mut self, frame: Frame, payload: &[u8]) {
+        if self.ended.is_none() {
+            self.carrier.send(&frame, Payload::Inline(payload));
+        }
+    }
+
+    pub fn is_flushed(&mut self) -> bool {
+        self.carrier.flush() && self.queued.is_empty() && self.streaming.is_empty()
+    }
+
+    /// Whether we are first to match or withdraw the message. `None` if the link cannot tell, and the peer must be asked.
+    pub fn claim(&mut self, direction: Direction, id: MessageId) -> Option<bool> {
+        self.carrier.neighbour().map(|neighbour| neighbour.claim(direction, id))
+    }
+
+    /// Keeps the details for `explain`, and says once that something failed.
+    pub fn note(&mut self, setback: Setback) -> Reason {
+        let Setback { reason, detail } = &setback;
+        let reason = *reason;
+        if reason.is_failure() {
+            if self.last_setback.as_ref().is_none_or(|last| last.reason != reason) {
+                tracing::warn!(peer = %self.id, %detail, remedy = reason.remedy(), "a faster path failed: {reason}");
+            }
+            self.last_setback = Some(setback);
+        }
+        reason
+    }
+}
+
+/// What is remembered of a peer for as long as the application can name it.
+#[derive(Debug)]
+pub(super) struct Standing {
+    pub link: Link,
+    pub attachments: usize,
+    /// Whether it stays connected with no attachment.
+    pub kept: bool,
+    pub ended: Option<Error>,
+}
+
+#[derive(Default)]
+pub(super) struct Peers {
+    connected: Slab<Peer>,
+    roll: Vec<PeerId>,
+    pub standings: FxHashMap<PeerId, Standing>,
+    serial: u32,
+}
+
+impl Peers {
+    pub fn add(&mut self, mut carrier: Box<dyn Carrier>, terms: PeerTerms, settings: &Settings) -> &mut Peer {
+        self.serial = self.serial % u32::MAX + 1;
+        let entry = self.connected.vacant_entry();
+        let id = PeerId { serial: self.serial, index: entry.key() as u32 };
+        self.roll.push(id);
+        entry.insert(Peer {
+            id,
+            same_process: carrier.neighbour().is_some_and(|neighbour| neighbour.is_same_process()),
+            carrier,
+            paths: Allowed::from_bits(terms.paths.bits() & settings.paths.bits()),
+            credit: SendCredit::new(terms.eager_credit),
+            owed: CreditOwed::new(settings.eager_credit.0),
+            outbox: Outbox::new(),
+            inbox: Inbox::new(),
+            queued: VecDeque::new(),
+            streaming: VecDeque::new(),
+            backlog: 0,
+            pings: VecDeque::new(),
+            gpus: FxHashMap::default(),
+            recent_gpu: None,
+            introduced: Vec::new(),
+            trials: FxHashMap::default(),
+            exports: Exports::new(settings.ipc_cache),
+            imports: Imports::default(),
+            ring_parts: Vec::new(),
+            last_setback: None,
+            closing: false,
+            ended: None,
+            linger_until: None,
+        })
+    }
+
+    pub fn remove(&mut self, id: PeerId) -> Peer {
+        let position = self.roll.iter().position(|other| *other == id).expect("the peer is connected");
+        self.roll.swap_remove(position);
+        self.connected.remove(id.index as usize)
+    }
+
+    pub fn len(&self) -> usize {
+        self.roll.len()
+    }
+
+    pub fn nth(&self, position: usize) -> PeerId {
+        self.roll[position]
+    }
+
+    pub fn ids(&self) -> Vec<PeerId> {
+        self.roll.clone()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Peer> {
+        self.connected.iter_mut().map(|(_, peer)| peer)
+    }
+
+    pub fn at_index(&mut self, index: usize) -> Option<&mut Peer> {
+        self.connected.get_mut(index)
+    }
+
+    pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
+        self.at_index(id.index as usize).filter(|peer| peer.id == id)
+    }
+
+    /// The peer, if frames still pass; else why they do not.
+    pub fn live(&mut self, id: PeerId) -> Result<&mut Peer> {
+        match self.connected.get_mut(id.index as usize) {
+            Some(peer) if peer.id == id && peer.ended.is_none() => Ok(peer),
+            _ => Err(self.standings.get(&id).and_then(|it| it.ended.clone()).unwrap_or_else(|| closed(id))),
+        }
+    }
+}
+
+pub(super) fn closed(peer: PeerId) -> Error {
+    Error::new(ErrorKind::Closed, format_args!("the endpoint of {peer} has been closed")).about(peer)
+}
+
+impl Index<PeerId> for Peers {
+    type Output = Peer;
+
+    fn index(&self, id: PeerId) -> &Peer {
+        self.connected.get(id.index as usize).filter(|peer| peer.id == id).expect("the peer is connected")
+    }
+}
+
+impl IndexMut<PeerId> for Peers {
+    fn index_mut(&mut self, id: PeerId) -> &mut Peer {
+        self.get_mut(id).expect("the peer is connected")
+    }
+}

@@ -1,0 +1,213 @@
+//! A receive, from its match to its last byte. The receiver chooses the route, since only it knows both buffers.
+
+use std::mem;
+
+use zerocopy::IntoBytes;
+
+use super::copies::Then;
+use super::matching::{Announcement, EagerBytes};
+use super::op::{Op, OpId, Stage};
+use super::peer::Place;
+use super::state::State;
+use crate::error::{Error, ErrorKind};
+use crate::link::Received;
+use crate::os::Span;
+use crate::protocol::{Envelope, Frame, MessageId, PeerId, Violation, Window};
+use crate::route::{self, Link, Path, Plan, Reason, Route};
+
+impl State {
+    /// `route` is the sender's, which did not know this buffer.
+    pub fn receive_eager(&mut self, id: OpId, envelope: Envelope, route: Route, link: Link, payload: Received) {
+        let op = &mut self.ops[id];
+        let on_device = op.buffer.gpu.is_some();
+        let path = if on_device && envelope.len > 0 { Path::Staged } else { route.path };
+        op.route = Route { path, reason: route.reason.filter(|_| on_device), ..route };
+        (op.envelope, op.link, op.len, op.stage) =
+            (envelope, link, envelope.len.min(op.buffer.span.len), Stage::Moving);
+        let (len, is_ready) = (op.len, op.buffer.gates.is_empty());
+        let paths = self.peers.get_mut(envelope.peer).map_or(self.settings.paths, |peer| peer.paths);
+
+        if len == 0 || !paths.contains(path) {
+            self.discard(envelope.peer, payload);
+            let outcome = if len == 0 { Ok(()) } else { Err(self.no_path(envelope.peer, Reason::Forbidden)) };
+            self.decide(id, outcome);
+        } else if is_ready && (!on_device || matches!(payload, Received::Slot(_))) {
+            self.copy_in(id, len, payload);
+        } else {
+            // SAFETY: the payload is readable until it is released.
+            let bytes = EagerBytes::from_slice(unsafe { payload.span().part(0, len).bytes() });
+            self.discard(envelope.peer, payload);
+            self.ops[id].stage = Stage::Landing(bytes);
+            if !(is_ready && self.land(id)) {
+                self.gated.push(id);
+            }
+        }
+    }
+
+    /// Delivers the bytes that a receive has kept. False while there is no room to bounce them through.
+    pub fn land(&mut self, id: OpId) -> bool {
+        let op = &mut self.ops[id];
+        let Stage::Landing(bytes) = mem::replace(&mut op.stage, Stage::Moving) else { unreachable!("it is landing") };
+        let Some(gpu) = op.buffer.gpu else {
+            self.copy_in(id, bytes.len(), Received::Inline(Span::of(&bytes)));
+            return true;
+        };
+        match self.devices[usize::from(gpu)].bounce(&bytes) {
+            Some(bounce) => self.stage_in(id, bounce, Then::bounced(id, bounce)),
+            None => op.stage = Stage::Landing(bytes),
+        }
+        !matches!(self.ops[id].stage, Stage::Landing(_))
+    }
+
+    pub fn receive_announced(&mut self, id: OpId, envelope: Envelope, announcement: Announcement) {
+        let op = &mut self.ops[id];
+        (op.envelope, op.len, op.stage) = (envelope, envelope.len.min(op.buffer.span.len), Stage::Moving);
+        // The peer may have gone since a matched probe took the message.
+        let peer = match self.peers.live(envelope.peer) {
+            Ok(peer) => peer,
+            Err(error) => return self.decide(id, Err(error)),
+        };
+        (op.message, op.remote, op.link) = (Some(announcement.message), announcement.source, peer.carrier.link());
+        peer.inbox.place(announcement.message, Place::Op(id));
+        if op.len == 0 {
+            self.decide(id, Ok(()));
+        } else if op.buffer.gates.is_empty() {
+            self.choose_route(id, announcement.offer);
+        } else {
+            self.when_buffer_is_ready(id);
+        }
+    }
+
+    /// Takes the best route that has not failed, trying the next for as long as one fails at this end.
+    pub fn choose_route(&mut self, id: OpId, offer: Option<Window>) {
+        let from = self.ops[id].peer();
+        loop {
+            let facts = self.facts_of_receive(id);
+            let route = match route::choose(&facts, &self.model) {
+                Ok(route) => route,
+                Err(reason) => {
+                    let error = self.no_path(from, reason);
+                    return self.decide(id, Err(error));
+                }
+            };
+            let op = &mut self.ops[id];
+            (op.route, op.moved) = (route, 0);
+            if facts.source.on_device && facts.target.on_device && op.backlog == 0 {
+                op.backlog = op.len.min(u32::MAX as usize);
+                self.peers[from].backlog += op.backlog;
+            }
+            match self.start_route(id, offer) {
+                Ok(()) => return,
+                Err(reason) => self.ops[id].failures.note(route.plan, reason),
+            }
+        }
+    }
+
+    fn start_route(&mut self, id: OpId, offer: Option<Window>) -> Result<(), Reason> {
+        let op = &self.ops[id];
+        let (from, len, route, gpu) = (op.peer(), op.len, op.route, op.buffer.gpu);
+        let accept = Frame::Accept { id: op.message.expect("it was announced"), len, route, gpu };
+        if matches!(route.plan, Plan::Pull | Plan::Ring) {
+            self.check_ipc(from, gpu, op.remote.gpu).map_or(Ok(()), Err)?;
+        }
+        // An offer that does not suit was made for another of our GPUs; we then ask for one that does.
+        let offer = offer.filter(|it| route.plan == Plan::Pull && it.len.get() >= len as u64);
+        if offer.is_some_and(|it| self.borrow(id, &[Window { len: (len as u64).into(), ..it }]) == Ok(Ok(()))) {
+            self.copy_borrowed(id);
+            return Ok(());
+        }
+        self.introduce(from, gpu);
+        let windows = if route.plan == Plan::Push { self.lend(id)? } else { Default::default() };
+        self.peers[from].send_with(accept, windows.as_bytes());
+        Ok(())
+    }
+
+    /// The receive that a frame is about, unless it has ended or gone on to another plan than `plan`.
+    fn receive_of(&mut self, from: PeerId, message: MessageId, plan: Option<Plan>) -> Option<(OpId, &mut Op)> {
+        let Some(Place::Op(id)) = self.peers[from].inbox.get(message) else { return None };
+        let op = self.ops.undecided(id)?;
+        let has_accepted = matches!(op.stage, Stage::Moving) && op.borrowed.is_empty();
+        (has_accepted && plan.is_none_or(|plan| plan == op.route.plan)).then_some((id, op))
+    }
+
+    fn give_up_route(&mut self, id: OpId, reason: Reason) {
+        let op = &mut self.ops[id];
+        op.failures.note(op.route.plan, reason);
+        op.lent = false;
+        self.return_loans(id, false);
+        self.choose_route(id, None);
+    }
+
+    pub fn on_decline(&mut self, from: PeerId, message: MessageId, reason: Reason) -> Result<(), Violation> {
+        let Some((id, op)) = self.receive_of(from, message, None) else { return Ok(()) };
+        if op.route.plan == Plan::Chunks || op.moved > 0 {
+            return Err(Violation("a transfer was declined that cannot be"));
+        }
+        let (ours, theirs) = (op.buffer.gpu, op.remote.gpu);
+        self.learn_from_route(from, ours, theirs, Some(reason))?;
+        self.give_up_route(id, reason);
+        Ok(())
+    }
+
+    pub fn on_offer(&mut self, from: PeerId, message: MessageId, windows: &[Window]) -> Result<(), Violation> {
+        if let Some((id, _)) = self.receive_of(from, message, Some(Plan::Pull)) {
+            match self.borrow(id, windows)? {
+                Ok(()) => self.copy_borrowed(id),
+                Err(reason) => self.give_up_route(id, reason),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn on_chunk(&mut self, from: PeerId, message: MessageId, payload: Received) -> Result<(), Violation> {
+        let len = payload.span().len;
+        match self.receive_of(from, message, Some(Plan::Chunks)) {
+            Some((id, op)) if len <= op.len - op.moved && matches!(payload, Received::Slot(_)) => {
+                self.copy_in(id, len, payload)
+            }
+            Some(_) => return Err(Violation("a chunk runs past its message")),
+            None => self.discard(from, payload),
+        }
+        Ok(())
+    }
+
+    pub fn on_ring_chunk(&mut self, from: PeerId, message: MessageId, window: Window) -> Result<(), Violation> {
+        let free = Frame::RingFree { export: window.export.get(), offset: window.offset.get() as usize };
+        let Some((id, op)) = self.receive_of(from, message, Some(Plan::Ring)) else {
+            self.peers[from].send(free);
+            return Ok(());
+        };
+        let (gpu, left) = (op.buffer.gpu, op.len - op.moved);
+        match self.peers[from].imports.borrow(window, gpu, false)? {
+            Some(part) if part.span.len <= left => self.copy_from_ring(id, part, free),
+            Some(_) => return Err(Violation("a chunk runs past its message")),
+            None => {
+                self.peers[from].send(free);
+                self.give_up_route(id, Reason::ImportFailed);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn on_pushed(&mut self, from: PeerId, message: MessageId) {
+        if let Some((id, op)) = self.receive_of(from, message, Some(Plan::Push)) {
+            op.lent = false;
+            self.decide(id, Ok(()));
+        }
+    }
+
+    pub fn on_abort(&mut self, from: PeerId, message: MessageId) {
+        if let Some((id, op)) = self.receive_of(from, message, None) {
+            op.lent = false;
+            let error =
+                Error::new(ErrorKind::PeerFailed, format_args!("{from} could not send the rest of the message"));
+            self.decide(id, Err(error.about(from)));
+        }
+    }
+
+    pub fn discard(&mut self, from: PeerId, payload: Received) {
+        if let Received::Slot(slot) = payload {
+            self.peers[from].carrier.release(slot);
+        }
+    }
+}

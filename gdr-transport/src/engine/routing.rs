@@ -1,0 +1,161 @@
+//! Gathers the facts that `route` decides on, and learns them from peers and trials.
+
+use super::locating::{Located, MAX_GPUS};
+use super::op::{OpId, RemoteBuffer};
+use super::peer::PeerGpu;
+use super::state::State;
+use crate::error::Error;
+use crate::path::Setback;
+use crate::protocol::{Frame, GpuId, PeerId, Violation};
+use crate::route::{self, Facts, Failures, Path, Plan, Reason, Route, Side};
+
+impl State {
+    pub fn is_lendable(&self, peer: PeerId, buffer: &Located) -> bool {
+        let is_shared_host = || buffer.gpu.is_none() && self.shared_host.containing(buffer.span).is_some();
+        self.peers[peer].same_process || buffer.exportable || is_shared_host()
+    }
+
+    /// The facts for sending `ours` to `theirs`.
+    pub fn facts(&mut self, id: PeerId, ours: &Located, theirs: RemoteBuffer) -> Facts {
+        let source = Side { on_device: ours.gpu.is_some(), lendable: self.is_lendable(id, ours) };
+        let peer = &mut self.peers[id];
+        let our_gpu = ours.gpu.map(|gpu| &self.devices[usize::from(gpu)].gpu);
+        let their_gpu = theirs.gpu.and_then(|gpu| peer.gpus.get(&gpu));
+        let (same_gpu, any_mps, both_mps) = our_gpu.zip(their_gpu).map_or((false, false, false), |(ours, theirs)| {
+            (ours.uuid == theirs.uuid, ours.mps || theirs.mps, ours.mps && theirs.mps)
+        });
+        let mut failures = Failures::default();
+        if let Some(Err(reason)) = ours.gpu.zip(theirs.gpu).and_then(|pair| peer.trials.get(&pair)) {
+            failures = Failures::of_all(*reason);
+        }
+        // A buffer lent for writing is released only when the writer is done or certainly dead. Under MPS even a dead
+        // client's copy may still run.
+        let sees_exit = peer.carrier.neighbour().is_some_and(|neighbour| neighbour.sees_exit());
+        Facts {
+            len: ours.span.len,
+            backlog: 0,
+            link: peer.carrier.link(),
+            allowed: peer.paths,
+            source,
+            target: Side { on_device: theirs.gpu.is_some(), lendable: theirs.lendable },
+            time_sliced: same_gpu && !both_mps && !peer.same_process,
+            may_push: sees_exit && !any_mps && !self.settings.pull_only,
+            failures,
+        }
+    }
+
+    pub fn facts_of_receive(&mut self, id: OpId) -> Facts {
+        let op = &self.ops[id];
+        let (from, len, tried, own_backlog) = (op.peer(), op.len, op.failures, op.backlog);
+        let ours = Located { gates: Default::default(), ..op.buffer };
+        let facts = self.facts(from, &ours, op.remote);
+        Facts {
+            len,
+            backlog: self.peers[from].backlog - own_backlog,
+            source: facts.target,
+            target: facts.source,
+            failures: facts.failures.or(tried),
+            ..facts
+        }
+    }
+
+    /// How `buffer` can go without waiting for its receive, if it can.
+    ///
+    /// Device memory goes eagerly only if it would be staged whichever of the peer's GPUs receives it. The first
+    /// message, which finds those out, so takes the same path as the second.
+    pub fn eager_route(&mut self, to: PeerId, buffer: &Located) -> Option<Route> {
+        let len = buffer.span.len;
+        if len > self.settings.eager_limit.0 {
+            return None;
+        }
+        if buffer.gpu.is_none() {
+            return (len == 0 || self.peers[to].paths.contains(Path::Host)).then_some(Route::EAGER_HOST);
+        }
+        let mut gpus: smallvec::SmallVec<[GpuId; 4]> = self.peers[to].gpus.keys().copied().collect();
+        if gpus.is_empty() {
+            gpus.push(UNSEEN_GPU);
+        }
+        let mut eager = None;
+        for gpu in gpus {
+            let facts = self.facts(to, buffer, RemoteBuffer { gpu: Some(gpu), lendable: true });
+            // Whether it may be written is the receiver's to say.
+            let route = route::choose(&Facts { may_push: true, ..facts }, &self.model).ok()?;
+            eager = Some(Some(Route { plan: Plan::Eager, ..route }).filter(|route| route.path == Path::Staged)?);
+        }
+        eager
+    }
+
+    pub fn no_path(&mut self, peer: PeerId, reason: Reason) -> Error {
+        let allowed = self.peers.get_mut(peer).map_or(self.settings.paths, |peer| peer.paths);
+        let remedy = reason.remedy().map(|remedy| format!("; {remedy}")).unwrap_or_default();
+        let text = format!(
+            "no path can carry this message (both sides allow [{allowed}]): the best one is out because {reason}{remedy}"
+        );
+        Error::no_path(reason, text).about(peer)
+    }
+
+    /// Tells the peer of one of our GPUs, ahead of the first frame that names it.
+    pub fn introduce(&mut self, to: PeerId, gpu: Option<GpuId>) {
+        let peer = &mut self.peers[to];
+        let Some(gpu) = gpu.filter(|gpu| !peer.introduced.contains(gpu)) else { return };
+        peer.introduced.push(gpu);
+        let device = &mut self.devices[usize::from(gpu)];
+        let needs_trial =
+            peer.paths.contains(Path::CudaIpc) && peer.carrier.neighbour().is_some() && !peer.same_process;
+        let trial = needs_trial.then(|| device.offer_trial().map_err(|setback| peer.note(setback)).ok()).flatten();
+        let (trial_seed, trial_slot) = trial.map_or((0, 0), |trial| (trial.seed, trial.slot));
+        let frame = Frame::Gpu { gpu, uuid: device.gpu.uuid, mps: device.gpu.mps, trial_seed, trial_slot };
+        peer.send_with(frame, trial.as_ref().map_or(&[], |trial| &trial.handle));
+    }
+
+    pub fn on_gpu(&mut self, from: PeerId, id: GpuId, gpu: PeerGpu) -> Result<(), Violation> {
+        if usize::from(id) >= MAX_GPUS || self.peers[from].gpus.insert(id, gpu).is_some() {
+            return Err(Violation("a GPU was introduced twice, or past the limit"));
+        }
+        self.note_gpu(from, Some(id))
+    }
+
+    /// Checks a GPU that a frame names.
+    pub fn note_gpu(&mut self, from: PeerId, gpu: Option<GpuId>) -> Result<(), Violation> {
+        let peer = &mut self.peers[from];
+        if gpu.is_some_and(|gpu| !peer.gpus.contains_key(&gpu)) {
+            return Err(Violation("a GPU was named that had not been introduced"));
+        }
+        peer.recent_gpu = gpu.or(peer.recent_gpu);
+        Ok(())
+    }
+
+    /// Takes over the verdict of the peer's trial, so that neither side keeps trying what cannot work.
+    pub fn learn_from_route(
+        &mut self,
+        from: PeerId,
+        ours: Option<GpuId>,
+        theirs: Option<GpuId>,
+        reason: Option<Reason>,
+    ) -> Result<(), Violation> {
+        self.note_gpu(from, theirs)?;
+        if let Some((pair, reason)) = ours.zip(theirs).zip(reason.filter(|reason| reason.holds_for_gpu_pair())) {
+            self.peers[from].trials.insert(pair, Err(reason));
+        }
+        Ok(())
+    }
+
+    /// Why IPC between these GPUs does not work, if it does not. The first call for a pair runs the trial.
+    pub fn check_ipc(&mut self, with: PeerId, ours: Option<GpuId>, theirs: Option<GpuId>) -> Option<Reason> {
+        let peer = &mut self.peers[with];
+        let pair @ (ours, theirs) = ours.zip(theirs).filter(|_| !peer.same_process)?;
+        if !peer.trials.contains_key(&pair) {
+            let (device, theirs) = (&mut self.devices[usize::from(ours)], peer.gpus[&theirs]);
+            let no_buffer = Setback::of(Reason::ExportFailed)("the peer could not share a buffer for the trial");
+            let same_gpu = device.gpu.uuid == theirs.uuid;
+            let verdict = theirs.trial.ok_or(no_buffer).and_then(|offer| device.run_trial(&offer, same_gpu));
+            tracing::debug!(peer = %with, same_gpu, works = verdict.is_ok(), "CUDA IPC trial");
+            let verdict = verdict.map_err(|setback| peer.note(setback));
+            peer.trials.insert(pair, verdict);
+        }
+        peer.trials[&pair].as_ref().err().copied()
+    }
+}
+
+/// Stands for a GPU of a peer that has not named one: taken to be another than ours.
+pub(super) const UNSEEN_GPU: GpuId = GpuId::MAX;

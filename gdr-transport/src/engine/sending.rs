@@ -1,0 +1,230 @@
+//! A send, from its posting to the receiver's last word.
+
+use std::mem;
+use std::time::Duration;
+
+use zerocopy::IntoBytes;
+
+use super::copies::Then;
+use super::locating::Located;
+use super::op::{Cargo, Op, OpId, Role, Stage};
+use super::peer::closed;
+use super::state::State;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{Direction, INLINE_LIMIT, Payload};
+use crate::protocol::{Ending, Envelope, Frame, GpuId, MAX_OPEN_MESSAGES, MessageId, PeerId, Violation, Window};
+use crate::route::{Plan, Reason, Route};
+
+/// What a caller can say about a send.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Terms {
+    pub tag: u64,
+    pub word: u64,
+    pub synchronous: bool,
+    pub timeout: Option<Duration>,
+}
+
+impl State {
+    pub fn post_send(&mut self, to: PeerId, buffer: Located, terms: Terms) -> Result<OpId> {
+        let peer = self.peers.live(to)?;
+        if peer.closing {
+            return Err(closed(to));
+        }
+        let (len, link) = (buffer.span.len, peer.carrier.link());
+        // A buffer that is not ready is announced, so that later messages need not wait for its kernel.
+        let eager = if terms.synchronous || !buffer.gates.is_empty() { None } else { self.eager_route(to, &buffer) };
+        let envelope = Envelope { peer: to, tag: terms.tag, word: terms.word, len };
+        let id = self.ops.insert(Op { envelope, link, len, ..Op::new(Role::Send, buffer) });
+
+        if !eager.is_some_and(|route| self.load_eager(id, route)) {
+            self.ops[id].message = self.peers[to].outbox.open(id);
+            self.ops[id].stage = Stage::Queued(Cargo::Envelope);
+            if self.ops[id].message.is_none() {
+                let text =
+                    format!("{MAX_OPEN_MESSAGES} sends to {to} are waiting for their receives, which is the limit");
+                self.decide(id, Err(Error::new(ErrorKind::Limit, text).about(to)));
+                return Ok(id);
+            }
+        }
+        self.peers[to].queued.push_back(id);
+        self.send_queued(to);
+        self.set_timeout(id, terms.timeout);
+        Ok(id)
+    }
+
+    /// False if credit or room is short.
+    fn load_eager(&mut self, id: OpId, route: Route) -> bool {
+        let op = &mut self.ops[id];
+        let (peer, source) = (&mut self.peers[op.peer()], op.buffer.span);
+        if !peer.credit.try_spend(source.len) {
+            return false;
+        }
+        op.route = route;
+        if op.buffer.gpu.is_none() && source.len <= INLINE_LIMIT {
+            op.stage = Stage::Queued(Cargo::Inline);
+            return true;
+        }
+        let Some(slot) = peer.carrier.reserve(source.len) else {
+            peer.credit.refund(source.len);
+            return false;
+        };
+        let staging = slot.span();
+        op.stage = Stage::Queued(Cargo::Slot(slot));
+        self.copy_out(id, staging, source, Then::eager_staged(id));
+        true
+    }
+
+    /// Puts queued sends on the link, in order, for as long as the first is ready and there is room.
+    pub fn send_queued(&mut self, to: PeerId) -> bool {
+        let mut worked = false;
+        while let Some(&id) = self.peers[to].queued.front() {
+            if let Some(op) = self.ops.undecided(id) {
+                let inline_len =
+                    if matches!(op.stage, Stage::Queued(Cargo::Inline)) { op.len } else { size_of::<Window>() };
+                if op.copies > 0 || !self.peers[to].carrier.has_room(inline_len) {
+                    break;
+                }
+                self.put_on_link(id);
+            }
+            self.peers[to].queued.pop_front();
+            worked = true;
+        }
+        worked
+    }
+
+    fn put_on_link(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        let payload = match mem::replace(&mut op.stage, Stage::Moving) {
+            // SAFETY: a queued send's buffer is valid, and only host buffers go inline.
+            Stage::Queued(Cargo::Inline) => Payload::Inline(unsafe { op.buffer.span.bytes() }),
+            Stage::Queued(Cargo::Slot(slot)) => Payload::Slot(slot),
+            _ => return self.announce(id),
+        };
+        let Envelope { peer, tag, word, .. } = op.envelope;
+        let frame = Frame::Eager { tag, word, on_device: op.buffer.gpu.is_some(), staged: op.route.reason };
+        self.peers[peer].carrier.send(&frame, payload);
+        self.decide(id, Ok(()));
+    }
+
+    fn announce(&mut self, id: OpId) {
+        let op = &self.ops[id];
+        let (Envelope { peer, tag, word, len }, gpu) = (op.envelope, op.buffer.gpu);
+        let (message, lendable) = (op.message.expect("opened when queued"), self.is_lendable(peer, &op.buffer));
+        self.introduce(peer, gpu);
+        let offer = if lendable { self.lend_if_mapped(id) } else { None };
+        self.ops[id].stage = Stage::Announced { withdrawing: None };
+        let frame = Frame::Announce { id: message, tag, word, len, gpu, lendable };
+        self.peers[peer].send_with(frame, offer.as_slice().as_bytes());
+    }
+
+    /// Takes an announced send back, unless the receiver has matched it.
+    pub fn withdraw(&mut self, id: OpId, error: Error) {
+        let op = &mut self.ops[id];
+        let (peer, Some(message)) = (&mut self.peers[op.peer()], op.message) else { return };
+        match peer.claim(Direction::Outgoing, message) {
+            Some(false) => op.stage = Stage::Moving,
+            Some(true) => {
+                peer.send(Frame::Withdraw { id: message });
+                (op.message, op.lent) = (None, false);
+                self.decide(id, Err(error));
+            }
+            None => {
+                peer.send(Frame::Withdraw { id: message });
+                op.stage = Stage::Announced { withdrawing: Some(error) };
+            }
+        }
+    }
+
+    pub fn on_accept(&mut self, from: PeerId, accept: Accepted, windows: &[Window]) -> Result<(), Violation> {
+        let Accepted { message, len, route, gpu } = accept;
+        let id = self.peers[from].outbox.get(message)?;
+        // A send that has failed has said so, or will.
+        let Some(op) = self.ops.undecided(id) else { return Ok(()) };
+        let peer = &mut self.peers[from];
+        let on_devices = (op.buffer.gpu.is_some(), gpu.is_some());
+        let suits_buffers = match route.plan {
+            Plan::Eager => false,
+            Plan::Chunks => true,
+            Plan::Pull | Plan::Push => on_devices.0 == on_devices.1,
+            Plan::Ring => on_devices == (true, true),
+        };
+        let is_possible = suits_buffers && (route.plan == Plan::Chunks || peer.carrier.neighbour().is_some());
+        // Only the receiver's own copies can fail after we have begun, so only the ring may be given up midway.
+        let is_expected = !matches!(op.stage, Stage::Queued(_)) && (op.moved == 0 || op.route.plan == Plan::Ring);
+        let is_new = route.plan != op.route.plan || op.moved == 0;
+        if !(is_possible && is_expected && is_new && peer.paths.contains(route.path) && (1..=op.len).contains(&len)) {
+            return Err(Violation("a message was accepted in a way that it cannot take"));
+        }
+        (op.len, op.moved, op.lent, op.route, op.remote.gpu) = (len, 0, false, route, gpu);
+        let ours = op.buffer.gpu;
+        self.learn_from_route(from, ours, gpu, route.reason)?;
+        self.return_loans(id, false);
+        if route.plan == Plan::Push
+            && let Err(reason) = self.check_ipc(from, ours, gpu).map_or(self.borrow(id, windows), |it| Ok(Err(it)))?
+        {
+            self.decline(id, reason);
+            return Ok(());
+        }
+        self.when_buffer_is_ready(id);
+        Ok(())
+    }
+
+    /// Starts on the accepted route, now that the buffer may be read.
+    pub fn serve_accepted(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        let (to, Some(message)) = (op.peer(), op.message) else { return };
+        let started = match op.route.plan {
+            Plan::Pull => self.lend(id).map(|it| self.peers[to].send_with(Frame::Offer { id: message }, it.as_bytes())),
+            Plan::Ring => self.lend_ring(id).map(|()| self.stream(id)),
+            Plan::Push => return self.copy_borrowed(id),
+            Plan::Chunks | Plan::Eager => return self.stream(id),
+        };
+        if let Err(reason) = started {
+            self.decline(id, reason);
+        }
+    }
+
+    /// The receiver chooses again. The stage is not `Announced`, because the message can no longer be withdrawn.
+    fn decline(&mut self, id: OpId, reason: Reason) {
+        let op = &mut self.ops[id];
+        (op.stage, op.route.plan) = (Stage::Moving, Plan::Eager);
+        op.borrowed.clear();
+        if let Some(message) = op.message {
+            self.peers[op.peer()].send(Frame::Decline { id: message, reason });
+        }
+    }
+
+    pub fn on_closed(&mut self, from: PeerId, message: MessageId, ending: Ending) -> Result<(), Violation> {
+        let id = self.peers[from].outbox.close(message)?;
+        let Some(op) = self.ops.get_mut(id) else { return Ok(()) };
+        (op.message, op.lent) = (None, false);
+        let outcome = match (ending, &mut op.stage) {
+            (_, Stage::Queued(_)) => return Err(Violation("a message was closed before it was announced")),
+            (Ending::Delivered { route }, _) => {
+                op.route = if op.outcome.is_none() { route } else { op.route };
+                Ok(())
+            }
+            (Ending::Withdrawn, Stage::Announced { withdrawing: error @ Some(_) }) => {
+                Err(error.take().expect("matched"))
+            }
+            (Ending::NoPath { reason }, _) => Err(self.no_path(from, reason)),
+            (Ending::Failed | Ending::Withdrawn, _) => {
+                Err(Error::new(ErrorKind::PeerFailed, format_args!("{from} could not receive the message")).about(from))
+            }
+        };
+        if self.ops[id].outcome.is_none() {
+            self.decide(id, outcome)
+        } else {
+            self.settle(id)
+        }
+        Ok(())
+    }
+}
+
+/// The fields of [`Frame::Accept`].
+pub(super) struct Accepted {
+    pub message: MessageId,
+    pub len: usize,
+    pub route: Route,
+    pub gpu: Option<GpuId>,
+}

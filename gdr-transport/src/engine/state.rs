@@ -1,0 +1,140 @@
+//! Everything that the lock guards, and one round of progress over it.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use super::copies::Then;
+use super::matching::Arrival;
+use super::op::{OpId, Ops};
+use super::peer::Peers;
+use crate::config::Settings;
+use crate::error::Error;
+use crate::path::Device;
+use crate::path::host::SharedHostMemory;
+use crate::protocol::{Matcher, PeerId};
+use crate::report::Counters;
+use crate::route::CostModel;
+
+/// A busy peer gives way to the others after this many.
+const FRAMES_PER_ROUND: usize = 64;
+
+pub(super) struct State {
+    pub settings: Arc<Settings>,
+    pub model: CostModel,
+    /// Indexed by `GpuId`. Dropped before the peers, since that waits for copies into their staging memory.
+    pub devices: Vec<Device<Then>>,
+    pub ops: Ops,
+    pub peers: Peers,
+    pub matcher: Matcher<OpId, Arrival>,
+    /// Operations that wait for one of the application's streams, or for room to bounce through.
+    pub gated: Vec<OpId>,
+    pub deadlines: BTreeSet<(Instant, OpId)>,
+    /// Deaths of peers that no receive from any source has reported yet.
+    pub losses: VecDeque<Error>,
+    pub shared_host: SharedHostMemory,
+    /// When to look next for shared allocations that the application has freed.
+    pub next_sweep: Option<Instant>,
+    pub counters: Counters,
+    pub closed: bool,
+
+    /// To be woken once the lock has been released, since a waker may run anything.
+    pub wakers: Vec<Waker>,
+    /// Something happened that a sleeping thread may be waiting for.
+    pub news: bool,
+    pub sleepers: usize,
+    pub parked: Option<Parked>,
+}
+
+/// The background thread is asleep, and will not look again unless it is woken or this time comes.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Parked {
+    pub until: Option<Instant>,
+}
+
+impl State {
+    pub fn new(settings: Arc<Settings>) -> Self {
+        Self {
+            model: settings.cost_model(),
+            settings,
+            devices: Vec::new(),
+            ops: Ops::default(),
+            peers: Peers::default(),
+            matcher: Matcher::new(),
+            gated: Vec::new(),
+            deadlines: BTreeSet::new(),
+            losses: VecDeque::new(),
+            shared_host: SharedHostMemory::default(),
+            next_sweep: None,
+            counters: Counters::default(),
+            closed: false,
+            wakers: Vec::new(),
+            news: false,
+            sleepers: 0,
+            parked: None,
+        }
+    }
+
+    /// Does what can be done now, and tells whether there was anything.
+    pub fn progress(&mut self) -> bool {
+        let mut worked = self.finish_copies();
+        // Backwards, since a peer that departs is replaced by the last.
+        for position in (0..self.peers.len()).rev() {
+            worked |= self.serve(self.peers.nth(position));
+        }
+        if !self.gated.is_empty() {
+            worked |= self.open_gates();
+        }
+        if !self.deadlines.is_empty() {
+            worked |= self.expire(Instant::now());
+        }
+        worked
+    }
+
+    fn serve(&mut self, id: PeerId) -> bool {
+        if self.peers[id].ended.is_some() {
+            return self.wind_down(id);
+        }
+        let (mut worked, unfinished) = (false, self.ops.unfinished());
+        for _ in 0..FRAMES_PER_ROUND {
+            let handled = match self.peers[id].carrier.receive() {
+                Ok(Some((frame, payload))) => self.dispatch(id, frame, payload).map_err(Error::from),
+                Ok(None) => break,
+                Err(error) => Err(error),
+            };
+            worked = true;
+            if let Err(error) = handled {
+                self.lose_peer(id, &error);
+            }
+            if self.peers[id].ended.is_some() {
+                return true;
+            }
+            // Someone may be waiting for that request, and looking for another frame costs a cache miss.
+            if self.ops.unfinished() < unfinished {
+                break;
+            }
+        }
+        if !self.peers[id].is_flushed() {
+            worked |= self.send_queued(id);
+            worked |= self.stream_one_step(id);
+        }
+        worked
+    }
+
+    /// Whether something is under way that no descriptor will announce the end of.
+    pub fn needs_polling(&mut self) -> bool {
+        !self.gated.is_empty()
+            || self.devices.iter().any(Device::is_busy)
+            || self.peers.iter_mut().any(|peer| peer.ended.is_some() || !peer.is_flushed())
+    }
+
+    /// Whether any operation is more than a receive that waits for its message.
+    pub fn is_transferring(&self) -> bool {
+        self.ops.unfinished() > self.matcher.receives()
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.deadlines.first().map(|(deadline, _)| *deadline).into_iter().chain(self.next_sweep).min()
+    }
+}

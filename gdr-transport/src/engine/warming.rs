@@ -1,0 +1,159 @@
+//! Round trips with a peer that carry no message: to set up ahead of time, to explain, and to confirm an unmapping.
+
+use std::time::Duration;
+
+use super::Engine;
+use super::locating::{Described, Located};
+use super::op::{Op, OpId, RemoteBuffer, Role};
+use super::peer::Attachment;
+use super::routing::UNSEEN_GPU;
+use super::state::State;
+use crate::config::Size;
+use crate::cuda::Gpu;
+use crate::error::Result;
+use crate::link::Direction;
+use crate::protocol::{Frame, GpuId, PeerId, Violation};
+use crate::report::Explanation;
+use crate::route::{self, Facts, Path, Plan, Reason, Route};
+
+const EXPLAIN_PATIENCE: Duration = Duration::from_secs(1);
+
+impl Engine {
+    pub fn warm_up(&self, peer: PeerId, ordinal: Option<usize>) -> Result<()> {
+        let gpu = ordinal.map(|ordinal| self.lock()?.device(ordinal, None)).transpose()?;
+        self.warm(peer, gpu, self.settings.connect_timeout)
+    }
+
+    pub fn explain(&self, Attachment { peer, link }: Attachment, buffer: Described) -> Explanation {
+        let explain = || {
+            let buffer = self.lock()?.locate(buffer.without_streams())?;
+            if buffer.gpu.is_some() {
+                // What is known without the peer's answer is still worth telling.
+                _ = self.warm(peer, buffer.gpu, EXPLAIN_PATIENCE);
+            }
+            self.lock()?.explain(peer, &buffer)
+        };
+        explain().unwrap_or_else(|error| Explanation {
+            subject: Size(buffer.span.len).to_string(),
+            link,
+            route: None,
+            passed_over: Path::ALL.iter().map(|path| (*path, Reason::Unusable)).collect(),
+            detail: Some(error.to_string()),
+        })
+    }
+
+    fn warm(&self, peer: PeerId, gpu: Option<GpuId>, patience: Duration) -> Result<()> {
+        let mut state = self.lock()?;
+        state.peers.live(peer)?;
+        state.prepare(peer, gpu)?;
+        let barrier = state.barrier();
+        state.ping(barrier, peer, true, gpu);
+        state.decide(barrier, Ok(()));
+        state.set_timeout(barrier, Some(patience));
+        drop(state);
+        self.wait(barrier)?;
+        // A peer's end lets a barrier through too.
+        self.lock()?.peers.live(peer).map(drop)
+    }
+}
+
+impl State {
+    pub fn barrier(&mut self) -> OpId {
+        self.ops.insert(Op::new(Role::Barrier, Located::default()))
+    }
+
+    /// Holds `id` back until the peer has acted on every frame so far, or has gone.
+    pub fn ping(&mut self, id: OpId, to: PeerId, warm: bool, gpu: Option<GpuId>) {
+        self.ops[id].pings += 1;
+        self.peers[to].pings.push_back((id, gpu));
+        self.peers[to].send(Frame::Ping { warm, gpu });
+    }
+
+    pub fn ping_answered(&mut self, id: OpId) {
+        // A barrier that timed out no longer counts.
+        if let Some(op) = self.ops.get_mut(id).filter(|op| op.pings > 0) {
+            op.pings -= 1;
+            self.settle(id);
+        }
+    }
+
+    pub fn on_ping(&mut self, from: PeerId, warm: bool, theirs: Option<GpuId>) -> Result<(), Violation> {
+        self.note_gpu(from, theirs)?;
+        let gpu = warm.then(|| self.gpu_in_use()).flatten();
+        if warm && let Err(error) = self.prepare(from, gpu) {
+            tracing::warn!(peer = %from, %error, "cannot warm up");
+        }
+        let ipc = self.try_ipc(from, gpu, theirs);
+        self.peers[from].send(Frame::Pong { gpu, ipc });
+        Ok(())
+    }
+
+    pub fn on_pong(&mut self, from: PeerId, theirs: Option<GpuId>, ipc: Option<Reason>) -> Result<(), Violation> {
+        let &(id, ours) = self.peers[from].pings.front().ok_or(Violation("an answer came to no ping"))?;
+        self.learn_from_route(from, ours, theirs, ipc)?;
+        self.peers[from].pings.pop_front();
+        self.try_ipc(from, ours, theirs);
+        self.ping_answered(id);
+        Ok(())
+    }
+
+    fn prepare(&mut self, with: PeerId, gpu: Option<GpuId>) -> Result<()> {
+        self.introduce(with, gpu);
+        let peer = &mut self.peers[with];
+        peer.carrier.populate();
+        if let Some(gpu) = gpu.filter(|_| peer.paths.contains(Path::Staged)) {
+            for direction in [Direction::Outgoing, Direction::Incoming] {
+                peer.carrier.pin(direction, &self.devices[usize::from(gpu)].gpu)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn try_ipc(&mut self, with: PeerId, ours: Option<GpuId>, theirs: Option<GpuId>) -> Option<Reason> {
+        let peer = &mut self.peers[with];
+        let could_be_used = peer.paths.contains(Path::CudaIpc) && peer.carrier.neighbour().is_some();
+        could_be_used.then(|| self.check_ipc(with, ours, theirs)).flatten()
+    }
+
+    /// The GPU that we took up last, else one that the application has a context on. No context is created.
+    fn gpu_in_use(&mut self) -> Option<GpuId> {
+        let known = self.devices.iter().rposition(|device| device.gpu.is_alive()).map(|gpu| gpu as GpuId);
+        known.or_else(|| self.device(Gpu::ordinal_in_use()?, None).ok())
+    }
+
+    fn explain(&mut self, to: PeerId, buffer: &Located) -> Result<Explanation> {
+        let their_gpu = self.peers.live(to)?.recent_gpu;
+        let alike = RemoteBuffer {
+            gpu: buffer.gpu.map(|_| their_gpu.unwrap_or(UNSEEN_GPU)),
+            lendable: self.is_lendable(to, buffer),
+        };
+        let facts: Facts = self.facts(to, buffer, alike);
+        let chosen = route::choose(&facts, &self.model).ok();
+        let route = match self.eager_route(to, buffer) {
+            Some(eager) if buffer.span.len == 0 => Some(eager),
+            Some(_) => chosen.map(|route| Route { plan: Plan::Eager, ..route }),
+            None => chosen,
+        };
+        let mut passed_over = route::passed_over(&facts, &self.model);
+        passed_over.retain(|(path, _)| route.is_none_or(|route| route.path != *path));
+
+        let peer = &self.peers[to];
+        let place = match (buffer.gpu.map(|gpu| &self.devices[usize::from(gpu)].gpu), their_gpu) {
+            (None, _) => "of host memory to host memory".into(),
+            (Some(ours), None) => {
+                format!("on GPU {}, if the peer, which uses none yet, takes another GPU", ours.ordinal)
+            }
+            (Some(ours), Some(theirs)) => {
+                let which = if peer.gpus[&theirs].uuid == ours.uuid { "the same" } else { "another" };
+                format!("on GPU {} to a like buffer on {which} GPU", ours.ordinal)
+            }
+        };
+        Ok(Explanation {
+            subject: format!("{} {place}", Size(buffer.span.len)),
+            link: facts.link,
+            route,
+            passed_over,
+            detail: peer.last_setback.as_ref().map(|setback| setback.detail.clone()),
+        })
+    }
+}

@@ -1,0 +1,132 @@
+//! The one error type.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use crate::protocol::{Envelope, PeerId, Violation};
+use crate::route::Reason;
+
+/// The result of any call of this library.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for code to act on. An [`Error`]'s text names the cause and the remedy.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A buffer, address or other argument cannot be used.
+    InvalidArgument,
+    /// A setting has a value that cannot be used.
+    Config,
+    /// The time-out passed before a match or a connection. No message was consumed or delivered.
+    Timeout,
+    /// The request was cancelled before a match. No message was consumed or delivered.
+    Cancelled,
+    /// The message was longer than the receive buffer, which holds its first bytes. See [`Error::envelope`].
+    Truncated,
+    /// No allowed path or link can do the job. See [`Error::reason`].
+    NoPath,
+    /// A documented limit was reached.
+    Limit,
+    /// Either side closed the endpoint or its context.
+    Closed,
+    /// The peer died, or went away without closing.
+    PeerLost,
+    /// The peer could not do its half of this transfer. The endpoint lives on.
+    PeerFailed,
+    /// The peer has another secret or belongs to another job.
+    Authentication,
+    /// The peer speaks another wire version, or broke the protocol.
+    Protocol,
+    /// The CUDA driver is missing or reported an error.
+    Cuda,
+    /// The operating system reported an error.
+    System,
+    /// The context was inherited through `fork`.
+    Forked,
+}
+
+/// An error, with its cause and, where there is one, the remedy.
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.text)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    text: String,
+    peer: Option<PeerId>,
+    envelope: Option<Envelope>,
+    reason: Option<Reason>,
+}
+
+impl Error {
+    /// The kind of error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The peer that the error is about, if any: which one died, for a receive from any source.
+    pub fn peer(&self) -> Option<PeerId> {
+        self.0.peer
+    }
+
+    /// For [`ErrorKind::Truncated`], the message that did not fit, with its whole length.
+    pub fn envelope(&self) -> Option<Envelope> {
+        self.0.envelope
+    }
+
+    /// For a transfer's [`ErrorKind::NoPath`], why the last candidate was ruled out.
+    pub fn reason(&self) -> Option<Reason> {
+        self.0.reason
+    }
+
+    pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
+        Self(Arc::new(Details { kind, text: text.to_string(), peer: None, envelope: None, reason: None }))
+    }
+
+    /// For `map_err`: "cannot `action`: what the system said".
+    pub(crate) fn system<E: Into<io::Error>>(action: impl fmt::Display) -> impl FnOnce(E) -> Self {
+        move |error| {
+            let error = error.into();
+            let out_of_descriptors = error.raw_os_error() == Some(rustix::io::Errno::MFILE.raw_os_error());
+            let remedy = if out_of_descriptors { "; raise the limit with \"ulimit -n\"" } else { "" };
+            Self::new(ErrorKind::System, format_args!("cannot {action}: {error}{remedy}"))
+        }
+    }
+
+    pub(crate) fn truncated(envelope: Envelope, capacity: usize) -> Self {
+        let text = format!(
+            "a message of {} bytes with tag {} does not fit the receive buffer of {capacity} bytes; \
+             pass a larger buffer, or probe for the length first",
+            envelope.len(),
+            envelope.tag()
+        );
+        Self::new(ErrorKind::Truncated, text).about(envelope.peer()).edit(|it| it.envelope = Some(envelope))
+    }
+
+    pub(crate) fn no_path(reason: Reason, text: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::NoPath, text).edit(|it| it.reason = Some(reason))
+    }
+
+    pub(crate) fn about(self, peer: PeerId) -> Self {
+        self.edit(|it| it.peer = Some(peer))
+    }
+
+    fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+}
+
+// `main` prints a returned error with `Debug`, so that should read as a sentence too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.text)
+    }
+}
+
+impl From<Violation> for Error {
+    fn from(violation: Violation) -> Self {
+        Self::new(ErrorKind::Protocol, violation)
+    }
+}

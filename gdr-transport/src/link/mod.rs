@@ -1,0 +1,112 @@
+//! How frames move between two contexts: one module a link, each behind [`Carrier`].
+
+pub(crate) mod shm;
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use crate::cuda::{CudaResult, Gpu};
+use crate::error::Error;
+use crate::os::Span;
+use crate::protocol::{Frame, MessageId};
+use crate::route::Link;
+
+/// The longest payload that [`Payload::Inline`] may have.
+pub(crate) const INLINE_LIMIT: usize = 8 << 10;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Outgoing,
+    Incoming,
+}
+
+/// A part of a link's staging memory, which a GPU can copy to or from once [`Carrier::pin`] has been called.
+///
+/// It is mapped for as long as its link lives, and must be handed back to that link exactly once.
+#[derive(Debug)]
+#[must_use]
+pub(crate) struct Slot(Span);
+
+impl Slot {
+    pub fn span(&self) -> Span {
+        self.0
+    }
+}
+
+pub(crate) enum Payload<'a> {
+    /// Copied before `send` returns.
+    Inline(&'a [u8]),
+    /// From [`Carrier::reserve`], and now filled.
+    Slot(Slot),
+}
+
+pub(crate) enum Received {
+    /// Readable until the next call of [`Carrier::receive`].
+    Inline(Span),
+    /// Readable until [`Carrier::release`].
+    Slot(Slot),
+}
+
+impl Received {
+    pub fn span(&self) -> Span {
+        match self {
+            Self::Inline(span) | Self::Slot(Slot(span)) => *span,
+        }
+    }
+}
+
+/// One end of a reliable, ordered connection. No method blocks.
+pub(crate) trait Carrier: Send {
+    fn link(&self) -> Link;
+
+    /// Whether a frame with this much inline payload would leave now, rather than wait in a queue.
+    fn has_room(&mut self, inline_len: usize) -> bool;
+    /// A failure shows in [`receive`](Self::receive).
+    fn send(&mut self, frame: &Frame, payload: Payload<'_>);
+    /// Moves queued frames on, and tells whether none is left.
+    fn flush(&mut self) -> bool;
+    /// The next frame. An error means that there will be no more, and comes only after all that did arrive.
+    fn receive(&mut self) -> Result<Option<(Frame, Received)>, Error>;
+
+    /// `None` while there is no room.
+    fn reserve(&mut self, len: usize) -> Option<Slot>;
+    /// Gives back a reserved slot that will not be sent.
+    fn unreserve(&mut self, slot: Slot);
+    fn release(&mut self, slot: Slot);
+    fn pin(&mut self, direction: Direction, gpu: &Arc<Gpu>) -> CudaResult<()>;
+    /// Takes the page faults of the staging memory now.
+    fn populate(&mut self);
+
+    /// Descriptors that become readable when there is news for an armed link, or the peer is gone.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+    /// To be called when one of them has.
+    fn on_readable(&mut self);
+    /// Asks for such a signal at the next frame. False if there is no point in sleeping.
+    fn arm(&mut self) -> bool;
+
+    /// Tells the peer that no more frames will be sent or read.
+    fn shut(&mut self);
+    /// After `shut`, tells the peer that we no longer touch any memory of its.
+    fn go_quiet(&mut self);
+    /// Whether the peer can no longer touch memory that we lent: it has said so, or its process has ended.
+    fn peer_is_quiet(&mut self) -> bool;
+
+    /// `Some` if the peer is on this host.
+    fn neighbour(&mut self) -> Option<&mut dyn Neighbour> {
+        None
+    }
+}
+
+/// What only a link within one host can do.
+pub(crate) trait Neighbour {
+    fn is_same_process(&self) -> bool;
+    /// Whether the end of the peer's process can be told apart from the closing of its socket.
+    fn sees_exit(&self) -> bool;
+    /// Passes a descriptor, which arrives no later than the next frame.
+    fn send_descriptor(&mut self, descriptor: BorrowedFd<'_>) -> io::Result<()>;
+    fn take_descriptor(&mut self) -> io::Result<OwnedFd>;
+    /// Settles the race between a receiver that matches a message and a sender that withdraws it: true for whichever
+    /// asks first. A send can so time out while its peer is stopped.
+    fn claim(&mut self, direction: Direction, id: MessageId) -> bool;
+}

@@ -1,0 +1,269 @@
+//! The `shm` link: a ring of frames and an area of staging memory in each direction, in memfds.
+
+mod bell;
+mod ring;
+mod segment;
+mod setup;
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+
+use bell::Bell;
+use ring::{Reader, Record, Writer};
+use segment::Segment;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{Carrier, Direction, Neighbour, Payload, Received, Slot};
+use crate::cuda::{CudaResult, Gpu, Pinnable};
+use crate::error::{Error, ErrorKind};
+use crate::os::Ranges;
+use crate::protocol::{Frame, MAX_HEADER_LEN, MAX_OPEN_MESSAGES, MessageId, Violation};
+use crate::route::Link;
+
+// The values of a segment's state.
+const OPEN: u64 = 0;
+const SHUT: u64 = 1;
+const QUIET: u64 = 2;
+
+/// A peer that reads its ring never lets this many answers pile up.
+const MAX_BACKLOG: usize = 8 * MAX_OPEN_MESSAGES;
+
+/// A record that is waiting for room in the ring.
+struct Queued {
+    header: Vec<u8>,
+    payload: Vec<u8>,
+    indirect: bool,
+}
+
+pub(crate) struct Shm {
+    mine: Segment,
+    theirs: Segment,
+    writer: Writer,
+    reader: Reader,
+    backlog: VecDeque<Queued>,
+    outgoing: Pinnable,
+    /// `None` if the context talks to itself, so that it is `outgoing`.
+    incoming: Option<Pinnable>,
+    free: Ranges,
+    /// The offsets and lengths of slots that the peer may still hold, oldest first.
+    sent: VecDeque<(usize, usize)>,
+    bell: Bell,
+    same_process: bool,
+}
+
+impl Shm {
+    fn new(mine: Segment, theirs: Option<Segment>, bell: Bell, same_process: bool) -> Self {
+        let (outgoing, incoming) = (mine.staging(), theirs.as_ref().map(Segment::staging));
+        let theirs = theirs.unwrap_or_else(|| mine.clone());
+        Self {
+            writer: Writer::new(mine.clone()),
+            reader: Reader::new(theirs.clone()),
+            backlog: VecDeque::new(),
+            free: Ranges::new(outgoing.span().len),
+            sent: VecDeque::new(),
+            mine,
+            theirs,
+            outgoing,
+            incoming,
+            bell,
+            same_process,
+        }
+    }
+
+    fn staging(&mut self, direction: Direction) -> &mut Pinnable {
+        self.incoming.as_mut().filter(|_| direction == Direction::Incoming).unwrap_or(&mut self.outgoing)
+    }
+
+    fn offset(&mut self, direction: Direction, slot: &Slot) -> usize {
+        slot.0.address - self.staging(direction).span().address
+    }
+
+    fn push(&mut self, header: &[u8], payload: &[u8], indirect: bool) {
+        if self.backlog.is_empty() && self.writer.push(header, payload, indirect) {
+            self.wake_peer();
+        } else if self.backlog.len() < MAX_BACKLOG {
+            self.backlog.push_back(Queued { header: header.into(), payload: payload.into(), indirect });
+        }
+    }
+
+    /// We store and then load here, and the peer does the same in `arm` the other way round. With a fence in each,
+    /// one of us sees the other's store.
+    fn wake_peer(&self) {
+        fence(SeqCst);
+        let asleep = self.theirs.asleep();
+        if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
+            self.bell.ring();
+        }
+    }
+
+    fn has_ended(&self) -> bool {
+        self.theirs.state().load(Acquire) != OPEN || self.bell.peer_is_gone()
+    }
+
+    fn unpack(&mut self, record: Record) -> Result<(Frame, Received), Violation> {
+        // SAFETY: the record stays in place until the next `pop`.
+        let (header, place) = unsafe { (record.header.bytes(), record.payload.bytes()) };
+        let frame = Frame::decode(header)?;
+        if !record.indirect {
+            return Ok((frame, Received::Inline(record.payload)));
+        }
+        let staging = self.staging(Direction::Incoming).span();
+        let place = <[u32; 2]>::read_from_bytes(place).ok().filter(|[_, len]| *len > 0);
+        let span = place.and_then(|[offset, len]| staging.get(offset as usize, len as usize));
+        Ok((frame, Received::Slot(Slot(span.ok_or(Violation("a slot lies outside the staging memory"))?))))
+    }
+
+    /// Takes back the slots that the peer has released: the oldest few, or with `thorough`, all.
+    fn reclaim(&mut self, thorough: bool) {
+        let mut at = 0;
+        while let Some(&(offset, len)) = self.sent.get(at) {
+            if self.mine.slot_flag(offset).load(Acquire) == 0 {
+                self.sent.remove(at);
+                self.free.give_back(offset, len);
+            } else if thorough {
+                at += 1;
+            } else {
+                break;
+            }
+        }
+    }
+}
+
+impl Carrier for Shm {
+    fn link(&self) -> Link {
+        Link::Shm
+    }
+
+    fn has_room(&mut self, inline_len: usize) -> bool {
+        self.backlog.is_empty() && self.writer.has_room(MAX_HEADER_LEN, inline_len.max(8))
+    }
+
+    fn send(&mut self, frame: &Frame, payload: Payload<'_>) {
+        match payload {
+            Payload::Inline(bytes) => self.push(&frame.encode(), bytes, false),
+            Payload::Slot(slot) => {
+                let (offset, len) = (self.offset(Direction::Outgoing, &slot), slot.0.len);
+                self.mine.slot_flag(offset).store(1, Relaxed);
+                self.sent.push_back((offset, len));
+                self.push(&frame.encode(), [offset as u32, len as u32].as_bytes(), true);
+            }
+        }
+    }
+
+    fn flush(&mut self) -> bool {
+        while let Some(next) = self.backlog.front() {
+            if self.backlog.len() == MAX_BACKLOG || !self.writer.push(&next.header, &next.payload, next.indirect) {
+                return false;
+            }
+            self.backlog.pop_front();
+            self.wake_peer();
+        }
+        true
+    }
+
+    fn receive(&mut self) -> Result<Option<(Frame, Received)>, Error> {
+        if self.backlog.len() == MAX_BACKLOG {
+            return Err(Violation("it keeps asking and does not read the answers").into());
+        }
+        // Looked at first: whatever the peer sent before it ended is then in the ring.
+        let has_ended = self.has_ended();
+        match self.reader.pop()? {
+            Some(record) => Ok(Some(self.unpack(record)?)),
+            None if has_ended => Err(Error::new(ErrorKind::PeerLost, "its process ended or dropped the connection")),
+            None => Ok(None),
+        }
+    }
+
+    fn reserve(&mut self, len: usize) -> Option<Slot> {
+        let offset = [false, true].into_iter().find_map(|thorough| {
+            self.reclaim(thorough);
+            self.free.take(len)
+        })?;
+        Some(Slot(self.outgoing.span().part(offset, len)))
+    }
+
+    fn unreserve(&mut self, slot: Slot) {
+        let offset = self.offset(Direction::Outgoing, &slot);
+        self.free.give_back(offset, slot.0.len);
+    }
+
+    fn release(&mut self, slot: Slot) {
+        let offset = self.offset(Direction::Incoming, &slot);
+        self.theirs.slot_flag(offset).store(0, Release);
+    }
+
+    fn pin(&mut self, direction: Direction, gpu: &Arc<Gpu>) -> CudaResult<()> {
+        self.staging(direction).pin(gpu)
+    }
+
+    fn populate(&mut self) {
+        [&self.mine, &self.theirs].into_iter().for_each(Segment::populate_ring);
+        self.incoming.iter().chain([&self.outgoing]).for_each(Pinnable::populate);
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.bell.watched()
+    }
+
+    fn on_readable(&mut self) {
+        self.bell.refresh();
+    }
+
+    fn arm(&mut self) -> bool {
+        self.mine.asleep().store(1, Relaxed);
+        fence(SeqCst);
+        self.reader.is_empty() && !self.has_ended()
+    }
+
+    fn shut(&mut self) {
+        self.mine.state().fetch_max(SHUT, Release);
+        self.wake_peer();
+    }
+
+    fn go_quiet(&mut self) {
+        self.mine.state().store(QUIET, Release);
+    }
+
+    fn peer_is_quiet(&mut self) -> bool {
+        self.theirs.state().load(Acquire) == QUIET || self.bell.peer_has_exited()
+    }
+
+    fn neighbour(&mut self) -> Option<&mut dyn Neighbour> {
+        Some(self)
+    }
+}
+
+impl Neighbour for Shm {
+    fn is_same_process(&self) -> bool {
+        self.same_process
+    }
+
+    fn sees_exit(&self) -> bool {
+        self.same_process || self.bell.sees_exit()
+    }
+
+    fn send_descriptor(&mut self, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+        self.bell.send_descriptor(descriptor)
+    }
+
+    fn take_descriptor(&mut self) -> io::Result<OwnedFd> {
+        self.bell.take_descriptor()
+    }
+
+    fn claim(&mut self, direction: Direction, id: MessageId) -> bool {
+        let senders = if direction == Direction::Outgoing { &self.mine } else { &self.theirs };
+        senders.claim(id).swap(id.bits(), AcqRel) != id.bits()
+    }
+}
+
+/// A link that was set up and never used must not look alive, or as if it might still touch the peer's memory.
+impl Drop for Shm {
+    fn drop(&mut self) {
+        self.go_quiet();
+        self.wake_peer();
+    }
+}

@@ -1,0 +1,271 @@
+//! The chain of options that ends in a send, a receive or a probe.
+
+use std::time::Duration;
+
+use crate::buffer::{RecvBuffer, SendBuffer, Stream};
+use crate::context::Context;
+use crate::endpoint::Endpoint;
+use crate::engine::{OpId, Terms};
+use crate::error::Result;
+use crate::protocol::{Envelope, Filter, PeerId};
+use crate::report::Transfer;
+use crate::request::{Owner, Request, Running};
+use crate::scope::{Pending, Scope};
+
+/// Options for one send, receive or probe: `peer.tag(7).timeout(limit).recv(&mut buffer)`.
+///
+/// `P` is [`Endpoint`] for one peer, and [`Context`] after [`Context::any_source`], which cannot send.
+#[derive(Debug)]
+#[must_use]
+pub struct Options<'a, P = Endpoint> {
+    party: &'a P,
+    mask: u64,
+    terms: Terms,
+    stream: Option<Stream<'a>>,
+}
+
+/// Whom a receive listens to. Not nameable outside the crate, so nobody else can implement it.
+pub trait Party {
+    fn context(&self) -> &Context;
+    fn peer(&self) -> Option<PeerId>;
+    fn owner(&self) -> Owner;
+}
+
+impl Party for Endpoint {
+    fn context(&self) -> &Context {
+        self.context()
+    }
+
+    fn peer(&self) -> Option<PeerId> {
+        Some(self.id())
+    }
+
+    fn owner(&self) -> Owner {
+        Owner::Endpoint(self.clone())
+    }
+}
+
+impl Party for Context {
+    fn context(&self) -> &Context {
+        self
+    }
+
+    fn peer(&self) -> Option<PeerId> {
+        None
+    }
+
+    fn owner(&self) -> Owner {
+        Owner::Context(self.clone())
+    }
+}
+
+impl<P> Clone for Options<'_, P> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<P> Copy for Options<'_, P> {}
+
+impl<'a, P: Party> Options<'a, P> {
+    pub(crate) fn new(party: &'a P) -> Self {
+        Self { party, mask: u64::MAX, terms: Terms::default(), stream: None }
+    }
+
+    /// The tag to send with, or to match.
+    pub fn tag(mut self, tag: u64) -> Self {
+        self.terms.tag = tag;
+        self
+    }
+
+    /// The bits of the tag that a receive or probe compares. 0 matches any tag.
+    pub fn mask(mut self, mask: u64) -> Self {
+        self.mask = mask;
+        self
+    }
+
+    /// Gives up if no match is made within `timeout`. A transfer that has matched runs to its end.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.terms.timeout = Some(timeout);
+        self
+    }
+
+    /// Leaves the buffer alone until the work now queued on `stream` has finished.
+    ///
+    /// A cudarc buffer is always ordered after its own stream. Any other is taken as ready unless one is named here.
+    pub fn stream(mut self, stream: impl Into<Stream<'a>>) -> Self {
+        self.stream = Some(stream.into());
+        self
+    }
+
+    /// Receives the earliest matching message. On return its bytes are visible to the CPU and to every stream.
+    pub fn recv<B: RecvBuffer + ?Sized>(self, buffer: &mut B) -> Result<Transfer> {
+        // SAFETY: `buffer` stays borrowed until the operation has ended.
+        let op = unsafe { self.post_recv(buffer) }?;
+        self.party.context().engine().wait(op)
+    }
+
+    /// Starts a receive into a borrowed buffer. See [`Context::scope`].
+    pub fn start_recv<'scope, B: RecvBuffer + ?Sized>(
+        self,
+        scope: &'scope Scope<'scope, '_>,
+        buffer: &'scope mut B,
+    ) -> Pending<'scope> {
+        // SAFETY: the scope waits for the operation before the borrow ends.
+        scope.adopt(self.party.owner(), unsafe { self.post_recv(buffer) })
+    }
+
+    /// Starts a receive into an owned buffer, which the request gives back.
+    pub fn recv_owned<B: RecvBuffer + 'static>(self, buffer: B) -> Request<B> {
+        // SAFETY: the request keeps the buffer in place until the operation has ended.
+        Request::start(self.party.owner(), buffer, |buffer| unsafe { self.post_recv(buffer) })
+    }
+
+    /// Waits until a matching message has arrived and describes it, leaving it for a receive.
+    pub fn probe(self) -> Result<Envelope> {
+        self.party.context().engine().probe(self.filter(), self.terms.timeout)
+    }
+
+    /// Like [`probe`](Self::probe), but returns `None` rather than wait.
+    pub fn try_probe(self) -> Result<Option<Envelope>> {
+        self.party.context().engine().try_probe(self.filter())
+    }
+
+    /// A matched probe: waits for a matching message and takes it, so that no other thread can.
+    pub fn claim(self) -> Result<Message> {
+        let claimed = self.party.context().engine().claim(self.filter(), self.terms.timeout)?;
+        Ok(self.message(claimed))
+    }
+
+    /// Like [`claim`](Self::claim), but returns `None` rather than wait.
+    pub fn try_claim(self) -> Result<Option<Message>> {
+        Ok(self.party.context().engine().try_claim(self.filter())?.map(|claimed| self.message(claimed)))
+    }
+
+    fn filter(&self) -> Filter {
+        Filter { peer: self.party.peer(), tag: self.terms.tag, mask: self.mask }
+    }
+
+    fn message(&self, (op, envelope): (OpId, Envelope)) -> Message {
+        Message { owner: self.party.owner(), op: Some(op), envelope }
+    }
+
+    /// # Safety
+    /// The buffer's bytes must stay in place, and otherwise unused, until the operation has ended.
+    unsafe fn post_recv<B: RecvBuffer + ?Sized>(&self, buffer: &mut B) -> Result<OpId> {
+        let engine = self.party.context().engine();
+        // SAFETY: passed on to the caller.
+        buffer.describe_mut(|it| unsafe { engine.recv(self.filter(), it.after(self.stream), self.terms.timeout) })
+    }
+}
+
+impl Options<'_, Endpoint> {
+    /// A value that travels with the message, outside the buffer and the matching. See [`Transfer::word`].
+    pub fn word(mut self, word: u64) -> Self {
+        self.terms.word = word;
+        self
+    }
+
+    /// Makes the send complete only once a receive has matched it.
+    pub fn synchronous(mut self) -> Self {
+        self.terms.synchronous = true;
+        self
+    }
+
+    /// Sends `buffer`. On return it may be reused; the peer need not have the bytes yet.
+    ///
+    /// A send of any size may wait for its receive, so two peers that both send first should use
+    /// [`sendrecv`](Self::sendrecv).
+    pub fn send<B: SendBuffer + ?Sized>(self, buffer: &B) -> Result<Transfer> {
+        // SAFETY: `buffer` stays borrowed until the operation has ended.
+        let op = unsafe { self.post_send(buffer) }?;
+        self.party.context().engine().wait(op)
+    }
+
+    /// Starts a send from a borrowed buffer. See [`Context::scope`].
+    pub fn start_send<'scope, B: SendBuffer + ?Sized>(
+        self,
+        scope: &'scope Scope<'scope, '_>,
+        buffer: &'scope B,
+    ) -> Pending<'scope> {
+        // SAFETY: the scope waits for the operation before the borrow ends.
+        scope.adopt(self.party.owner(), unsafe { self.post_send(buffer) })
+    }
+
+    /// Starts a send from an owned buffer, which the request gives back.
+    pub fn send_owned<B: SendBuffer + 'static>(self, buffer: B) -> Request<B> {
+        // SAFETY: the request keeps the buffer in place until the operation has ended.
+        Request::start(self.party.owner(), buffer, |buffer| unsafe { self.post_send(buffer) })
+    }
+
+    /// Sends and receives at once, so that two peers can both call it. Returns the receive's report.
+    pub fn sendrecv<S, R>(self, outgoing: &S, incoming: &mut R) -> Result<Transfer>
+    where
+        S: SendBuffer + ?Sized,
+        R: RecvBuffer + ?Sized,
+    {
+        let engine = self.party.context().engine();
+        // SAFETY: both buffers stay borrowed until `Running` has seen their operations end, on every way out.
+        let (send, recv) = unsafe {
+            let send = Running::new(engine, self.post_send(outgoing)?);
+            (send, Running::new(engine, self.post_recv(incoming)?))
+        };
+        send.wait()?;
+        recv.wait()
+    }
+
+    /// # Safety
+    /// The buffer's bytes must stay in place, and unchanged, until the operation has ended.
+    unsafe fn post_send<B: SendBuffer + ?Sized>(&self, buffer: &B) -> Result<OpId> {
+        let engine = self.party.context().engine();
+        // SAFETY: passed on to the caller.
+        buffer.describe(|it| unsafe { engine.send(self.party.id(), it.after(self.stream), self.terms) })
+    }
+}
+
+/// A message that [`Options::claim`] took out of matching. Dropping it discards the message.
+#[derive(Debug)]
+#[must_use = "dropping a claimed message discards it"]
+pub struct Message {
+    owner: Owner,
+    op: Option<OpId>,
+    envelope: Envelope,
+}
+
+impl Message {
+    /// Its sender, tag, word and length.
+    pub fn envelope(&self) -> Envelope {
+        self.envelope
+    }
+
+    /// Receives it, as [`Options::recv`] would.
+    pub fn recv<B: RecvBuffer + ?Sized>(mut self, buffer: &mut B) -> Result<Transfer> {
+        // SAFETY: `buffer` stays borrowed until the operation has ended.
+        let op = unsafe { self.post(buffer) }?;
+        self.owner.engine().wait(op)
+    }
+
+    /// Starts to receive it, as [`Options::recv_owned`] would.
+    pub fn recv_owned<B: RecvBuffer + 'static>(mut self, buffer: B) -> Request<B> {
+        // SAFETY: the request keeps the buffer in place until the operation has ended.
+        Request::start(self.owner.clone(), buffer, |buffer| unsafe { self.post(buffer) })
+    }
+
+    /// # Safety
+    /// As for [`Options::post_recv`].
+    unsafe fn post<B: RecvBuffer + ?Sized>(&mut self, buffer: &mut B) -> Result<OpId> {
+        let op = self.op.expect("only consuming methods take it");
+        // SAFETY: passed on to the caller.
+        buffer.describe_mut(|it| unsafe { self.owner.engine().recv_claimed(op, it) })?;
+        self.op = None;
+        Ok(op)
+    }
+}
+
+impl Drop for Message {
+    fn drop(&mut self) {
+        if let Some(op) = self.op {
+            self.owner.engine().abandon(op);
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Mapped host memory, private or shared through a memfd.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use super::Span;
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Zeroed, readable and writable pages, which take memory only once touched.
+#[derive(Debug)]
+pub(crate) struct Mapping(Span);
+
+impl Mapping {
+    pub fn private(len: usize) -> io::Result<Self> {
+        // SAFETY: a new mapping at an address of the kernel's choosing aliases nothing.
+        let start = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
+        Ok(Self(Span { address: start.expose_provenance(), len }))
+    }
+
+    /// Memory with a descriptor for a peer. It has no name in any file system, so nothing is left behind.
+    pub fn shared(len: usize) -> io::Result<(Self, OwnedFd)> {
+        let file = fs::memfd_create("gdr-transport", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, len as u64)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Self::attach(&file, len)?, file))
+    }
+
+    /// Maps a peer's memory, if it is long enough and cannot shrink: either would be a SIGBUS later.
+    pub fn attach(file: impl AsFd, len: usize) -> io::Result<Self> {
+        if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) || (fs::fstat(&file)?.st_size as u64) < len as u64 {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "the shared memory is too short or not sealed"));
+        }
+        // SAFETY: as in `private`.
+        let start = unsafe { mm::mmap(std::ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) }?;
+        Ok(Self(Span { address: start.expose_provenance(), len }))
+    }
+
+    pub fn span(&self) -> Span {
+        self.0
+    }
+
+    /// # Panics
+    /// If `offset` is not aligned or not within the mapping.
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8));
+        // SAFETY: aligned, in bounds, and mapped for as long as `self` lives.
+        unsafe { AtomicU64::from_ptr(self.0.part(offset, 8).as_ptr()) }
+    }
+
+    /// Takes the page faults of a part now, if the kernel can.
+    pub fn populate(&self, offset: usize, len: usize) {
+        // SAFETY: this advice changes no byte.
+        _ = unsafe { mm::madvise(self.0.part(offset, len).as_ptr(), len, Advice::LinuxPopulateWrite) };
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: we own the mapping, and every borrow of it has ended.
+        _ = unsafe { mm::munmap(self.0.as_ptr(), self.0.len) };
+    }
+}

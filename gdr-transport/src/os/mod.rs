@@ -1,0 +1,22 @@
+//! Memory and process primitives of Linux that several layers need.
+
+mod fork;
+mod mapping;
+mod ranges;
+mod signal;
+mod socket;
+mod span;
+
+pub(crate) use fork::ForkWatch;
+pub(crate) use mapping::Mapping;
+pub(crate) use ranges::Ranges;
+pub(crate) use signal::Signal;
+pub(crate) use socket::Socket;
+pub(crate) use span::Span;
+
+pub(crate) fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    // Up to 256 bytes come in one piece.
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))?;
+    Ok(bytes)
+}

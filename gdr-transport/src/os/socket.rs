@@ -1,0 +1,102 @@
+//! A stream socket, TCP or Unix, for setting a connection up: fixed-size records, each within a deadline.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    recvmsg, sendmsg,
+};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+const MAX_DESCRIPTORS: usize = 2;
+
+#[derive(Debug)]
+pub(crate) struct Socket {
+    descriptor: OwnedFd,
+    pub deadline: Instant,
+}
+
+impl Socket {
+    pub fn new(descriptor: impl Into<OwnedFd>, deadline: Instant) -> Self {
+        Self { descriptor: descriptor.into(), deadline }
+    }
+
+    pub fn write<T: IntoBytes + Immutable + ?Sized>(&self, record: &T) -> io::Result<()> {
+        self.write_with(record, &[])
+    }
+
+    pub fn write_with<T>(&self, record: &T, mut descriptors: &[BorrowedFd<'_>]) -> io::Result<()>
+    where
+        T: IntoBytes + Immutable + ?Sized,
+    {
+        let mut rest = record.as_bytes();
+        while !rest.is_empty() {
+            match self.try_write(rest, descriptors) {
+                Ok(written) => (rest, descriptors) = (&rest[written..], &[]),
+                Err(Errno::AGAIN | Errno::INTR) => self.wait_for(PollFlags::OUT)?,
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn read<T: FromBytes + IntoBytes>(&self) -> io::Result<T> {
+        self.read_with(&mut Vec::new())
+    }
+
+    pub fn read_with<T: FromBytes + IntoBytes>(&self, descriptors: &mut Vec<OwnedFd>) -> io::Result<T> {
+        let mut record = T::new_zeroed();
+        let mut rest = record.as_mut_bytes();
+        while !rest.is_empty() {
+            match self.try_read(rest, |descriptor| descriptors.push(descriptor)) {
+                Ok(0) => return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the other side hung up")),
+                Ok(read) => rest = &mut rest[read..],
+                Err(Errno::AGAIN | Errno::INTR) => self.wait_for(PollFlags::IN)?,
+                Err(error) => return Err(error.into()),
+            }
+            descriptors.truncate(MAX_DESCRIPTORS);
+        }
+        Ok(record)
+    }
+
+    /// Never blocks, and never raises SIGPIPE.
+    pub fn try_write(&self, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> rustix::io::Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        assert!(descriptors.is_empty() || control.push(SendAncillaryMessage::ScmRights(descriptors)));
+        sendmsg(self, &[IoSlice::new(bytes)], &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+    }
+
+    /// Never blocks. Descriptors that do not fit this process's limit are lost.
+    pub fn try_read(&self, bytes: &mut [u8], mut take: impl FnMut(OwnedFd)) -> rustix::io::Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        let read = recvmsg(self, &mut [IoSliceMut::new(bytes)], &mut control, flags)?.bytes;
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+                descriptors.for_each(&mut take);
+            }
+        }
+        Ok(read)
+    }
+
+    fn wait_for(&self, readiness: PollFlags) -> io::Result<()> {
+        let left = self.deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
+        match poll(&mut [PollFd::new(self, readiness)], Timespec::try_from(left).ok().as_ref()) {
+            Ok(_) | Err(Errno::INTR) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}

@@ -1,0 +1,103 @@
+//! Proves that IPC between two GPUs works by moving bytes and comparing them. The driver may map memory, and report
+//! copies as done, where PCIe drops them.
+
+use crate::cuda::{CudaResult, DeviceMemory, Imported, IpcHandle, export_legacy};
+use crate::os::Span;
+use crate::path::staged::copy_to_device;
+use crate::path::{Device, Setback};
+use crate::route::Reason;
+
+const PATTERN_LEN: usize = 256;
+// A trial buffer is a row of places: the pattern, one for its owner to copy into, and one for each peer to.
+const PATTERN: usize = 0;
+const OWN_PLACE: usize = 1;
+const FIRST_PEER_PLACE: usize = 2;
+const PLACES: usize = 8192;
+
+pub(in crate::path) struct TrialBuffer {
+    memory: DeviceMemory,
+    handle: IpcHandle,
+    seed: u64,
+    offers: u32,
+}
+
+/// What a peer needs to run the trial against one of our GPUs.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct TrialOffer {
+    pub handle: IpcHandle,
+    pub seed: u64,
+    pub slot: u32,
+}
+
+fn pattern(seed: u64) -> [u8; PATTERN_LEN] {
+    let mut bytes = [0; PATTERN_LEN];
+    blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
+    bytes
+}
+
+fn place(buffer: Span, number: usize) -> Span {
+    buffer.part(number * PATTERN_LEN, PATTERN_LEN)
+}
+
+impl<A> Device<A> {
+    pub fn offer_trial(&mut self) -> Result<TrialOffer, Setback> {
+        let trial = self.trial_buffer()?;
+        trial.offers = trial.offers.wrapping_add(1);
+        Ok(TrialOffer { handle: trial.handle, seed: trial.seed, slot: trial.offers })
+    }
+
+    /// Blocks for some hundred microseconds, but uses only copy engines, so never waits for a kernel to give way.
+    /// The mapping is returned because closing it would wait for all of them.
+    pub fn run_trial(&mut self, offer: &TrialOffer, same_gpu: bool) -> Result<Imported, Setback> {
+        let unreachable = Setback::of(Reason::GpuUnreachable);
+        let mapping = Imported::legacy(&self.gpu, offer.handle).map_err(&unreachable)?;
+        let too_short = || Setback::of(Reason::GpuUnreachable)("the peer's trial buffer is too short");
+        let theirs = mapping.span().get(0, PLACES * PATTERN_LEN).ok_or_else(too_short)?;
+
+        let mut arrived = true;
+        if same_gpu {
+            arrived &= self.read_back(place(theirs, PATTERN)).map_err(&unreachable)? == pattern(offer.seed);
+        } else {
+            let (mine, seed) = self.trial_buffer().map(|trial| (trial.memory.span(), trial.seed))?;
+            let their_place = FIRST_PEER_PLACE + offer.slot as usize % (PLACES - FIRST_PEER_PLACE);
+            let read = (place(mine, OWN_PLACE), place(theirs, PATTERN), offer.seed);
+            let write = (place(theirs, their_place), place(mine, PATTERN), seed);
+            for (target, source, seed) in [read, write] {
+                // SAFETY: both trial buffers stay mapped until `read_back` has waited for the stream.
+                unsafe { self.to_host.stream.copy(target, source) }.map_err(&unreachable)?;
+                arrived &= self.read_back(target).map_err(&unreachable)? == pattern(seed);
+            }
+        }
+        if arrived { Ok(mapping) } else { Err(Setback::of(Reason::TrialCorrupt)("the trial's bytes differ")) }
+    }
+
+    fn trial_buffer(&mut self) -> Result<&mut TrialBuffer, Setback> {
+        if self.trial.is_none() {
+            let seed = u64::from_le_bytes(crate::os::random().map_err(Setback::of(Reason::ExportFailed))?);
+            self.trial = Some(self.make_trial_buffer(seed).map_err(Setback::of(Reason::ExportFailed))?);
+        }
+        Ok(self.trial.as_mut().expect("just made"))
+    }
+
+    fn make_trial_buffer(&self, seed: u64) -> CudaResult<TrialBuffer> {
+        let memory = DeviceMemory::new(&self.gpu, PLACES * PATTERN_LEN)?;
+        let host = place(self.trial_area(), 0);
+        // SAFETY: the trial area is pinned and used only here, and the copy is waited for.
+        unsafe {
+            host.copy_from(Span::of(&pattern(seed)));
+            let copied = copy_to_device(&self.from_host.stream, place(memory.span(), PATTERN), host);
+            copied.and(self.from_host.stream.synchronize())?;
+        }
+        Ok(TrialBuffer { handle: export_legacy(&self.gpu, memory.span().address)?, memory, seed, offers: 0 })
+    }
+
+    fn read_back(&self, source: Span) -> CudaResult<Vec<u8>> {
+        let host = place(self.trial_area(), 1);
+        // SAFETY: as in `make_trial_buffer`.
+        unsafe {
+            host.copy_from(Span::of(&[0; PATTERN_LEN]));
+            self.to_host.stream.copy(host, source).and(self.to_host.stream.synchronize())?;
+            Ok(host.bytes().to_vec())
+        }
+    }
+}

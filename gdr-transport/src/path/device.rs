@@ -1,0 +1,68 @@
+//! What the paths keep for each GPU that the application has used.
+
+use std::sync::Arc;
+
+use super::cuda_ipc::{DeviceRing, TrialBuffer};
+use super::lane::Lane;
+use crate::config::MAX_EAGER_LIMIT;
+use crate::cuda::{CudaResult, Gpu, Pinnable};
+use crate::error::{Error, Result};
+use crate::os::{Mapping, Ranges, Span};
+
+// The layout of a device's own pinned memory.
+const FLAG_STRIDE: usize = 128;
+const TRIAL: usize = 2048;
+const BOUNCE: usize = 4096;
+const PINNED_LEN: usize = 4 * MAX_EAGER_LIMIT;
+
+/// `A` is what the engine wants to be reminded of when a copy ends.
+///
+/// There is a lane for each kind of copy, so that the two directions overlap, and so that staging never queues behind
+/// a device-to-device copy that is waiting for the compute engine.
+pub(crate) struct Device<A> {
+    pub gpu: Arc<Gpu>,
+    // The lanes come first, because dropping one waits for its copies.
+    pub(super) to_host: Lane<A>,
+    pub(super) from_host: Lane<A>,
+    pub(super) on_device: Lane<A>,
+    pub(super) trial: Option<TrialBuffer>,
+    pub(super) ring: Option<DeviceRing>,
+    pub(super) free_bounce: Ranges,
+    pinned: Pinnable,
+}
+
+impl<A> Device<A> {
+    pub fn new(gpu: Arc<Gpu>) -> Result<Self> {
+        let mapping = Arc::new(Mapping::private(PINNED_LEN).map_err(Error::system("allocate staging memory"))?);
+        let mut pinned = Pinnable::new(Arc::clone(&mapping), 0, PINNED_LEN);
+        pinned.pin(&gpu)?;
+        let lane = |number: usize| Lane::new(&gpu, Arc::clone(&mapping), number * FLAG_STRIDE);
+        Ok(Self {
+            to_host: lane(0)?,
+            from_host: lane(1)?,
+            on_device: lane(2)?,
+            trial: None,
+            ring: None,
+            free_bounce: Ranges::new(PINNED_LEN - BOUNCE),
+            pinned,
+            gpu,
+        })
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.to_host.is_busy() || self.from_host.is_busy() || self.on_device.is_busy()
+    }
+
+    /// A copy that is over, and how it went.
+    pub fn poll(&mut self) -> Option<(A, CudaResult<()>)> {
+        self.to_host.poll().or_else(|| self.from_host.poll()).or_else(|| self.on_device.poll())
+    }
+
+    pub(super) fn bounce_area(&self) -> Span {
+        self.pinned.span().part(BOUNCE, PINNED_LEN - BOUNCE)
+    }
+
+    pub(super) fn trial_area(&self) -> Span {
+        self.pinned.span().part(TRIAL, BOUNCE - TRIAL)
+    }
+}

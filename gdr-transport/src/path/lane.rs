@@ -1,0 +1,112 @@
+//! A stream of copies whose completions are polled in order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::{Duration, Instant};
+
+use crate::cuda::{CudaResult, Gpu, Stream};
+use crate::os::Mapping;
+
+/// A stream that has failed writes no flag, so the driver is asked this often while nothing finishes.
+const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(1);
+
+struct Copy<A> {
+    ticket: u64,
+    result: CudaResult<()>,
+    then: A,
+}
+
+/// The GPU counts finished copies into a word of pinned memory. Reading that is quicker than asking about an event,
+/// and takes no lock in the driver.
+pub(super) struct Lane<A> {
+    pub stream: Stream,
+    flags: Arc<Mapping>,
+    flag_offset: usize,
+    flag_on_device: usize,
+    pending: VecDeque<Copy<A>>,
+    issued: u64,
+    /// The last ticket that the stream has been told to write.
+    flagged: u64,
+    /// The last ticket that the driver has said is over.
+    drained: u64,
+    polls: u32,
+    next_check: Option<Instant>,
+}
+
+impl<A> Lane<A> {
+    /// The word at `flag_offset` must be zero, and stay pinned for as long as the lane lives.
+    pub fn new(gpu: &Arc<Gpu>, flags: Arc<Mapping>, flag_offset: usize) -> CudaResult<Self> {
+        let stream = Stream::new(gpu)?;
+        let flag_on_device = stream.device_address(flags.span().address + flag_offset)?;
+        let pending = VecDeque::new();
+        Ok(Self {
+            stream,
+            flags,
+            flag_offset,
+            flag_on_device,
+            pending,
+            issued: 0,
+            flagged: 0,
+            drained: 0,
+            polls: 0,
+            next_check: None,
+        })
+    }
+
+    /// Notes work that was just put on the stream. An error too is reported only once the stream has drained, since
+    /// a part of the work may have started.
+    pub fn track(&mut self, result: CudaResult<()>, then: A) {
+        self.issued += 1;
+        self.pending.push_back(Copy { ticket: self.issued, result, then });
+    }
+
+    /// Has the stream report when it gets here. Otherwise the next poll does, for all copies since the last.
+    pub fn flag(&mut self) {
+        // SAFETY: the word is ours, and pinned for as long as the stream exists.
+        if unsafe { self.stream.write_value(self.flag_on_device, self.issued) }.is_ok() {
+            self.flagged = self.issued;
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// The oldest copy, if it is over.
+    pub fn poll(&mut self) -> Option<(A, CudaResult<()>)> {
+        let ticket = self.pending.front()?.ticket;
+        if self.flagged < self.issued {
+            self.flag();
+        }
+        if ticket > self.drained.max(self.flags.word(self.flag_offset).load(Acquire)) {
+            if ticket > self.flagged || self.health_check_is_due() {
+                self.ask_driver();
+            }
+            return None;
+        }
+        self.next_check = None;
+        self.pending.pop_front().map(|copy| (copy.then, copy.result))
+    }
+
+    fn health_check_is_due(&mut self) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        if !self.polls.is_multiple_of(32) {
+            return false;
+        }
+        let now = Instant::now();
+        let is_due = *self.next_check.get_or_insert(now + HEALTH_CHECK_INTERVAL) <= now;
+        self.next_check = self.next_check.filter(|_| !is_due);
+        is_due
+    }
+
+    fn ask_driver(&mut self) {
+        // After an error, wait: buffers may be released only once nothing runs.
+        match self.stream.is_idle().or_else(|_| self.stream.synchronize().map(|()| true)) {
+            Ok(false) => return,
+            Ok(true) => {}
+            Err(error) => self.pending.iter_mut().for_each(|copy| copy.result = Err(error)),
+        }
+        self.drained = self.issued;
+    }
+}

@@ -1,0 +1,185 @@
+//! The owner's half: which of our allocations one peer has mapped.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::cuda::{Block, Gpu, Sharing, export_descriptor, export_legacy};
+use crate::link::{Carrier, Payload};
+use crate::os::Span;
+use crate::path::Setback;
+use crate::path::host::HostBlock;
+use crate::protocol::{ExportId, Frame, GpuId, HandleKind, MAX_WINDOWS, Window};
+use crate::route::Reason;
+
+/// An allocation that a peer can map.
+pub(crate) enum Shareable {
+    Device(Block, Arc<Gpu>),
+    Host(HostBlock),
+}
+
+impl Shareable {
+    /// The allocations that `span` of device memory lies in. Virtual memory may have many.
+    pub fn on_device(gpu: &Arc<Gpu>, span: Span) -> Result<SmallVec<[Self; 1]>, Setback> {
+        let (mut blocks, mut address) = (SmallVec::new(), span.address);
+        while address < span.end() {
+            if blocks.len() == MAX_WINDOWS {
+                return Err(Setback::of(Reason::TooManyChunks)(""));
+            }
+            let block = Block::at(gpu, address).map_err(Setback::of(Reason::ExportFailed))?;
+            let block =
+                block.filter(|it| it.span.end() > address).ok_or_else(|| Setback::of(Reason::NotExportable)(""))?;
+            address = block.span.end();
+            blocks.push(Self::Device(block, Arc::clone(gpu)));
+        }
+        Ok(blocks)
+    }
+
+    fn span(&self) -> Span {
+        match self {
+            Self::Device(block, _) => block.span,
+            Self::Host(block) => block.span,
+        }
+    }
+
+    fn key(&self, their_gpu: Option<GpuId>) -> Key {
+        match self {
+            Self::Device(block, _) => Key { block: block.buffer_id, their_gpu },
+            Self::Host(block) => Key { block: block.id, their_gpu: None },
+        }
+    }
+}
+
+/// Never the address, which comes back after a free. Host blocks are those with no GPU.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    block: u64,
+    their_gpu: Option<GpuId>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    export: ExportId,
+    span: Span,
+    users: u32,
+    last_used: u64,
+}
+
+/// Keeps an export from being evicted until it is given back.
+#[derive(Debug)]
+pub(crate) struct Loan {
+    key: Key,
+    pub export: ExportId,
+}
+
+#[derive(Debug)]
+pub(crate) struct Exports {
+    entries: FxHashMap<Key, Entry>,
+    capacity: usize,
+    /// Serves as both the source of ids and the clock of use.
+    counter: u64,
+}
+
+impl Exports {
+    pub fn new(capacity: usize) -> Self {
+        Self { entries: FxHashMap::default(), capacity, counter: Window::SAME_PROCESS }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn has(&self, block: &Shareable, their_gpu: Option<GpuId>) -> bool {
+        self.entries.contains_key(&block.key(their_gpu))
+    }
+
+    /// Lends the part of `span` that lies in `block`, which is exported first if the peer does not have it.
+    pub fn lend(
+        &mut self,
+        carrier: &mut dyn Carrier,
+        block: &Shareable,
+        their_gpu: Option<GpuId>,
+        span: Span,
+    ) -> Result<(Window, Loan), Setback> {
+        self.counter += 1;
+        let key = block.key(their_gpu);
+        if !self.entries.contains_key(&key) {
+            export(carrier, self.counter, block, key.their_gpu).map_err(Setback::of(Reason::ExportFailed))?;
+        }
+        let fresh = Entry { export: self.counter, span: block.span(), users: 0, last_used: 0 };
+        let entry = self.entries.entry(key).or_insert(fresh);
+        entry.users += 1;
+        entry.last_used = self.counter;
+        let (start, end) = (span.address.max(entry.span.address), span.end().min(entry.span.end()));
+        Ok((Window::new(entry.export, start - entry.span.address, end - start), Loan { key, export: entry.export }))
+    }
+
+    /// True if that evicted something.
+    pub fn give_back(&mut self, carrier: &mut dyn Carrier, loan: Loan) -> bool {
+        if let Some(entry) = self.entries.get_mut(&loan.key).filter(|entry| entry.export == loan.export) {
+            entry.users -= 1;
+        }
+        if self.entries.len() <= self.capacity {
+            return false;
+        }
+        let idle = self.entries.values().filter(|entry| entry.users == 0);
+        let oldest = idle.min_by_key(|entry| entry.last_used).map(|entry| entry.export);
+        self.revoke(carrier, |_, entry| Some(entry.export) == oldest)
+    }
+
+    /// Has the peer unmap device memory that the application has freed, which only then returns to the GPU. True if
+    /// any device memory is still shared.
+    pub fn revoke_freed(&mut self, carrier: &mut dyn Carrier) -> bool {
+        self.revoke(carrier, |key, entry| key.their_gpu.is_some() && !Block::exists(key.block, entry.span.address));
+        self.entries.keys().any(|key| key.their_gpu.is_some())
+    }
+
+    pub fn is_in_use(&self, span: Span) -> bool {
+        self.entries.values().any(|entry| entry.users > 0 && entry.span.overlaps(span))
+    }
+
+    /// True if the peer had any of it.
+    pub fn revoke_overlapping(&mut self, carrier: &mut dyn Carrier, span: Span) -> bool {
+        self.revoke(carrier, |_, entry| entry.span.overlaps(span))
+    }
+
+    /// For an export that the peer could not map, so that the next message tries afresh.
+    pub fn forget(&mut self, export: ExportId) {
+        self.entries.retain(|_, entry| entry.export != export);
+    }
+
+    fn revoke(&mut self, carrier: &mut dyn Carrier, chosen: impl Fn(&Key, &Entry) -> bool) -> bool {
+        let before = self.entries.len();
+        for (_, Entry { export, .. }) in self.entries.extract_if(|key, entry| chosen(key, entry)) {
+            carrier.send(&Frame::Revoke { export }, Payload::Inline(&[]));
+        }
+        self.entries.len() < before
+    }
+}
+
+fn export(
+    carrier: &mut dyn Carrier,
+    export: ExportId,
+    block: &Shareable,
+    gpu: Option<GpuId>,
+) -> Result<(), Box<dyn std::error::Error>> {
+    let neighbour = carrier.neighbour().ok_or("the peer is on another host")?;
+    let (kind, handle) = match block {
+        Shareable::Device(Block { span, sharing: Sharing::Legacy, .. }, owner) => {
+            (HandleKind::CudaLegacy, Some(export_legacy(owner, span.address)?))
+        }
+        Shareable::Device(Block { span, sharing: Sharing::Descriptor, .. }, owner) => {
+            neighbour.send_descriptor(export_descriptor(owner, span.address)?.as_fd())?;
+            (HandleKind::CudaDescriptor, None)
+        }
+        Shareable::Host(block) => {
+            neighbour.send_descriptor(block.descriptor.as_fd())?;
+            (HandleKind::HostDescriptor, None)
+        }
+    };
+    let payload = handle.as_ref().map_or(&[][..], |handle| handle);
+    carrier.send(&Frame::Export { export, kind, len: block.span().len, gpu }, Payload::Inline(payload));
+    Ok(())
+}

@@ -1,0 +1,9 @@
+//! Giving a peer on this host access to a buffer, for the one-copy plans of the `cuda-ipc` and `host` paths.
+//!
+//! The owner alone decides what stays mapped: it knows which transfers use an allocation, and only it can see a free.
+
+mod exports;
+mod imports;
+
+pub(crate) use exports::{Exports, Loan, Shareable};
+pub(crate) use imports::{Borrowed, Imports};

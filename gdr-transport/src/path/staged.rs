@@ -1,0 +1,59 @@
+//! The `staged` path: copies between a GPU and pinned host memory, kept on the copy engines.
+
+use super::Device;
+use crate::cuda::{CudaResult, Stream};
+use crate::os::Span;
+
+/// The driver was seen to switch from the compute engine to a copy engine at 24 KiB.
+const ONE_ROW_MINIMUM: usize = 32 << 10;
+
+impl<A> Device<A> {
+    /// # Safety
+    /// `source` must be on this GPU and `staging` pinned, and both must stay so until `then` comes back from `poll`.
+    pub unsafe fn stage_out(&mut self, staging: Span, source: Span, then: A) {
+        // SAFETY: passed on to the caller.
+        self.to_host.track(unsafe { self.to_host.stream.copy(staging, source) }, then);
+        self.to_host.flag();
+    }
+
+    /// # Safety
+    /// As for [`stage_out`](Self::stage_out), with `target` on this GPU.
+    pub unsafe fn stage_in(&mut self, target: Span, staging: Span, then: A) {
+        // SAFETY: passed on to the caller.
+        self.from_host.track(unsafe { copy_to_device(&self.from_host.stream, target, staging) }, then);
+        self.from_host.flag();
+    }
+
+    /// Puts the bytes of an eager message into pinned memory of our own. `None` while there is no room.
+    pub fn bounce(&mut self, bytes: &[u8]) -> Option<Span> {
+        let offset = self.free_bounce.take(bytes.len())?;
+        let span = self.bounce_area().part(offset, bytes.len());
+        // SAFETY: the part is mapped, and nobody else has it.
+        unsafe { span.copy_from(Span::of(bytes)) };
+        Some(span)
+    }
+
+    pub fn free_bounce(&mut self, span: Span) {
+        self.free_bounce.give_back(span.address - self.bounce_area().address, span.len);
+    }
+}
+
+/// Two rows, because the driver runs a small one-row copy on the compute engine, where it waits 140 µs for a switch
+/// from another process, or out that process's time slice. A single byte has no second row, and does wait.
+///
+/// # Safety
+/// As for [`Stream::copy`].
+pub(super) unsafe fn copy_to_device(stream: &Stream, target: Span, source: Span) -> CudaResult<()> {
+    let len = source.len;
+    // SAFETY: passed on to the caller; every part lies within the two spans.
+    unsafe {
+        if !(2..ONE_ROW_MINIMUM).contains(&len) {
+            return stream.copy(target, source);
+        }
+        stream.copy_as_two_rows(target.part(0, len & !1), source.part(0, len & !1))?;
+        if len % 2 == 1 {
+            stream.copy_as_two_rows(target.part(len - 2, 2), source.part(len - 2, 2))?;
+        }
+        Ok(())
+    }
+}

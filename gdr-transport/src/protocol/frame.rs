@@ -1,0 +1,150 @@
+//! The frames that peers exchange, over any link.
+
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::wire::{Field, Header, wire_enum};
+use super::{MessageId, Violation};
+use crate::route::{Reason, Route};
+
+/// A context's own number for a GPU that it has used, introduced by [`Frame::Gpu`].
+pub(crate) type GpuId = u16;
+/// An owner's number for an allocation that it has shared, introduced by [`Frame::Export`]. Never reused.
+pub(crate) type ExportId = u64;
+
+/// The most windows that one buffer may consist of.
+pub(crate) const MAX_WINDOWS: usize = 256;
+
+/// A part of a shared allocation. A lent buffer is a list of these, carried as a frame's payload.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(crate) struct Window {
+    pub export: U64,
+    pub offset: U64,
+    pub len: U64,
+}
+
+impl Window {
+    /// In place of an export, between contexts of one process: the offset is the address itself.
+    pub const SAME_PROCESS: ExportId = 0;
+
+    pub fn new(export: ExportId, offset: usize, len: usize) -> Self {
+        Self { export: export.into(), offset: (offset as u64).into(), len: (len as u64).into() }
+    }
+
+    pub fn parse_list(payload: &[u8]) -> Result<&[Self], Violation> {
+        let list = <[Self]>::ref_from_bytes(payload).ok().filter(|list| list.len() <= MAX_WINDOWS);
+        list.ok_or(Violation("a malformed list of windows"))
+    }
+}
+
+wire_enum! {
+    /// What an export's handle is.
+    HandleKind {
+        /// A `CUipcMemHandle`, as the payload.
+        0 CudaLegacy,
+        /// A descriptor of CUDA virtual memory, passed beside the link.
+        1 CudaDescriptor,
+        /// A descriptor of host memory, passed beside the link.
+        2 HostDescriptor,
+    }
+}
+
+wire_enum! {
+    /// How an announced message ended for its receiver.
+    Ending {
+        0 Delivered { route: Route },
+        1 Withdrawn,
+        2 NoPath { reason: Reason },
+        3 Failed,
+    }
+}
+
+wire_enum! {
+    /// A frame's header. "S" goes from a message's sender to its receiver, "R" back.
+    Frame {
+        /// S. A whole message, with its bytes as payload. `staged` says why, if they were on a GPU.
+        0 Eager { tag: u64, word: u64, on_device: bool, staged: Option<Reason> },
+        /// R. Returns the credit of eager messages that have been matched.
+        1 Credit { bytes: usize },
+        /// S. An envelope. If the buffer is ready and already shared, its windows are the payload, as in `Offer`.
+        2 Announce { id: MessageId, tag: u64, word: u64, len: usize, gpu: Option<GpuId>, lendable: bool },
+        /// S. Takes an announced message back, unless it has been matched.
+        3 Withdraw { id: MessageId },
+        /// R. Asks for the first `len` bytes by `route`; again with another if that fails. To push, it lends windows.
+        4 Accept { id: MessageId, len: usize, route: Route, gpu: Option<GpuId> },
+        /// S. The accepted route cannot be served; nothing lent for it is in use.
+        5 Decline { id: MessageId, reason: Reason },
+        /// S. Lends the send buffer, as windows, to be pulled.
+        6 Offer { id: MessageId },
+        /// S. The next bytes, as payload.
+        7 Chunk { id: MessageId },
+        /// S. The next bytes, in the device ring that is shared as `export`.
+        8 RingChunk { id: MessageId, export: ExportId, offset: usize, len: usize },
+        /// R. That part of the ring has been copied out.
+        9 RingFree { export: ExportId, offset: usize },
+        /// S. The bytes are in the lent receive buffer, which is no longer in use.
+        10 Pushed { id: MessageId },
+        /// S. The send has failed; nothing lent for it is in use.
+        11 Abort { id: MessageId },
+        /// R. The last word on an announced message; nothing lent for it is in use.
+        12 Closed { id: MessageId, ending: Ending },
+        /// Introduces a GPU. The payload, if any, is the legacy handle of a buffer for the IPC trial.
+        13 Gpu { gpu: GpuId, uuid: [u8; 16], mps: bool, trial_seed: u64, trial_slot: u32 },
+        /// Shares an allocation, to be mapped for the recipient's `gpu`.
+        14 Export { export: ExportId, kind: HandleKind, len: usize, gpu: Option<GpuId> },
+        /// Unmap it.
+        15 Revoke { export: ExportId },
+        /// Asks for a `Pong` once all earlier frames have been acted on, and with `warm`, set-up for `gpu` is done.
+        16 Ping { warm: bool, gpu: Option<GpuId> },
+        /// `gpu` is the one that was warmed, and `ipc` the reason against IPC with the pinging side's.
+        17 Pong { gpu: Option<GpuId>, ipc: Option<Reason> },
+        /// The last frame of an orderly close.
+        18 Goodbye,
+        /// That export could not be mapped.
+        19 Unmappable { export: ExportId },
+    }
+}
+
+impl Frame {
+    pub fn encode(&self) -> Header {
+        let mut header = Header::new();
+        self.put(&mut header);
+        header
+    }
+
+    /// Bytes past the known fields are ignored, so that a later version can add some.
+    pub fn decode(mut header: &[u8]) -> Result<Self, Violation> {
+        Self::take(&mut header)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::protocol::simulation::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(4096))]
+
+        #[test]
+        fn any_bytes_are_refused_or_survive_a_round_trip(
+            kind in 0u8..24,
+            fields in prop::collection::vec(prop_oneof![4 => 0u8..3, 1 => any::<u8>()], 0..63),
+        ) {
+            if let Ok(frame) = Frame::decode(&[&[kind], &fields[..]].concat()) {
+                let header = frame.encode();
+                prop_assert_eq!(Frame::decode(&header), Ok(frame));
+                prop_assert!(Frame::decode(&header[..header.len() - 1]).is_err());
+            }
+        }
+    }
+
+    #[test]
+    fn the_layout_is_little_endian_and_unpadded() {
+        let header = Frame::Eager { tag: 0x0102, word: 3, on_device: true, staged: Some(Reason::Slower) }.encode();
+        assert_eq!(*header, [0, 2, 1, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1]);
+    }
+}

@@ -1,0 +1,81 @@
+//! Frames, matching, rendezvous and credits. Pure: no I/O, CUDA or clock.
+//!
+//! A short message travels in one [`Frame::Eager`], paid for with credit. Any other is announced by its envelope and
+//! stays open until the receiver answers with exactly one [`Frame::Closed`]; [`Frame`] lists what comes in between.
+
+#![forbid(unsafe_code)]
+
+mod buckets;
+mod credit;
+mod frame;
+mod matching;
+mod rendezvous;
+#[cfg(test)]
+mod simulation;
+mod wire;
+
+use std::fmt;
+
+pub(crate) use credit::{CreditOwed, SendCredit};
+pub(crate) use frame::{Ending, ExportId, Frame, GpuId, HandleKind, MAX_WINDOWS, Window};
+pub(crate) use matching::{Filter, Matcher, PostedKey, UnexpectedKey};
+pub(crate) use rendezvous::{Inbox, MAX_OPEN_MESSAGES, MessageId, Outbox};
+pub(crate) use wire::MAX_HEADER_LEN;
+
+/// Names a peer within its context. It is never reused; [`Context::endpoint`](crate::Context::endpoint) looks it up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PeerId {
+    pub(crate) serial: u32,
+    pub(crate) index: u32,
+}
+
+impl PeerId {
+    pub(crate) const NOBODY: Self = Self { serial: 0, index: u32::MAX };
+}
+
+impl fmt::Display for PeerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "peer {}", self.serial)
+    }
+}
+
+/// What is known of a message before its bytes are received.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Envelope {
+    pub(crate) peer: PeerId,
+    pub(crate) tag: u64,
+    pub(crate) word: u64,
+    pub(crate) len: usize,
+}
+
+impl Envelope {
+    /// The other side.
+    pub fn peer(&self) -> PeerId {
+        self.peer
+    }
+
+    /// The tag that it was sent with.
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+
+    /// The user word that it was sent with.
+    pub fn word(&self) -> u64 {
+        self.word
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+/// Something that a correct peer never sends. It ends the connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("the peer broke the protocol: {0}")]
+pub(crate) struct Violation(pub &'static str);

@@ -1,0 +1,115 @@
+//! The announced messages that are open between two peers.
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::Violation;
+use super::wire::{Field, Header};
+
+const SLOT_BITS: u32 = 17;
+/// The most messages that may be announced to one peer and not yet closed.
+pub(crate) const MAX_OPEN_MESSAGES: usize = 1 << SLOT_BITS;
+
+/// Names an announced message: a serial number, never 0, above a slot that no other open message has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct MessageId(u64);
+
+impl MessageId {
+    pub fn slot(self) -> usize {
+        self.0 as usize % MAX_OPEN_MESSAGES
+    }
+
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+}
+
+impl Field for MessageId {
+    fn put(&self, header: &mut Header) {
+        self.0.put(header);
+    }
+
+    fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
+        u64::take(bytes).map(Self)
+    }
+}
+
+/// The sender's half. A message stays open after its send has ended, until the receiver closes it.
+#[derive(Debug)]
+pub(crate) struct Outbox<S> {
+    open: Slab<(MessageId, S)>,
+    serial: u64,
+}
+
+impl<S: Copy> Outbox<S> {
+    pub fn new() -> Self {
+        Self { open: Slab::new(), serial: 0 }
+    }
+
+    /// `None` if too many are open.
+    pub fn open(&mut self, send: S) -> Option<MessageId> {
+        if self.open.len() == MAX_OPEN_MESSAGES {
+            return None;
+        }
+        self.serial = self.serial % (u64::MAX >> SLOT_BITS) + 1;
+        let id = MessageId(self.serial << SLOT_BITS | self.open.vacant_key() as u64);
+        self.open.insert((id, send));
+        Some(id)
+    }
+
+    pub fn get(&self, id: MessageId) -> Result<S, Violation> {
+        let entry = self.open.get(id.slot()).filter(|(open, _)| *open == id);
+        entry.map(|(_, send)| *send).ok_or(Violation("an answer to a message that is not open"))
+    }
+
+    pub fn close(&mut self, id: MessageId) -> Result<S, Violation> {
+        self.get(id).map(|_| self.open.remove(id.slot()).1)
+    }
+}
+
+/// The receiver's half: where each open message is. Frames about a closed one may still be on their way, so a failed
+/// lookup is no violation.
+#[derive(Debug)]
+pub(crate) struct Inbox<P>(FxHashMap<MessageId, P>);
+
+impl<P: Copy> Inbox<P> {
+    pub fn new() -> Self {
+        Self(FxHashMap::default())
+    }
+
+    pub fn admit(&self, id: MessageId) -> Result<(), Violation> {
+        if self.0.len() >= MAX_OPEN_MESSAGES || self.0.contains_key(&id) {
+            return Err(Violation("a message was announced twice, or past the limit"));
+        }
+        Ok(())
+    }
+
+    pub fn place(&mut self, id: MessageId, place: P) {
+        self.0.insert(id, place);
+    }
+
+    pub fn get(&self, id: MessageId) -> Option<P> {
+        self.0.get(&id).copied()
+    }
+
+    pub fn close(&mut self, id: MessageId) {
+        self.0.remove(&id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reused_slot_does_not_answer_to_the_old_id() {
+        for serial in [0, u64::from(u32::MAX) - 1, (u64::MAX >> SLOT_BITS) - 1] {
+            let mut outbox = Outbox { open: Slab::new(), serial };
+            let old = outbox.open('a').unwrap();
+            assert_eq!(outbox.close(old), Ok('a'));
+            let new = outbox.open('b').unwrap();
+            assert_eq!((new.slot(), outbox.get(new)), (old.slot(), Ok('b')));
+            assert!(outbox.get(old).is_err() && new.bits() != 0);
+        }
+    }
+}

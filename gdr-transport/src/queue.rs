@@ -1,0 +1,58 @@
+//! The completion queue.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::context::Context;
+use crate::engine::Completions;
+use crate::error::Result;
+use crate::request::Request;
+
+/// Tells which of many requests have finished, each by a value of the caller's choosing.
+///
+/// Its descriptor ([`AsFd`]) is readable while the queue holds a value, for use with `poll` or `epoll`. Don't read
+/// from it: call [`poll`](Self::poll) until that returns `None`.
+pub struct CompletionQueue {
+    context: Context,
+    completions: Arc<Completions>,
+}
+
+impl CompletionQueue {
+    pub(crate) fn new(context: Context) -> Result<Self> {
+        context.engine().check_process()?;
+        Ok(Self { context, completions: Arc::new(Completions::new()?) })
+    }
+
+    /// Queues `user_context` when `request` finishes, however it does, or now if it has. The request stays with the
+    /// caller, who takes its outcome with [`Request::wait`]. Watching an unfinished request again replaces this.
+    pub fn watch<B>(&self, request: &Request<B>, user_context: u64) {
+        match request.running() {
+            Some((engine, op)) => engine.watch(op, &self.completions, user_context),
+            None => self.completions.push(user_context),
+        }
+    }
+
+    /// Makes progress, and takes the oldest value if there is one.
+    pub fn poll(&self) -> Result<Option<u64>> {
+        self.context.engine().poll_queue(&self.completions)
+    }
+
+    /// Waits for a value, at most for `timeout` if one is given; `None` if that passes.
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<u64>> {
+        self.context.engine().wait_queue(&self.completions, timeout)
+    }
+}
+
+impl AsFd for CompletionQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.completions.descriptor()
+    }
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionQueue").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,38 @@
+//! The cost model behind the size thresholds.
+
+use std::time::Duration;
+
+use super::{Path, Plan};
+
+/// What the device ring's second copy and second completion add to a message.
+const RING_OVERHEAD: Duration = Duration::from_micros(8);
+/// What one more chunk costs, as the bytes that could have moved in that time: two driver calls and a completion.
+const DEVICE_CHUNK_OVERHEAD: usize = 96 << 10;
+/// The same between host buffers: one frame.
+const HOST_CHUNK_OVERHEAD: usize = 4 << 10;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct CostModel {
+    pub gpu_switch: Duration,
+    /// In bytes a second.
+    pub staging_rate: u64,
+    pub max_chunk: usize,
+}
+
+impl CostModel {
+    /// A device copy takes next to no time per byte, so staging wins while it is shorter than `plan`'s fixed costs.
+    pub fn staging_wins(&self, bytes: usize, plan: Plan, time_sliced: bool) -> bool {
+        let (copying_processes, overhead) = if plan == Plan::Ring { (2, RING_OVERHEAD) } else { (1, Duration::ZERO) };
+        let switches = if time_sliced { self.gpu_switch * copying_processes } else { Duration::ZERO };
+        (bytes as f64) < (switches + overhead).as_secs_f64() * self.staging_rate as f64
+    }
+
+    /// A pipeline idles for one chunk's time and pays an overhead for each chunk. Their sum is least at the geometric
+    /// mean of the length and the overhead.
+    pub fn chunk_len(&self, len: usize, path: Path) -> usize {
+        let overhead = if path == Path::Host { HOST_CHUNK_OVERHEAD } else { DEVICE_CHUNK_OVERHEAD };
+        let ideal = len.saturating_mul(overhead).isqrt().max(overhead);
+        let even = len.div_ceil((len + ideal / 2).div_euclid(ideal).max(1));
+        even.next_multiple_of(4096).min(self.max_chunk)
+    }
+}

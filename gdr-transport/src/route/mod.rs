@@ -1,0 +1,191 @@
+//! Facts in, path and reasons out. Pure: no I/O, CUDA or clock.
+
+#![forbid(unsafe_code)]
+
+mod cost;
+mod names;
+mod reason;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use cost::CostModel;
+pub(crate) use names::{Allowed, Named};
+pub use names::{Link, Method, Path};
+pub use reason::Reason;
+
+/// Who copies what. A [`Method`], with the detail that only the engine needs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Plan {
+    Eager,
+    Chunks,
+    /// The receiver copies out of the send buffer.
+    Pull,
+    /// The sender copies into the receive buffer.
+    Push,
+    Ring,
+}
+
+impl Plan {
+    pub fn method(self) -> Method {
+        match self {
+            Self::Eager => Method::Eager,
+            Self::Chunks => Method::Pipelined,
+            Self::Pull | Self::Push => Method::Direct,
+            Self::Ring => Method::DeviceRing,
+        }
+    }
+}
+
+impl Named for Plan {
+    const EVERY: &'static [Self] = &[Self::Eager, Self::Chunks, Self::Pull, Self::Push, Self::Ring];
+
+    fn label(self) -> &'static str {
+        self.method().name()
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub path: Path,
+    pub plan: Plan,
+    pub reason: Option<Reason>,
+}
+
+impl Route {
+    /// Also the route of a message with no bytes, whatever its buffers.
+    pub const EAGER_HOST: Self = Self { path: Path::Host, plan: Plan::Eager, reason: None };
+}
+
+/// One of a transfer's two buffers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Side {
+    pub on_device: bool,
+    /// Whether the other side could be given access to it.
+    pub lendable: bool,
+}
+
+/// The plans that have been tried for a transfer, or for its pair of GPUs, and why they failed.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Failures([Option<Reason>; Plan::EVERY.len()]);
+
+impl Failures {
+    pub fn of_all(reason: Reason) -> Self {
+        Self([Some(reason); _])
+    }
+
+    pub fn note(&mut self, plan: Plan, reason: Reason) {
+        self.0[plan as usize] = Some(reason);
+    }
+
+    pub fn or(self, other: Self) -> Self {
+        Self(std::array::from_fn(|plan| self.0[plan].or(other.0[plan])))
+    }
+
+    fn check(&self, plan: Plan) -> Result<(), Reason> {
+        self.0[plan as usize].map_or(Ok(()), Err)
+    }
+}
+
+/// Everything that the choice depends on.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Facts {
+    pub len: usize,
+    /// Bytes of other GPU-to-GPU transfers from this peer that are under way.
+    pub backlog: usize,
+    pub link: Link,
+    pub allowed: Allowed<Path>,
+    pub source: Side,
+    pub target: Side,
+    /// Two processes take turns on one GPU: the same card, and no MPS.
+    pub time_sliced: bool,
+    pub may_push: bool,
+    pub failures: Failures,
+}
+
+/// A plan, and why it is not a more direct one.
+type Offer = Result<(Plan, Option<Reason>), Reason>;
+
+/// The first path that can carry the message, in order of preference; else the reason against the one that fits the
+/// buffers best.
+pub(crate) fn choose(facts: &Facts, model: &CostModel) -> Result<Route, Reason> {
+    let mut passed_over = None;
+    for &path in Path::ALL {
+        match offer(path, facts, model) {
+            Ok((plan, reason)) => return Ok(Route { path, plan, reason: passed_over.or(reason) }),
+            Err(reason) if is_candidate(path, facts) => passed_over = passed_over.or(Some(reason)),
+            Err(_) => {}
+        }
+    }
+    Err(passed_over.unwrap_or(Reason::Forbidden))
+}
+
+/// Why each path other than the chosen one is not taken.
+pub(crate) fn passed_over(facts: &Facts, model: &CostModel) -> Vec<(Path, Reason)> {
+    let chosen = choose(facts, model).ok().map(|route| route.path);
+    let others = Path::ALL.iter().filter(|path| Some(**path) != chosen);
+    others.map(|&path| (path, offer(path, facts, model).err().unwrap_or(Reason::Slower))).collect()
+}
+
+/// Whether `path` is meant for these buffers and this link, so that a user would ask why it was not taken.
+fn is_candidate(path: Path, facts: &Facts) -> bool {
+    fits(path, facts).is_ok()
+}
+
+fn fits(path: Path, facts: &Facts) -> Result<(), Reason> {
+    let on_device = u8::from(facts.source.on_device) + u8::from(facts.target.on_device);
+    match path {
+        Path::CudaIpc if on_device < 2 => Err(Reason::HostMemory),
+        Path::CudaIpc if facts.link != Link::Shm => Err(Reason::NotSharedMemory),
+        Path::Gdr | Path::Staged if on_device == 0 => Err(Reason::HostMemory),
+        Path::Gdr if facts.link != Link::Rdma => Err(Reason::NotRdma),
+        Path::Host if on_device > 0 => Err(Reason::DeviceMemory),
+        _ => Ok(()),
+    }
+}
+
+fn offer(path: Path, facts: &Facts, model: &CostModel) -> Offer {
+    fits(path, facts)?;
+    if !facts.allowed.contains(path) {
+        return Err(Reason::Forbidden);
+    }
+    match path {
+        Path::CudaIpc => cuda_ipc(facts, model),
+        Path::Gdr => Err(Reason::NotRdma),
+        Path::Staged => Ok((Plan::Chunks, None)),
+        // Ordinary host memory cannot be shared, which is not worth a remark.
+        Path::Host => Ok(one_copy(facts).map_or_else(
+            |reason| (Plan::Chunks, Some(reason).filter(|reason| reason.is_failure())),
+            |plan| (plan, None),
+        )),
+    }
+}
+
+fn cuda_ipc(facts: &Facts, model: &CostModel) -> Offer {
+    let (plan, reason) = match one_copy(facts) {
+        Ok(plan) => (plan, None),
+        // The ring has to be mapped too, and a mapping has just failed.
+        Err(Reason::ImportFailed) if facts.allowed.contains(Path::Staged) => return Err(Reason::ImportFailed),
+        Err(reason) => facts.failures.check(Plan::Ring).map(|()| (Plan::Ring, Some(reason)))?,
+    };
+    let bytes = facts.len.saturating_add(facts.backlog);
+    if facts.allowed.contains(Path::Staged) && model.staging_wins(bytes, plan, facts.time_sliced) {
+        let failure = reason.filter(|reason| reason.is_failure() || !facts.time_sliced);
+        return Err(failure.unwrap_or(Reason::SharedGpu));
+    }
+    Ok((plan, reason))
+}
+
+/// Pulling comes first: it gives nobody the right to write our memory.
+fn one_copy(facts: &Facts) -> Result<Plan, Reason> {
+    let no_pull = match (facts.source.lendable, facts.failures.check(Plan::Pull)) {
+        (true, Ok(())) => return Ok(Plan::Pull),
+        (_, tried) => tried.err(),
+    };
+    let no_push = match (facts.target.lendable, facts.failures.check(Plan::Push)) {
+        (_, Err(reason)) => reason,
+        (false, _) => Reason::NotExportable,
+        (true, _) if !facts.may_push => Reason::PullOnly,
+        (true, _) => return Ok(Plan::Push),
+    };
+    Err(no_pull.unwrap_or(no_push))
+}

@@ -1,0 +1,87 @@
+//! Why a path was passed over.
+
+use std::fmt;
+
+use super::Named;
+
+/// New reasons go at the end, since their position is their number on the wire.
+macro_rules! reasons {
+    ($($variant:ident, $name:literal, $cause:literal, $remedy:expr;)*) => {
+        /// Why a path, or a more direct way along it, was not taken. It prints as the cause.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Reason {
+            $(#[doc = concat!("Because ", $cause, ".")] $variant,)*
+        }
+
+        impl Reason {
+            /// A short, stable name, such as `shared-gpu`.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            /// What to change to get the path, if anything can be.
+            pub fn remedy(self) -> Option<&'static str> {
+                match self {
+                    $(Self::$variant => $remedy,)*
+                }
+            }
+        }
+
+        impl fmt::Display for Reason {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self {
+                    $(Self::$variant => $cause,)*
+                })
+            }
+        }
+
+        impl Named for Reason {
+            const EVERY: &'static [Self] = &[$(Self::$variant),*];
+
+            fn label(self) -> &'static str {
+                self.name()
+            }
+        }
+    };
+}
+
+reasons! {
+    Forbidden, "forbidden", "GDRT_PATHS does not allow it on one side or both", Some("add it there, or unset the variable");
+    Slower, "slower", "a faster path is available", None;
+    HostMemory, "host-memory", "a buffer is in host memory", None;
+    DeviceMemory, "device-memory", "a buffer is in device memory", None;
+    NotSharedMemory, "not-shm", "the link to this peer is not shm",
+        Some("run both on one host, in one network namespace, with shm in GDRT_LINKS");
+    NotRdma, "not-rdma", "the link to this peer is not rdma", None;
+    SharedGpu, "shared-gpu", "both processes share one GPU, and staging this much is quicker than the GPU's switch between them",
+        Some("give each process a GPU, or run under MPS");
+    NotExportable, "not-exportable", "neither buffer can be shared with another process",
+        Some("allocate one with Context::alloc, cuMemAlloc, or cuMemCreate with the POSIX file descriptor handle type");
+    PullOnly, "pull-only", "the send buffer cannot be shared, and the sender may not write the receive buffer (GDRT_PULL_ONLY, MPS, or no pidfd)",
+        Some("allocate the send buffer with Context::alloc or cuMemAlloc");
+    TooManyChunks, "too-many-chunks", "the buffer spans more than 256 separate allocations",
+        Some("map it from larger chunks, or send it in parts");
+    ExportFailed, "export-failed", "memory could not be exported or the device ring could not be allocated",
+        Some("check free GPU memory and \"ulimit -n\"");
+    ImportFailed, "import-failed", "the peer's memory could not be mapped", Some("check \"ulimit -n\" and free GPU memory");
+    GpuUnreachable, "gpu-unreachable", "one process cannot map the other's GPU",
+        Some("let every rank see all GPUs of the job (no per-task device cgroup), and check \"nvidia-smi topo -p2p r\"");
+    TrialCorrupt, "trial-corrupt", "a trial copy reported success but the bytes did not arrive",
+        Some("turn off PCIe ACS, or put the IOMMU in pass-through mode");
+    Unusable, "unusable", "the buffer or the endpoint cannot be used", None;
+}
+
+impl Reason {
+    /// Whether something was tried and failed, as opposed to a choice or a property of the buffers.
+    pub(crate) fn is_failure(self) -> bool {
+        matches!(self, Self::ExportFailed | Self::ImportFailed) || self.holds_for_gpu_pair()
+    }
+
+    /// Whether it applies to every message between the same two GPUs.
+    pub(crate) fn holds_for_gpu_pair(self) -> bool {
+        matches!(self, Self::GpuUnreachable | Self::TrialCorrupt)
+    }
+}

@@ -1,0 +1,65 @@
+use std::time::Duration;
+
+use super::*;
+
+const MODEL: CostModel =
+    CostModel { gpu_switch: Duration::from_micros(140), staging_rate: 30 << 30, max_chunk: 2 << 20 };
+const SHARED: Side = Side { on_device: true, lendable: true };
+const POOL: Side = Side { on_device: true, lendable: false };
+const HOST: Side = Side { on_device: false, lendable: false };
+
+fn facts(len: usize, source: Side, target: Side) -> Facts {
+    let (allowed, failures) = (Allowed::all(), Failures::default());
+    Facts { len, backlog: 0, link: Link::Shm, allowed, source, target, time_sliced: false, may_push: true, failures }
+}
+
+fn chosen(facts: Facts) -> (Path, Plan, Option<Reason>) {
+    let route = choose(&facts, &MODEL).unwrap();
+    (route.path, route.plan, route.reason)
+}
+
+#[test]
+fn one_exportable_side_is_enough_for_one_copy() {
+    assert_eq!(chosen(facts(8, SHARED, POOL)), (Path::CudaIpc, Plan::Pull, None));
+    assert_eq!(chosen(facts(8, POOL, SHARED)), (Path::CudaIpc, Plan::Push, None));
+    assert_eq!(chosen(facts(1 << 20, POOL, POOL)), (Path::CudaIpc, Plan::Ring, Some(Reason::NotExportable)));
+    assert_eq!(chosen(facts(8, POOL, POOL)), (Path::Staged, Plan::Chunks, Some(Reason::NotExportable)));
+    let pull_only = Facts { may_push: false, ..facts(1 << 20, POOL, SHARED) };
+    assert_eq!(chosen(pull_only), (Path::CudaIpc, Plan::Ring, Some(Reason::PullOnly)));
+}
+
+#[test]
+fn a_shared_gpu_stages_until_the_switch_pays_off() {
+    let shared = |len, backlog| Facts { time_sliced: true, backlog, ..facts(len, SHARED, SHARED) };
+    assert_eq!(chosen(shared(4 << 20, 0)), (Path::Staged, Plan::Chunks, Some(Reason::SharedGpu)));
+    assert_eq!(chosen(shared(5 << 20, 0)), (Path::CudaIpc, Plan::Pull, None));
+    assert_eq!(chosen(shared(1 << 20, 4 << 20)), (Path::CudaIpc, Plan::Pull, None));
+    let only_ipc = Facts { allowed: [Path::CudaIpc].into_iter().collect(), ..shared(8, 0) };
+    assert_eq!(chosen(only_ipc), (Path::CudaIpc, Plan::Pull, None));
+}
+
+#[test]
+fn a_failure_is_reported_with_the_fallback_or_as_the_error() {
+    let mut facts = facts(64 << 20, SHARED, SHARED);
+    facts.failures = Failures::of_all(Reason::TrialCorrupt);
+    assert_eq!(chosen(facts), (Path::Staged, Plan::Chunks, Some(Reason::TrialCorrupt)));
+    facts.allowed = [Path::CudaIpc, Path::Host].into_iter().collect();
+    assert_eq!(choose(&facts, &MODEL), Err(Reason::TrialCorrupt));
+}
+
+#[test]
+fn every_path_not_taken_has_a_reason() {
+    let expected =
+        [(Path::CudaIpc, Reason::HostMemory), (Path::Gdr, Reason::NotRdma), (Path::Host, Reason::DeviceMemory)];
+    assert_eq!(passed_over(&facts(8, HOST, POOL), &MODEL), expected);
+    assert_eq!(chosen(facts(8, HOST, POOL)), (Path::Staged, Plan::Chunks, None));
+    assert!(passed_over(&facts(8, SHARED, SHARED), &MODEL).contains(&(Path::Staged, Reason::Slower)));
+    let no_host = Facts { allowed: [Path::Staged].into_iter().collect(), ..facts(8, HOST, HOST) };
+    assert_eq!(choose(&no_host, &MODEL), Err(Reason::Forbidden));
+}
+
+#[test]
+fn chunks_grow_with_the_message_up_to_the_limit() {
+    let lens = [1, 64 << 10, 256 << 10, 4 << 20, 1 << 40].map(|len| MODEL.chunk_len(len, Path::Staged));
+    assert_eq!(lens, [4 << 10, 64 << 10, 128 << 10, 588 << 10, 2 << 20]);
+}
