@@ -45,6 +45,8 @@ mod os;
 mod path;
 mod protocol;
 mod route;
+mod topology;
+mod verbs;
 
 pub use bootstrap::Address;
 pub use buffer::{Buffer, Memory, RawBuffer, RecvBuffer, SendBuffer, Stream};
@@ -57,5 +59,5 @@ pub use protocol::{Envelope, PeerId};
 pub use queue::CompletionQueue;
 pub use report::{Counters, Explanation, Traffic, Transfer};
 pub use request::Request;
-pub use route::{Link, Method, Path, Reason};
+pub use route::{Copier, Link, Method, Path, Reason};
 pub use scope::{Pending, Scope};

@@ -5,10 +5,11 @@ mod values;
 use std::time::Duration;
 
 pub(crate) use values::Size;
-use values::{Hidden, Value, tidy};
+use values::{Hidden, Names, Value, tidy};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::route::{Allowed, CostModel, Link, Path};
+use crate::route::{Allowed, Copier, CostModel, Link, Path};
+use crate::topology::Distance;
 
 const PREFIX: &str = "GDRT_";
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -73,6 +74,7 @@ settings! {
     "GDRT_JOB" job: String = "";
     "GDRT_CONNECT_TIMEOUT" connect_timeout: Duration = "30 s", Duration::from_millis(1)..=DAY;
     "GDRT_CLOSE_TIMEOUT" close_timeout: Duration = "5 s", Duration::ZERO..=DAY;
+    "GDRT_PEER_TIMEOUT" peer_timeout: Duration = "30 s", Duration::from_secs(1)..=DAY;
     "GDRT_SPIN_TIME" spin_time: Duration = "500 us", Duration::ZERO..=DAY;
     "GDRT_MAX_PEERS" max_peers: usize = "16384", 1..=1 << 24;
     "GDRT_EAGER_LIMIT" eager_limit: Size = "32 KiB", Size(0)..=Size(MAX_EAGER_LIMIT);
@@ -84,6 +86,14 @@ settings! {
     "GDRT_PULL_ONLY" pull_only: bool = "off";
     "GDRT_GPU_SWITCH_TIME" gpu_switch_time: Duration = "140 us", Duration::ZERO..=Duration::from_secs(1);
     "GDRT_STAGING_RATE" staging_rate: Size = "30 GiB", Size(1)..=Size(1 << 44);
+    "GDRT_INTERFACES" interfaces: Names = "";
+    "GDRT_RDMA_DEVICES" rdma_devices: Names = "";
+    "GDRT_GID_INDEX" gid_index: Option<u8> = "auto";
+    "GDRT_TOPO_FILE" topo_file: String = "";
+    "GDRT_GDR_LEVEL" gdr_level: Distance = "PXB";
+    "GDRT_GDR_MIN_SIZE" gdr_min_size: Size = "8 KiB";
+    "GDRT_REGISTRATION_CACHE" registration_cache: usize = "256", 0..=1 << 16;
+    "GDRT_COPIERS" copiers: Allowed<Copier> = "gdrcopy,loopback,copy-engine";
 }
 
 // These also bound what a peer may claim.

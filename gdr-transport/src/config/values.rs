@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::route::{Allowed, Named};
+use crate::topology::Distance;
 
 /// A type that a setting can have. The error says what was expected.
 pub(super) trait Value: Sized {
@@ -122,6 +123,43 @@ impl Value for Hidden {
 
     fn show(&self) -> String {
         if self.0.is_empty() { "" } else { "(hidden)" }.into()
+    }
+}
+
+/// Names of devices, whose case matters. None means no restriction.
+#[derive(Debug, Clone)]
+pub(crate) struct Names(pub Vec<String>);
+
+impl Value for Names {
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(Self(text.split([',', ';', ' ', '\t', '"', '\'']).filter(|name| !name.is_empty()).map(Into::into).collect()))
+    }
+
+    fn show(&self) -> String {
+        self.0.join(",")
+    }
+}
+
+impl Value for Option<u8> {
+    fn parse(text: &str) -> Result<Self, String> {
+        match &*tidy(text) {
+            "auto" | "-1" => Ok(None),
+            number => number.parse().map(Some).map_err(|_| "auto, or a number up to 255".into()),
+        }
+    }
+
+    fn show(&self) -> String {
+        self.map_or("auto".into(), |number| number.to_string())
+    }
+}
+
+impl Value for Distance {
+    fn parse(text: &str) -> Result<Self, String> {
+        tidy(text).to_uppercase().parse().map_err(|_| "one of PIX, PXB, PHB, NODE and SYS".into())
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
     }
 }
 

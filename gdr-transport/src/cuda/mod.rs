@@ -2,6 +2,7 @@
 
 mod driver;
 mod gate;
+pub(crate) mod gdrcopy;
 mod gpu;
 mod memory;
 mod pointer;

@@ -17,6 +17,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use super::Engine;
 use super::state::Parked;
 use crate::error::{Error, Result};
+use crate::link::Watch;
 use crate::os::Signal;
 use crate::protocol::PeerId;
 
@@ -41,10 +42,10 @@ impl Poller {
     }
 
     /// Edge-triggered, since a dead peer's descriptors stay readable. Closing them ends the watch.
-    pub fn watch(&self, peer: PeerId, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    pub fn watch(&self, peer: PeerId, descriptors: &[(BorrowedFd<'_>, Watch)]) -> io::Result<()> {
         let (token, flags) =
             (epoll::EventData::new_u64(peer.index.into()), epoll::EventFlags::IN | epoll::EventFlags::ET);
-        descriptors.iter().try_for_each(|descriptor| Ok(epoll::add(&self.epoll, descriptor, token, flags)?))
+        descriptors.iter().try_for_each(|(descriptor, _)| Ok(epoll::add(&self.epoll, descriptor, token, flags)?))
     }
 
     pub fn wake(&self) {

@@ -133,7 +133,7 @@ impl State {
                     }
                 }
             }
-            (Some(_), Received::Inline(_)) => unreachable!("inline bytes reach a GPU by `land`"),
+            (Some(_), _) => unreachable!("inline bytes reach a GPU by `land`"),
         }
     }
 

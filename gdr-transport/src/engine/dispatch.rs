@@ -37,7 +37,7 @@ impl State {
                 let payload = SmallVec::<[u8; 64]>::from_slice(unsafe { span.bytes() });
                 self.dispatch_control(from, frame, &payload)
             }
-            (_, Received::Slot(_)) => Err(Violation("a control frame came with message bytes")),
+            _ => Err(Violation("a control frame came with message bytes")),
         }
     }
 

@@ -1,6 +1,9 @@
 //! How frames move between two contexts: one module a link, each behind [`Carrier`].
 
+mod pool;
+pub(crate) mod rdma;
 pub(crate) mod shm;
+pub(crate) mod tcp;
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -46,12 +49,31 @@ pub(crate) enum Received {
     Inline(Span),
     /// Readable until [`Carrier::release`].
     Slot(Slot),
+    /// A chunk that is already in the buffer given to [`Network::expect`], at this place.
+    Placed(Span),
+}
+
+/// A part of a caller's buffer that a link reads or writes itself.
+#[derive(Clone)]
+pub(crate) struct Direct {
+    pub span: Span,
+    /// What covers the span, on an `rdma` link.
+    pub registration: Option<Arc<rdma::Registration>>,
+}
+
+/// When the background thread should wake for a descriptor.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Watch {
+    /// It signals only what was asked for by [`Carrier::arm`], or the peer's end.
+    Always,
+    /// It signals every frame, which must not wake anyone while a thread is polling.
+    WhenArmed,
 }
 
 impl Received {
     pub fn span(&self) -> Span {
         match self {
-            Self::Inline(span) | Self::Slot(Slot(span)) => *span,
+            Self::Inline(span) | Self::Slot(Slot(span)) | Self::Placed(span) => *span,
         }
     }
 }
@@ -64,11 +86,13 @@ pub(crate) trait Carrier: Send {
     fn has_room(&mut self, inline_len: usize) -> bool;
     /// A failure shows in [`receive`](Self::receive).
     fn send(&mut self, frame: &Frame, payload: Payload<'_>);
-    /// Moves queued frames on, and tells whether none is left.
+    /// Moves queued work on, and tells whether none is left. While some is, the link is polled rather than armed.
     fn flush(&mut self) -> bool;
     /// The next frame. An error means that there will be no more, and comes only after all that did arrive.
     fn receive(&mut self) -> Result<Option<(Frame, Received)>, Error>;
 
+    /// The longest slot that [`reserve`](Self::reserve) is sure to give sooner or later.
+    fn max_slot(&self) -> usize;
     /// `None` while there is no room.
     fn reserve(&mut self, len: usize) -> Option<Slot>;
     /// Gives back a reserved slot that will not be sent.
@@ -79,7 +103,7 @@ pub(crate) trait Carrier: Send {
     fn populate(&mut self);
 
     /// Descriptors that become readable when there is news for an armed link, or the peer is gone.
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+    fn descriptors(&self) -> Vec<(BorrowedFd<'_>, Watch)>;
     /// To be called when one of them has.
     fn on_readable(&mut self);
     /// Asks for such a signal at the next frame. False if there is no point in sleeping.
@@ -89,13 +113,45 @@ pub(crate) trait Carrier: Send {
     fn shut(&mut self);
     /// After `shut`, tells the peer that we no longer touch any memory of its.
     fn go_quiet(&mut self);
-    /// Whether the peer can no longer touch memory that we lent: it has said so, or its process has ended.
+    /// Whether the peer can no longer touch memory that we lent: it has said so, its process has ended, or, after
+    /// `shut`, the link has fenced it off and has itself let go of every [`Direct`].
     fn peer_is_quiet(&mut self) -> bool;
+    /// After `shut`, moves the last frames on, and tells whether the peer has seen the end or never will. An orderly
+    /// close polls this, within its deadline, before it drops the link.
+    fn has_drained(&mut self) -> bool;
 
     /// `Some` if the peer is on this host.
     fn neighbour(&mut self) -> Option<&mut dyn Neighbour> {
         None
     }
+
+    /// `Some` if the link can move chunks to and from a caller's buffer by itself.
+    fn network(&mut self) -> Option<&mut dyn Network> {
+        None
+    }
+}
+
+/// Chunks without staging. Each side chooses for its own buffer: what is sent directly may arrive as any number of
+/// [`Frame::Chunk`]s in slots, and what is sent in slots may be placed. A chunk never arrives as [`Received::Inline`].
+pub(crate) trait Network {
+    /// The longest piece that [`send_direct`](Self::send_direct) takes now; 0 while enough is in flight.
+    fn direct_room(&mut self) -> usize;
+
+    /// Sends `piece` as the next chunk of `message`, in order with all other frames.
+    ///
+    /// # Safety
+    /// It must stay valid until [`take_returned`](Self::take_returned) has counted it, or the peer is quiet.
+    unsafe fn send_direct(&mut self, message: MessageId, piece: Direct);
+
+    /// How many more pieces, in the order of their sending, the link has finished with.
+    fn take_returned(&mut self) -> usize;
+
+    /// Has the chunks of `message` placed one after another in `target`. One that would run past it ends the link.
+    ///
+    /// # Safety
+    /// It must stay valid until `receive` has returned its last byte or the message's [`Frame::Abort`], or the peer is
+    /// quiet.
+    unsafe fn expect(&mut self, message: MessageId, target: Direct);
 }
 
 /// What only a link within one host can do.

@@ -3,10 +3,11 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use rustix::net::sockopt;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
     recvmsg, sendmsg,
@@ -84,6 +85,17 @@ impl Socket {
             }
         }
         Ok(read)
+    }
+
+    /// For TCP: sends without delay, and fails the connection once the peer's host has been silent for `timeout`.
+    pub fn tune(&self, timeout: Duration) -> io::Result<()> {
+        // The kernel takes whole seconds up to 32767 for the probes.
+        let interval = Duration::from_secs((timeout.as_secs() / 4).clamp(1, 32767));
+        sockopt::set_tcp_nodelay(self, true)?;
+        sockopt::set_socket_keepalive(self, true)?;
+        sockopt::set_tcp_keepidle(self, interval)?;
+        sockopt::set_tcp_keepintvl(self, interval)?;
+        Ok(sockopt::set_tcp_user_timeout(self, timeout.as_millis() as u32)?)
     }
 
     fn wait_for(&self, readiness: PollFlags) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 pub(crate) mod cuda_ipc;
 mod device;
+pub(crate) mod gdr;
 pub(crate) mod host;
 mod lane;
 pub(crate) mod lending;

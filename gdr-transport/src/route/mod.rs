@@ -10,7 +10,7 @@ mod tests;
 
 pub(crate) use cost::CostModel;
 pub(crate) use names::{Allowed, Named};
-pub use names::{Link, Method, Path};
+pub use names::{Copier, Link, Method, Path};
 pub use reason::Reason;
 
 /// Who copies what. A [`Method`], with the detail that only the engine needs.

@@ -95,7 +95,19 @@ named! {
     }
 }
 
-/// Which paths or links are allowed.
+named! {
+    /// What copies between a GPU and host memory on the `staged` path.
+    Copier {
+        /// The CPU, through GDRCopy's mapping of GPU memory. For short messages.
+        Gdrcopy = "gdrcopy",
+        /// The network card, talking to itself. For short messages.
+        Loopback = "loopback",
+        /// The GPU's copy engine.
+        CopyEngine = "copy-engine",
+    }
+}
+
+/// Which paths, links or copiers are allowed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Allowed<T>(u8, PhantomData<T>);
 

@@ -72,12 +72,24 @@ reasons! {
     TrialCorrupt, "trial-corrupt", "a trial copy reported success but the bytes did not arrive",
         Some("turn off PCIe ACS, or put the IOMMU in pass-through mode");
     Unusable, "unusable", "the buffer or the endpoint cannot be used", None;
+    Short, "short", "a message this short is quicker staged", Some("lower GDRT_GDR_MIN_SIZE");
+    NicTooFar, "nic-too-far", "the nearest network card is further from the GPU than GDRT_GDR_LEVEL allows",
+        Some("use a GPU beside a card (see \"gdrt doctor\"), describe a virtual machine in GDRT_TOPO_FILE, or raise the level");
+    GdrUnavailable, "gdr-unavailable", "the network card cannot register this GPU's memory, by dma-buf or as peer memory",
+        Some("use NVIDIA's open kernel driver on Linux 5.12 or later, or load nvidia-peermem; see \"gdrt doctor\"");
+    NotRegistrable, "not-registrable", "a network card cannot reach this kind of device memory",
+        Some("allocate it with Context::alloc or cuMemAlloc");
+    RegistrationFailed, "registration-failed", "the buffer could not be registered with the network card",
+        Some("check \"ulimit -l\" and the size of the GPU's BAR1");
+    NoCopier, "no-copier", "none of the copiers that GDRT_COPIERS allows can do the copy",
+        Some("add copy-engine there; see \"gdrt doctor\"");
 }
 
 impl Reason {
     /// Whether something was tried and failed, as opposed to a choice or a property of the buffers.
     pub(crate) fn is_failure(self) -> bool {
-        matches!(self, Self::ExportFailed | Self::ImportFailed) || self.holds_for_gpu_pair()
+        matches!(self, Self::ExportFailed | Self::ImportFailed | Self::GdrUnavailable | Self::RegistrationFailed)
+            || self.holds_for_gpu_pair()
     }
 
     /// Whether it applies to every message between the same two GPUs.

@@ -17,7 +17,7 @@ use ring::{Reader, Record, Writer};
 use segment::Segment;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Carrier, Direction, Neighbour, Payload, Received, Slot};
+use super::{Carrier, Direction, Neighbour, Payload, Received, Slot, Watch};
 use crate::cuda::{CudaResult, Gpu, Pinnable};
 use crate::error::{Error, ErrorKind};
 use crate::os::Ranges;
@@ -178,6 +178,10 @@ impl Carrier for Shm {
         }
     }
 
+    fn max_slot(&self) -> usize {
+        self.outgoing.span().len / 2 / Ranges::GRANULE * Ranges::GRANULE
+    }
+
     fn reserve(&mut self, len: usize) -> Option<Slot> {
         let offset = [false, true].into_iter().find_map(|thorough| {
             self.reclaim(thorough);
@@ -205,8 +209,8 @@ impl Carrier for Shm {
         self.incoming.iter().chain([&self.outgoing]).for_each(Pinnable::populate);
     }
 
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.bell.watched()
+    fn descriptors(&self) -> Vec<(BorrowedFd<'_>, Watch)> {
+        self.bell.watched().into_iter().map(|descriptor| (descriptor, Watch::Always)).collect()
     }
 
     fn on_readable(&mut self) {
@@ -230,6 +234,10 @@ impl Carrier for Shm {
 
     fn peer_is_quiet(&mut self) -> bool {
         self.theirs.state().load(Acquire) == QUIET || self.bell.peer_has_exited()
+    }
+
+    fn has_drained(&mut self) -> bool {
+        self.peer_is_quiet()
     }
 
     fn neighbour(&mut self) -> Option<&mut dyn Neighbour> {

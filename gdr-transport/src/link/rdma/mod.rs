@@ -1,0 +1,5 @@
+//! The `rdma` link.
+
+mod nics;
+
+pub(crate) use nics::{Nic, Nics, Registration};

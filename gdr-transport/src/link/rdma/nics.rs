@@ -1,0 +1,115 @@
+//! The network cards that a context uses, and memory that is registered with them.
+
+use std::sync::{Arc, OnceLock};
+
+use crate::config::Settings;
+use crate::error::{Error, ErrorKind, Result};
+use crate::topology::BusId;
+use crate::verbs::{self, Gid, MemoryRegion, Port, ProtectionDomain, choose_gid};
+
+/// The most ports that a context uses.
+pub(crate) const MAX_NICS: usize = 32;
+
+/// One active port of an RDMA device.
+pub(crate) struct Nic {
+    pub domain: Arc<ProtectionDomain>,
+    pub port: Port,
+    pub gid: Gid,
+    pub bus: Option<BusId>,
+}
+
+impl std::fmt::Display for Nic {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.domain.device().name(), self.port.number)
+    }
+}
+
+/// One range of memory, registered with the cards that should carry it: indices into [`Nics::get`], best first.
+pub(crate) struct Registration(pub Vec<(usize, MemoryRegion)>);
+
+/// Opened on first use, so that a job on one host never loads libibverbs.
+pub(crate) struct Nics {
+    settings: Arc<Settings>,
+    opened: OnceLock<Result<Vec<Nic>>>,
+}
+
+impl Nics {
+    pub fn new(settings: Arc<Settings>) -> Self {
+        Self { settings, opened: OnceLock::new() }
+    }
+
+    /// Never empty. The error is of kind `Config` if the user named a device or GID that cannot be used, which must
+    /// not be passed over in silence, and otherwise `NoPath`.
+    pub fn get(&self) -> Result<&[Nic]> {
+        self.opened.get_or_init(|| open(&self.settings)).as_deref().map_err(Clone::clone)
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(self.opened.get(), Some(Ok(_)))
+    }
+}
+
+fn open(settings: &Settings) -> Result<Vec<Nic>> {
+    let named = &settings.rdma_devices.0;
+    if named.is_empty() {
+        return open_all(settings);
+    }
+    let mut nics = Vec::new();
+    for name in named {
+        let unusable = |cause| Error::new(ErrorKind::Config, format_args!("GDRT_RDMA_DEVICES names {name:?}: {cause}"));
+        nics.extend(open_named(name, settings).map_err(unusable)?);
+    }
+    nics.truncate(MAX_NICS);
+    Ok(nics)
+}
+
+fn open_named(name: &str, settings: &Settings) -> Result<Vec<Nic>, String> {
+    let (name, port) = match name.split_once(':') {
+        Some((name, port)) => (name, Some(port.parse().map_err(|_| "expected name or name:port")?)),
+        None => (name, None),
+    };
+    let devices = verbs::devices().map_err(|error| error.to_string())?;
+    let names = || devices.iter().map(|device| device.name()).collect::<Vec<_>>().join(", ");
+    let device =
+        devices.iter().find(|it| it.name() == name).ok_or_else(|| format!("this host has only [{}]", names()))?;
+    open_ports(device, port, settings)
+}
+
+fn open_all(settings: &Settings) -> Result<Vec<Nic>> {
+    let (mut nics, mut problems) = (Vec::new(), Vec::new());
+    for device in verbs::devices().map_err(|error| Error::new(ErrorKind::NoPath, error))? {
+        match open_ports(&device, None, settings) {
+            Ok(ports) => nics.extend(ports),
+            Err(problem) => problems.push(problem),
+        }
+    }
+    nics.truncate(MAX_NICS);
+    match (&nics[..], &problems[..]) {
+        ([], []) => Err(Error::new(ErrorKind::NoPath, "this host has no RDMA device")),
+        ([], _) if settings.gid_index.is_some() => Err(Error::new(ErrorKind::Config, problems.join("; "))),
+        ([], _) => Err(Error::new(ErrorKind::NoPath, problems.join("; "))),
+        _ => Ok(nics),
+    }
+}
+
+/// The usable ones among a device's ports, or among `only`. An error if there is none.
+fn open_ports(listed: &verbs::ListedDevice, only: Option<u8>, settings: &Settings) -> Result<Vec<Nic>, String> {
+    if !listed.supports_queue_pairs() {
+        return Err(format!("{} is neither InfiniBand nor RoCE", listed.name()));
+    }
+    let device = listed.open().map_err(|error| error.to_string())?;
+    let open_port = |number| -> Result<Nic, verbs::Error> {
+        let port = device.active_port(number)?;
+        let gid = choose_gid(&device.gids(&port), settings.gid_index.map(u32::from))?;
+        let bus = listed.pci_path().and_then(BusId::from_sysfs_path);
+        Ok(Nic { domain: ProtectionDomain::new(&device)?, port, gid, bus })
+    };
+    let (mut nics, mut problem) = (Vec::new(), format!("{} has no port", listed.name()));
+    for number in only.map_or(1..=device.attributes().port_count, |only| only..=only) {
+        match open_port(number) {
+            Ok(nic) => nics.push(nic),
+            Err(error) => problem = error.to_string(),
+        }
+    }
+    if nics.is_empty() { Err(problem) } else { Ok(nics) }
+}

@@ -1,0 +1,94 @@
+//! What lies between two PCI devices.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::bus_id::excerpt;
+
+/// In the terms of `nvidia-smi topo -m`, nearest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Distance {
+    /// At most one PCIe switch.
+    Pix,
+    /// Several switches, but no host bridge.
+    Pxb,
+    /// A host bridge.
+    Phb,
+    /// The link between two host bridges of one NUMA node.
+    Node,
+    /// The link between two NUMA nodes.
+    Sys,
+    /// One of the two is not in the PCI tree. Sorts last, so that a real NIC is preferred to a software one.
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not a distance; use PIX, PXB, PHB, NODE or SYS")]
+pub(crate) struct ParseDistanceError(String);
+
+impl Distance {
+    /// Whether it is known to be farther than `cut_off`.
+    pub(crate) fn exceeds(self, cut_off: Self) -> bool {
+        self != Self::Unknown && self > cut_off
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Pix => "PIX",
+            Self::Pxb => "PXB",
+            Self::Phb => "PHB",
+            Self::Node => "NODE",
+            Self::Sys => "SYS",
+            Self::Unknown => "unknown",
+        }
+    }
+
+    /// Completes "the two are joined ...".
+    pub(crate) fn meaning(self) -> &'static str {
+        match self {
+            Self::Pix => "through at most one PCIe switch",
+            Self::Pxb => "through several PCIe switches",
+            Self::Phb => "through a host bridge",
+            Self::Node => "through two host bridges of one NUMA node",
+            Self::Sys => "across NUMA nodes",
+            Self::Unknown => "in a way that the PCI tree does not show",
+        }
+    }
+}
+
+impl fmt::Display for Distance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Takes the five known distances, in either case.
+impl FromStr for Distance {
+    type Err = ParseDistanceError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        [Self::Pix, Self::Pxb, Self::Phb, Self::Node, Self::Sys]
+            .into_iter()
+            .find(|distance| distance.name().eq_ignore_ascii_case(text.trim()))
+            .ok_or_else(|| ParseDistanceError(excerpt(text)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_parse_in_order_of_distance() {
+        let distances = ["pix", "PXB", " Phb ", "NODE", "SYS"].map(|name| name.parse::<Distance>().unwrap());
+        assert!(distances.is_sorted_by(|near, far| near < far));
+        assert_eq!(distances.map(|distance| distance.to_string()), ["PIX", "PXB", "PHB", "NODE", "SYS"]);
+        assert!("unknown".parse::<Distance>().is_err());
+    }
+
+    #[test]
+    fn only_a_known_distance_exceeds_a_cut_off() {
+        let exceeds = [Distance::Pxb, Distance::Phb, Distance::Unknown].map(|distance| distance.exceeds(Distance::Pxb));
+        assert_eq!(exceeds, [false, true, false]);
+    }
+}

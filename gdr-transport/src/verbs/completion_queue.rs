@@ -1,0 +1,144 @@
+//! Where the outcome of each request arrives.
+
+use std::ffi::{CStr, c_int, c_uint};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use gdr_rdma_core_sys::{self as sys, Library};
+use rustix::io::Errno;
+
+use super::completion_channel::CompletionChannel;
+use super::error::{Result, status};
+use super::handle::Handle;
+
+/// Which completion ends a sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wake {
+    OnAny,
+    /// A failure, or the receipt of a message that its sender marked as solicited.
+    OnSolicited,
+}
+
+pub(crate) struct CompletionQueue {
+    pub(super) handle: Handle<sys::ibv_cq>,
+    channel: Arc<CompletionChannel>,
+}
+
+impl CompletionQueue {
+    /// A queue of at least `depth` entries. Overrunning it is fatal to it, and a failed queue pair completes every
+    /// outstanding request, signalled or not, so leave room for them all.
+    pub(crate) fn new(channel: &Arc<CompletionChannel>, depth: u32) -> Result<Arc<Self>> {
+        let device = &channel.device;
+        let entries = c_int::try_from(depth).unwrap_or(c_int::MAX);
+        // SAFETY: the context and its channel are live, and the queue is new.
+        let handle = unsafe {
+            let create = device.library.ibv_create_cq;
+            let created = create(device.context.as_ptr(), entries, null_mut(), channel.handle.as_ptr(), 0);
+            Handle::new(created, device.library.ibv_destroy_cq)
+        }
+        .map_err(|errno| device.error(&format!("create a completion queue of {depth} entries"), errno))?;
+        Ok(Arc::new(Self { handle, channel: Arc::clone(channel) }))
+    }
+
+    pub(crate) fn channel(&self) -> &Arc<CompletionChannel> {
+        &self.channel
+    }
+
+    /// Asks for one event on the channel. Completions that are already queued raise none.
+    pub(crate) fn arm(&self, wake: Wake) -> Result<()> {
+        // SAFETY: the queue is live.
+        status(unsafe { sys::ibv_req_notify_cq(self.handle.as_ptr(), (wake == Wake::OnSolicited).into()) })
+            .map_err(|errno| self.channel.device.error("arm a completion queue", errno))
+    }
+
+    /// Moves the oldest completions into `batch` and returns the part that it filled. Never blocks.
+    #[inline]
+    pub(crate) fn poll<'a>(&self, batch: &'a mut [Completion]) -> Result<&'a [Completion]> {
+        let capacity = c_int::try_from(batch.len()).unwrap_or(c_int::MAX);
+        // SAFETY: the queue is live, and `batch` holds `capacity` transparent wrappers of `ibv_wc`.
+        let filled = unsafe { sys::ibv_poll_cq(self.handle.as_ptr(), capacity, batch.as_mut_ptr().cast()) };
+        match usize::try_from(filled) {
+            Ok(filled) => Ok(&batch[..filled]),
+            Err(_) => Err(self.channel.device.error("poll a completion queue", Errno::IO)),
+        }
+    }
+}
+
+/// The outcome of one request. After a failure only its id, its queue pair and the failure are meaningful.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub(crate) struct Completion(sys::ibv_wc);
+
+impl Completion {
+    /// The id that the request was posted with.
+    pub(crate) fn id(&self) -> u64 {
+        self.0.wr_id
+    }
+
+    /// The number of the local queue pair.
+    pub(crate) fn queue_pair(&self) -> u32 {
+        self.0.qp_num
+    }
+
+    pub(crate) fn result(&self) -> std::result::Result<(), CompletionFailure> {
+        match self.0.status {
+            sys::IBV_WC_SUCCESS => Ok(()),
+            status => Err(CompletionFailure { status, vendor_error: self.0.vendor_err }),
+        }
+    }
+
+    pub(crate) fn is_receive(&self) -> bool {
+        self.0.opcode & sys::IBV_WC_RECV != 0
+    }
+
+    /// How many bytes a receive took in.
+    pub(crate) fn byte_len(&self) -> u32 {
+        self.0.byte_len
+    }
+
+    pub(crate) fn immediate(&self) -> Option<u32> {
+        (self.0.wc_flags & sys::IBV_WC_WITH_IMM != 0).then_some(u32::from_be(self.0.imm_data))
+    }
+}
+
+/// Why a request failed. Its queue pair is now in the error state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{} (status {status}, vendor error {vendor_error})", self.text())]
+pub(crate) struct CompletionFailure {
+    pub(crate) status: c_uint,
+    pub(crate) vendor_error: u32,
+}
+
+impl CompletionFailure {
+    /// The request was discarded because its queue pair had already failed, so the cause lies elsewhere.
+    pub(crate) fn is_flush(&self) -> bool {
+        self.status == sys::IBV_WC_WR_FLUSH_ERR
+    }
+
+    /// The peer never answered.
+    pub(crate) fn is_unreachable(&self) -> bool {
+        self.status == sys::IBV_WC_RETRY_EXC_ERR
+    }
+
+    pub(crate) fn text(&self) -> &'static str {
+        // SAFETY: the library returns a static string for any value.
+        let text = Library::get().map(|library| unsafe { CStr::from_ptr((library.ibv_wc_status_str)(self.status)) });
+        text.ok().and_then(|text| text.to_str().ok()).unwrap_or("unknown")
+    }
+
+    pub(crate) fn likely_cause(&self) -> Option<&'static str> {
+        Some(match self.status {
+            sys::IBV_WC_RETRY_EXC_ERR => "the peer has gone, or no route joins the two GIDs",
+            sys::IBV_WC_RNR_RETRY_EXC_ERR => "the peer posted no receive",
+            sys::IBV_WC_LOC_LEN_ERR | sys::IBV_WC_REM_INV_REQ_ERR => {
+                "the message exceeds its buffer or the port's limit"
+            }
+            sys::IBV_WC_LOC_PROT_ERR => "the registration is stale, or ACS or an IOMMU keeps the NIC from the GPU",
+            sys::IBV_WC_REM_ACCESS_ERR => "the peer's registration is gone or does not cover the range",
+            sys::IBV_WC_REM_OP_ERR => {
+                "the peer's NIC cannot reach its memory; for a GPU, check ACS and the IOMMU there"
+            }
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,35 @@
+//! Safe owners of libibverbs objects.
+//!
+//! Each object keeps its parents alive, so they may be dropped in any order, and all are `Send + Sync`. What stays
+//! `unsafe` is handing memory to the NIC: registering it and posting requests on it.
+
+mod address;
+mod completion_channel;
+mod completion_queue;
+mod device;
+mod error;
+mod event;
+mod gid;
+mod handle;
+mod memory_region;
+mod port;
+mod protection_domain;
+mod queue_pair;
+mod request;
+mod shared_receive_queue;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use address::QueuePairAddress;
+pub(crate) use completion_channel::CompletionChannel;
+pub(crate) use completion_queue::{Completion, CompletionFailure, CompletionQueue, Wake};
+pub(crate) use device::{Device, DeviceAttributes, ListedDevice, devices};
+pub(crate) use error::{Error, ErrorKind};
+pub(crate) use event::AsyncEvent;
+pub(crate) use gid::{Gid, GidKind, choose_gid};
+pub(crate) use memory_region::{Access, MemoryRegion};
+pub(crate) use port::{LinkLayer, Port, PortState};
+pub(crate) use protection_domain::ProtectionDomain;
+pub(crate) use queue_pair::{Connected, PathConfig, QueuePair, QueuePairConfig, Receives, Unconnected};
+pub(crate) use request::{RemoteSegment, Segment, SendOptions};
+pub(crate) use shared_receive_queue::SharedReceiveQueue;

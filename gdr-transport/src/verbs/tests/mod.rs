@@ -1,0 +1,181 @@
+//! Tests on real devices, which Soft-RoCE provides: run this binary under `scripts/with-softroce`.
+//!
+//! With no active port they are skipped, unless `TEST_REQUIRE_RDMA=1` makes that a failure.
+
+mod failures;
+mod transfers;
+
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::*;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+const DEPTH: u32 = 16;
+const SIGNALLED: SendOptions =
+    SendOptions { signalled: true, inline: false, solicited: false, fence: false, immediate: None };
+
+/// One end of a connection, short of its queue pair.
+struct Side {
+    domain: Arc<ProtectionDomain>,
+    completions: Arc<CompletionQueue>,
+    port: Port,
+    gid: Gid,
+}
+
+/// The first two devices with an active port, or the only one twice.
+fn sides() -> Option<[Side; 2]> {
+    let listed = devices().unwrap_or_default();
+    let usable = listed.iter().filter(|device| device.supports_queue_pairs());
+    let active: Vec<_> = usable.filter_map(|device| device.open().ok()).filter(|d| d.active_port(1).is_ok()).collect();
+    if active.is_empty() {
+        assert!(std::env::var("TEST_REQUIRE_RDMA").as_deref() != Ok("1"), "no RDMA device has an active port");
+        // Written directly, because the harness hides what a passing test prints.
+        let test = std::thread::current();
+        writeln!(std::io::stderr(), "skipped {}: no RDMA device", test.name().unwrap_or("a test")).unwrap();
+        return None;
+    }
+    Some([0, 1].map(|index| Side::new(&active[index % active.len()])))
+}
+
+impl Side {
+    fn new(device: &Arc<Device>) -> Self {
+        let port = device.active_port(1).unwrap();
+        Self {
+            domain: ProtectionDomain::new(device).unwrap(),
+            completions: CompletionQueue::new(&CompletionChannel::new(device).unwrap(), 16 * DEPTH).unwrap(),
+            gid: choose_gid(&device.gids(&port), None).unwrap(),
+            port,
+        }
+    }
+
+    fn config(&self) -> QueuePairConfig<'_> {
+        QueuePairConfig {
+            port: &self.port,
+            gid: self.gid,
+            send_completions: &self.completions,
+            receive_completions: &self.completions,
+            send_depth: DEPTH,
+            receives: Receives::Own { depth: DEPTH },
+            max_inline: 64,
+        }
+    }
+
+    fn queue_pair(&self) -> QueuePair<Unconnected> {
+        QueuePair::new(&self.domain, self.config()).unwrap()
+    }
+
+    fn buffer(&self, contents: &[u8]) -> Buffer {
+        let memory = Pages::new(contents.len());
+        // SAFETY: the pages are fresh and long enough, and are unmapped only after the region has gone.
+        let region = unsafe {
+            memory.start.copy_from(contents.as_ptr(), contents.len());
+            let access = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::RELAXED_ORDERING;
+            MemoryRegion::register(&self.domain, memory.start as u64, memory.len, access).unwrap()
+        };
+        Buffer { region, memory }
+    }
+
+    fn try_next(&self) -> Option<Completion> {
+        self.completions.poll(&mut [Completion::default()]).unwrap().first().copied()
+    }
+
+    /// Sleeps on the channel, so every test also checks that no wake-up is lost.
+    fn next(&self) -> Completion {
+        loop {
+            self.completions.arm(Wake::OnAny).unwrap();
+            if let Some(completion) = self.try_next() {
+                return completion;
+            }
+            assert!(readable(self.completions.channel(), PATIENCE), "no completion arrived");
+            self.completions.channel().drain().unwrap();
+        }
+    }
+
+    fn expect(&self, id: u64) -> Completion {
+        let completion = self.next();
+        assert_eq!((completion.id(), completion.result()), (id, Ok(())));
+        completion
+    }
+}
+
+fn readable(fd: &impl AsFd, wait: Duration) -> bool {
+    poll(&mut [PollFd::new(fd, PollFlags::IN)], Some(&wait.try_into().unwrap())).unwrap() == 1
+}
+
+fn connect(a: QueuePair<Unconnected>, b: QueuePair<Unconnected>) -> (QueuePair, QueuePair) {
+    let path = PathConfig { ack_timeout: 16, ..Default::default() };
+    let [to_a, to_b] = [&a, &b].map(|end| QueuePairAddress::read_from_bytes(end.address().as_bytes()).unwrap());
+    (a.connect(&to_b, &path).unwrap(), b.connect(&to_a, &path).unwrap())
+}
+
+struct Pages {
+    start: *mut u8,
+    len: usize,
+}
+
+impl Pages {
+    fn new(len: usize) -> Self {
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an unused address.
+        let start = unsafe { mmap_anonymous(std::ptr::null_mut(), len, protection, MapFlags::PRIVATE) }.unwrap();
+        Self { start: start.cast(), len }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours.
+        unsafe { munmap(self.start.cast(), self.len) }.unwrap();
+    }
+}
+
+/// Registered memory. Dropping it revokes the NIC's access first, so posting on it is always sound.
+struct Buffer {
+    region: MemoryRegion,
+    memory: Pages,
+}
+
+impl Buffer {
+    fn all(&self) -> Segment {
+        self.region.segment(self.region.address(), self.region.len() as u32)
+    }
+
+    fn remote(&self) -> RemoteSegment {
+        self.region.remote(self.region.address())
+    }
+
+    fn contents(&self) -> Vec<u8> {
+        // SAFETY: the pages are mapped, and tests look only after the request has completed.
+        unsafe { std::slice::from_raw_parts(self.memory.start, self.memory.len) }.to_vec()
+    }
+}
+
+#[test]
+fn every_object_can_cross_threads() {
+    fn shareable<T: Send + Sync>() {}
+    shareable::<(ListedDevice, Device, ProtectionDomain, MemoryRegion, CompletionChannel, CompletionQueue)>();
+    shareable::<(SharedReceiveQueue, QueuePair<Unconnected>, QueuePair<Connected>, Error)>();
+}
+
+#[test]
+fn the_port_and_its_gid_agree_with_sysfs() {
+    let Some([side, _]) = sides() else { return };
+    let device = side.domain.device();
+    let read = |file: &str| std::fs::read_to_string(device.class_path().join("ports/1").join(file)).unwrap();
+    assert_eq!(read("link_layer").trim(), side.port.link_layer.to_string());
+    assert_eq!(read("lid").trim(), format!("{:#x}", side.port.lid));
+    assert_eq!(read(&format!("gids/{}", side.gid.index)).trim().parse(), Ok(side.gid.address));
+    let gigabits: f64 = read("rate").split(' ').next().unwrap().parse().unwrap();
+    assert_eq!(f64::from(side.port.megabits_per_second), gigabits * 1000.0);
+    for gid in device.gids(&side.port) {
+        assert_eq!(device.gid_through_sysfs(&side.port, gid.index), Some(gid));
+    }
+    assert!(device.port(0).unwrap_err().cause.contains("has no port 0"));
+}
