@@ -29,9 +29,8 @@ impl Engine {
             return Err(Error::system("watch the connection")(error));
         }
         state.peers.standings.insert(id, Standing { link, attachments: 1, kept, ended: None });
-        tracing::debug!(peer = %id, %link, "connected");
-        // The new link is not armed.
-        state.parked = None;
+        tracing::debug!(peer = id.serial, %link, "connected");
+        state.needs_arming = true;
         self.hand_over(&mut state);
         Ok(Attachment { peer: id, link })
     }
@@ -175,7 +174,7 @@ impl State {
     }
 
     fn end_peer(&mut self, id: PeerId, error: Error) {
-        tracing::debug!(peer = %id, %error, "disconnected");
+        tracing::debug!(peer = id.serial, %error, "disconnected");
         let peer = &mut self.peers[id];
         peer.ended = Some(error.clone());
         peer.carrier.shut();

@@ -213,6 +213,8 @@ impl State {
     ) -> Result<(), Violation> {
         let peer = &mut self.peers[from];
         let neighbour = peer.carrier.neighbour().ok_or(Violation("memory was shared from another host"))?;
+        // Reading a descriptor may swallow the signal that was to wake the background thread.
+        self.needs_arming |= kind != HandleKind::CudaLegacy;
         let gpu = gpu.and_then(|id| Some((id, &self.devices.get(usize::from(id))?.gpu)));
         match peer.imports.open(neighbour, export, kind, len, handle, gpu) {
             Ok(()) => self.counters.mappings_opened += 1,

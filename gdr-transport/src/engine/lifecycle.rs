@@ -131,7 +131,7 @@ impl State {
                 totals[op.route.path as usize].add(op.len);
                 self.counters.fallbacks += u64::from(op.route.reason.is_some_and(Reason::is_failure));
                 tracing::trace!(
-                    role = ?op.role, peer = %op.peer(), tag = op.envelope.tag, bytes = op.len, path = %op.route.path,
+                    role = ?op.role, peer = op.peer().serial, tag = op.envelope.tag, bytes = op.len, path = %op.route.path,
                     method = %op.route.plan.method(), reason = op.route.reason.map(Reason::name), "transfer"
                 );
             }

@@ -83,7 +83,7 @@ pub(super) struct Peer {
     /// Our GPUs that the peer has been told of.
     pub introduced: Vec<GpuId>,
     /// By our GPU and the peer's. A trial that passed keeps its mapping.
-    pub trials: FxHashMap<(GpuId, GpuId), Result<Imported, Reason>>,
+    pub trials: FxHashMap<(GpuId, GpuId), Result<Option<Imported>, Reason>>,
     pub exports: Exports,
     pub imports: Imports,
     pub ring_parts: Vec<RingPart>,
@@ -123,7 +123,7 @@ impl Peer {
         let reason = *reason;
         if reason.is_failure() {
             if self.last_setback.as_ref().is_none_or(|last| last.reason != reason) {
-                tracing::warn!(peer = %self.id, %detail, remedy = reason.remedy(), "a faster path failed: {reason}");
+                tracing::warn!(peer = self.id.serial, %detail, remedy = reason.remedy(), "a faster path failed: {reason}");
             }
             self.last_setback = Some(setback);
         }

@@ -2,7 +2,7 @@
 
 use super::locating::{Located, MAX_GPUS};
 use super::op::{OpId, RemoteBuffer};
-use super::peer::PeerGpu;
+use super::peer::{Peer, PeerGpu};
 use super::state::State;
 use crate::error::Error;
 use crate::path::Setback;
@@ -38,7 +38,7 @@ impl State {
             allowed: peer.paths,
             source,
             target: Side { on_device: theirs.gpu.is_some(), lendable: theirs.lendable },
-            time_sliced: same_gpu && !both_mps && !peer.same_process,
+            time_sliced: same_gpu && !both_mps && !peer.same_process && !self.model.gpu_switch.is_zero(),
             may_push: sees_exit && !any_mps && !self.settings.pull_only,
             failures,
         }
@@ -89,7 +89,8 @@ impl State {
         let allowed = self.peers.get_mut(peer).map_or(self.settings.paths, |peer| peer.paths);
         let remedy = reason.remedy().map(|remedy| format!("; {remedy}")).unwrap_or_default();
         let text = format!(
-            "no path can carry this message (both sides allow [{allowed}]): the best one is out because {reason}{remedy}"
+            "no path can carry this message: the best is out because {reason}{remedy}. The two sides' GDRT_PATHS allow \
+             [{allowed}]; host buffers need host, and staged carries any message with a device buffer"
         );
         Error::no_path(reason, text).about(peer)
     }
@@ -100,8 +101,7 @@ impl State {
         let Some(gpu) = gpu.filter(|gpu| !peer.introduced.contains(gpu)) else { return };
         peer.introduced.push(gpu);
         let device = &mut self.devices[usize::from(gpu)];
-        let needs_trial =
-            peer.paths.contains(Path::CudaIpc) && peer.carrier.neighbour().is_some() && !peer.same_process;
+        let needs_trial = peer.paths.contains(Path::CudaIpc) && peer.carrier.neighbour().is_some();
         let trial = needs_trial.then(|| device.offer_trial().map_err(|setback| peer.note(setback)).ok()).flatten();
         let (trial_seed, trial_slot) = trial.map_or((0, 0), |trial| (trial.seed, trial.slot));
         let frame = Frame::Gpu { gpu, uuid: device.gpu.uuid, mps: device.gpu.mps, trial_seed, trial_slot };
@@ -112,6 +112,11 @@ impl State {
         if usize::from(id) >= MAX_GPUS || self.peers[from].gpus.insert(id, gpu).is_some() {
             return Err(Violation("a GPU was introduced twice, or past the limit"));
         }
+        // A GPU comes again after a reset. Its new trial buffer may have the old one's address, and cannot then be
+        // opened while that is mapped.
+        let Peer { gpus, trials, .. } = &mut self.peers[from];
+        let stale = trials.iter_mut().filter(|((_, theirs), _)| gpus[theirs].uuid == gpu.uuid);
+        stale.filter_map(|(_, trial)| trial.as_mut().ok()).for_each(|mapping| *mapping = None);
         self.note_gpu(from, Some(id))
     }
 
@@ -135,7 +140,7 @@ impl State {
     ) -> Result<(), Violation> {
         self.note_gpu(from, theirs)?;
         if let Some((pair, reason)) = ours.zip(theirs).zip(reason.filter(|reason| reason.holds_for_gpu_pair())) {
-            self.peers[from].trials.insert(pair, Err(reason));
+            self.peers[from].trials.entry(pair).or_insert(Err(reason));
         }
         Ok(())
     }
@@ -143,13 +148,17 @@ impl State {
     /// Why IPC between these GPUs does not work, if it does not. The first call for a pair runs the trial.
     pub fn check_ipc(&mut self, with: PeerId, ours: Option<GpuId>, theirs: Option<GpuId>) -> Option<Reason> {
         let peer = &mut self.peers[with];
-        let pair @ (ours, theirs) = ours.zip(theirs).filter(|_| !peer.same_process)?;
+        let pair @ (ours, theirs) = ours.zip(theirs)?;
         if !peer.trials.contains_key(&pair) {
             let (device, theirs) = (&mut self.devices[usize::from(ours)], peer.gpus[&theirs]);
             let no_buffer = Setback::of(Reason::ExportFailed)("the peer could not share a buffer for the trial");
             let same_gpu = device.gpu.uuid == theirs.uuid;
-            let verdict = theirs.trial.ok_or(no_buffer).and_then(|offer| device.run_trial(&offer, same_gpu));
-            tracing::debug!(peer = %with, same_gpu, works = verdict.is_ok(), "CUDA IPC trial");
+            if same_gpu && peer.same_process {
+                return None;
+            }
+            let verdict =
+                theirs.trial.ok_or(no_buffer).and_then(|offer| device.run_trial(&offer, same_gpu, peer.same_process));
+            tracing::debug!(peer = with.serial, same_gpu, works = verdict.is_ok(), "CUDA IPC trial");
             let verdict = verdict.map_err(|setback| peer.note(setback));
             peer.trials.insert(pair, verdict);
         }

@@ -45,6 +45,8 @@ pub(super) struct State {
     pub news: bool,
     pub sleepers: usize,
     pub parked: Option<Parked>,
+    /// A link may not be armed although the background thread is parked.
+    pub needs_arming: bool,
 }
 
 /// The background thread is asleep, and will not look again unless it is woken or this time comes.
@@ -73,6 +75,7 @@ impl State {
             news: false,
             sleepers: 0,
             parked: None,
+            needs_arming: false,
         }
     }
 

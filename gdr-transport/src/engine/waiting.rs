@@ -153,10 +153,11 @@ impl Drop for Locked<'_> {
         if mem::take(&mut state.news) && state.sleepers > 0 {
             self.engine.news.notify_all();
         }
+        let needs_arming = mem::take(&mut state.needs_arming);
         if let Some(parked) = state.parked {
             let timer_is_sooner =
                 state.next_timer().is_some_and(|timer| parked.until.is_none_or(|until| timer < until));
-            if timer_is_sooner || state.needs_polling() {
+            if needs_arming || timer_is_sooner || state.needs_polling() {
                 state.parked = None;
                 self.engine.poller.wake();
             }

@@ -1,6 +1,10 @@
 //! Proves that IPC between two GPUs works by moving bytes and comparing them. The driver may map memory, and report
 //! copies as done, where PCIe drops them.
 
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
 use crate::cuda::{CudaResult, DeviceMemory, Imported, IpcHandle, export_legacy};
 use crate::os::Span;
 use crate::path::staged::copy_to_device;
@@ -14,8 +18,11 @@ const OWN_PLACE: usize = 1;
 const FIRST_PEER_PLACE: usize = 2;
 const PLACES: usize = 8192;
 
+/// This process's trial buffers by seed, since a process cannot open its own handles.
+static OWN_BUFFERS: Mutex<Vec<(u64, Weak<DeviceMemory>)>> = Mutex::new(Vec::new());
+
 pub(in crate::path) struct TrialBuffer {
-    memory: DeviceMemory,
+    memory: Arc<DeviceMemory>,
     handle: IpcHandle,
     seed: u64,
     offers: u32,
@@ -48,11 +55,19 @@ impl<A> Device<A> {
 
     /// Blocks for some hundred microseconds, but uses only copy engines, so never waits for a kernel to give way.
     /// The mapping is returned because closing it would wait for all of them.
-    pub fn run_trial(&mut self, offer: &TrialOffer, same_gpu: bool) -> Result<Imported, Setback> {
+    pub fn run_trial(
+        &mut self,
+        offer: &TrialOffer,
+        same_gpu: bool,
+        same_process: bool,
+    ) -> Result<Option<Imported>, Setback> {
         let unreachable = Setback::of(Reason::GpuUnreachable);
-        let mapping = Imported::legacy(&self.gpu, offer.handle).map_err(&unreachable)?;
-        let too_short = || Setback::of(Reason::GpuUnreachable)("the peer's trial buffer is too short");
-        let theirs = mapping.span().get(0, PLACES * PATTERN_LEN).ok_or_else(too_short)?;
+        let own = OWN_BUFFERS.lock().iter().find(|(seed, _)| *seed == offer.seed).and_then(|(_, own)| own.upgrade());
+        let mapping =
+            (!same_process).then(|| Imported::legacy(&self.gpu, offer.handle)).transpose().map_err(&unreachable)?;
+        let theirs = mapping.as_ref().map(Imported::span).or(own.as_deref().map(DeviceMemory::span));
+        let unusable = || Setback::of(Reason::GpuUnreachable)("the peer's trial buffer is gone or too short");
+        let theirs = theirs.and_then(|theirs| theirs.get(0, PLACES * PATTERN_LEN)).ok_or_else(unusable)?;
 
         let mut arrived = true;
         if same_gpu {
@@ -80,7 +95,7 @@ impl<A> Device<A> {
     }
 
     fn make_trial_buffer(&self, seed: u64) -> CudaResult<TrialBuffer> {
-        let memory = DeviceMemory::new(&self.gpu, PLACES * PATTERN_LEN)?;
+        let memory = Arc::new(DeviceMemory::new(&self.gpu, PLACES * PATTERN_LEN)?);
         let host = place(self.trial_area(), 0);
         // SAFETY: the trial area is pinned and used only here, and the copy is waited for.
         unsafe {
@@ -88,7 +103,11 @@ impl<A> Device<A> {
             let copied = copy_to_device(&self.from_host.stream, place(memory.span(), PATTERN), host);
             copied.and(self.from_host.stream.synchronize())?;
         }
-        Ok(TrialBuffer { handle: export_legacy(&self.gpu, memory.span().address)?, memory, seed, offers: 0 })
+        let handle = export_legacy(&self.gpu, memory.span().address)?;
+        let mut own = OWN_BUFFERS.lock();
+        own.retain(|(_, buffer)| buffer.strong_count() > 0);
+        own.push((seed, Arc::downgrade(&memory)));
+        Ok(TrialBuffer { handle, memory, seed, offers: 0 })
     }
 
     fn read_back(&self, source: Span) -> CudaResult<Vec<u8>> {
