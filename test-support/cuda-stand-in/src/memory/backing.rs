@@ -51,10 +51,11 @@ pub fn is_mapped(start: u64, len: usize) -> bool {
 
 /// Device memory: a memfd, mapped at an address that the application never learns.
 pub struct Backing {
+    /// Dropped first: the kernel takes seconds to free gigabytes of pages, which a GPU does not.
+    pub claim: Claim,
     pub file: File,
     pub view: Mapping,
     pub gpu: Gpu,
-    pub claim: Claim,
 }
 
 /// Follows the bytes in the file, so that a descriptor is all that an importer needs.
