@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use super::{KIB, MIB, Mem, Settings};
 use crate::harness::{RIG, mps_enabled};
 
-const EAGER_LIMIT: usize = 32 * KIB;
 // The cost model's break-even points lie somewhere in these bands, which scenarios keep out of.
 const RING_BEATS_STAGING: Range<usize> = 200 * KIB..300 * KIB;
 const COPY_BEATS_SWITCH: Range<usize> = 4 * MIB..5 * MIB;
@@ -19,6 +18,7 @@ const RING_BEATS_SWITCH: Range<usize> = 8 * MIB..10 * MIB;
 pub struct Facts {
     process: u32,
     paths: Option<String>,
+    eager_limit: usize,
     pull_only: bool,
     free_switch: bool,
     /// The stand-in's number for GPU 0.
@@ -69,6 +69,8 @@ impl Facts {
         Self {
             process: std::process::id(),
             paths: get("GDRT_PATHS"),
+            // An eager message has to fit the staging memory.
+            eager_limit: if is("GDRT_STAGING_SIZE", "8 KiB") { 8 * KIB } else { 32 * KIB },
             pull_only: is("GDRT_PULL_ONLY", "on"),
             free_switch: is("GDRT_GPU_SWITCH_TIME", "0"),
             gpu: get("CUDA_STAND_IN_GPUS").unwrap_or("0".to_owned()).split(',').take(1).collect(),
@@ -90,7 +92,7 @@ impl Facts {
 
     /// What the sender reports, which differs when its send ends before the receive buffer is known.
     pub fn senders_route(&self, peer: &Self, source: Mem, target: Mem, len: usize) -> Option<Route> {
-        if source.is_host() && len <= EAGER_LIMIT && self.allows(peer, Path::Host) {
+        if source.is_host() && len <= self.eager_limit && self.allows(peer, Path::Host) {
             return Some(Route::by(Path::Host).method(Method::Eager));
         }
         self.route(peer, source, target, len)
@@ -103,7 +105,7 @@ impl Facts {
     fn between_hosts(&self, peer: &Self, source: Mem, target: Mem, len: usize) -> Route {
         let host = Route::by(Path::Host);
         let pushed = target.is_exportable() && !self.pull_only && !peer.pull_only;
-        if len <= EAGER_LIMIT {
+        if len <= self.eager_limit {
             host.method(Method::Eager)
         } else if RIG.link != Link::Shm {
             host

@@ -1,6 +1,6 @@
 //! A driver that fails: the outcome is the right bytes or an error.
 
-use gdr_transport::{ErrorKind, Method, Path, Reason};
+use gdr_transport::{ErrorKind, Memory, Method, Path, Reason};
 use gpu_kit::sys::CUresult;
 use gpu_kit::{Kind, StandIn};
 
@@ -112,6 +112,9 @@ fn a_failure_to_share_falls_back_for_that_message(rank: &Rank, (functions, reaso
             let pair = Pair::with(rank, FREE_SWITCH);
             let known = pair.alloc_ends(source, target, LARGE);
             pair.pass(&known, 0, LARGE);
+            // Both sides' trials are over, so the fault hits the message alone.
+            pair.peer.warm_up(Memory::Device(0)).unwrap();
+            rank.meet();
 
             let fresh = pair.alloc_ends(source, target, LARGE);
             let transfer = while_failing(functions, || {

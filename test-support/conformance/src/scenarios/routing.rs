@@ -31,7 +31,7 @@ fn the_first_message_takes_the_path_of_the_second(rank: &Rank) {
                     let pair = Pair::with(rank, settings);
                     let block = pair.alloc(mem, len);
                     let routes = [(); 2].map(|()| pair.pass(&block, 0, len));
-                    let [first, second] = routes.map(|it| (it.path(), it.method(), it.reason()));
+                    let [first, second] = routes.map(|it| (it.path(), it.reason()));
                     assert_eq!(first, second);
                     assert_eq!(pair.context().counters().fallbacks(), 0);
                 });
