@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::bootstrap::{Address, Bootstrap};
-use crate::buffer::{Buffer, Memory, SendBuffer};
+use crate::buffer::{Buffer, Memory, RawBuffer, SendBuffer, sealed::Source};
 use crate::config::{Setting, Settings};
 use crate::endpoint::{Endpoint, Listener};
 use crate::engine::{Engine, ProgressThread};
@@ -90,7 +90,20 @@ impl Context {
         Buffer::new(self.clone(), memory, len)
     }
 
-    /// Has every peer unmap the allocations that `buffer` lies in, and waits until they have.
+    /// Lets network cards keep `buffer` registered between messages, until [`release`](Self::release).
+    ///
+    /// Without it, host memory is copied or is pinned anew for each message, since a free of it cannot be noticed.
+    /// Device memory stays registered anyway; for it this only pays the cost ahead of time.
+    ///
+    /// # Safety
+    /// Host memory must stay mapped until it is released or the context is gone. Otherwise a later buffer at its
+    /// address would be sent from, or received into, the old pages.
+    pub unsafe fn register(&self, buffer: RawBuffer) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        buffer.describe(|described| unsafe { self.engine().register(described) })
+    }
+
+    /// Ends the registrations of the allocations that `buffer` lies in, and waits until every peer has unmapped them.
     ///
     /// Call it before freeing device memory that was sent or received. Without it the library notices the free within
     /// a quarter of a second, and the memory returns then. It fails while a transfer is using such a mapping.

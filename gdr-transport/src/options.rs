@@ -241,22 +241,31 @@ impl Message {
     /// Receives it, as [`Options::recv`] would.
     pub fn recv<B: RecvBuffer + ?Sized>(mut self, buffer: &mut B) -> Result<Transfer> {
         // SAFETY: `buffer` stays borrowed until the operation has ended.
-        let op = unsafe { self.post(buffer) }?;
+        let op = unsafe { self.post(buffer, None) }?;
         self.owner.engine().wait(op)
     }
 
     /// Starts to receive it, as [`Options::recv_owned`] would.
-    pub fn recv_owned<B: RecvBuffer + 'static>(mut self, buffer: B) -> Request<B> {
+    pub fn recv_owned<B: RecvBuffer + 'static>(self, buffer: B) -> Request<B> {
+        self.start(buffer, None)
+    }
+
+    /// The same, ordered after `stream` as by [`Options::stream`].
+    pub fn recv_owned_after<'a, B: RecvBuffer + 'static>(self, buffer: B, stream: impl Into<Stream<'a>>) -> Request<B> {
+        self.start(buffer, Some(stream.into()))
+    }
+
+    fn start<B: RecvBuffer + 'static>(mut self, buffer: B, stream: Option<Stream<'_>>) -> Request<B> {
         // SAFETY: the request keeps the buffer in place until the operation has ended.
-        Request::start(self.owner.clone(), buffer, |buffer| unsafe { self.post(buffer) })
+        Request::start(self.owner.clone(), buffer, |buffer| unsafe { self.post(buffer, stream) })
     }
 
     /// # Safety
     /// As for [`Options::post_recv`].
-    unsafe fn post<B: RecvBuffer + ?Sized>(&mut self, buffer: &mut B) -> Result<OpId> {
+    unsafe fn post<B: RecvBuffer + ?Sized>(&mut self, buffer: &mut B, stream: Option<Stream<'_>>) -> Result<OpId> {
         let op = self.op.expect("only consuming methods take it");
         // SAFETY: passed on to the caller.
-        buffer.describe_mut(|it| unsafe { self.owner.engine().recv_claimed(op, it) })?;
+        buffer.describe_mut(|it| unsafe { self.owner.engine().recv_claimed(op, it.after(stream)) })?;
         self.op = None;
         Ok(op)
     }

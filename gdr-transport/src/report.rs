@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::protocol::{Envelope, PeerId};
-use crate::route::{Link, Method, Path, Reason, Route};
+use crate::route::{Copier, Link, Method, Path, Reason, Route};
 
 /// The report of a finished send or receive.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -11,6 +11,7 @@ pub struct Transfer {
     pub(crate) envelope: Envelope,
     pub(crate) route: Route,
     pub(crate) link: Link,
+    pub(crate) copier: Option<Copier>,
 }
 
 impl Transfer {
@@ -57,6 +58,11 @@ impl Transfer {
         self.route.plan.method()
     }
 
+    /// What copied between this side's GPU and host memory, if this side staged.
+    pub fn copier(&self) -> Option<Copier> {
+        self.copier
+    }
+
     /// Why a more direct way for these two buffers was passed over, if one was.
     pub fn reason(&self) -> Option<Reason> {
         self.route.reason
@@ -65,7 +71,9 @@ impl Transfer {
 
 impl fmt::Display for Transfer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} bytes by {} ({}) over {}", self.len(), self.path(), self.method(), self.link)?;
+        write!(f, "{} bytes by {} ({}", self.len(), self.path(), self.method())?;
+        self.copier.map_or(Ok(()), |copier| write!(f, ", {copier}"))?;
+        write!(f, ") over {}", self.link)?;
         self.reason().map_or(Ok(()), |reason| write!(f, ", because {reason}"))
     }
 }
@@ -78,8 +86,9 @@ pub struct Explanation {
     pub(crate) link: Link,
     pub(crate) route: Option<Route>,
     pub(crate) passed_over: Vec<(Path, Reason)>,
-    /// What the driver or the system said when something was last tried and failed.
-    pub(crate) detail: Option<String>,
+    pub(crate) copier: Option<Copier>,
+    /// What the driver or the system said when something was tried and failed.
+    pub(crate) details: Vec<String>,
 }
 
 impl Explanation {
@@ -98,6 +107,11 @@ impl Explanation {
         self.link
     }
 
+    /// What would copy between this side's GPU and host memory, if this side would stage.
+    pub fn copier(&self) -> Option<Copier> {
+        self.copier
+    }
+
     /// Why `path` would not be taken, or `None` if it would.
     pub fn why_not(&self, path: Path) -> Option<Reason> {
         self.passed_over.iter().find(|(other, _)| *other == path).map(|(_, reason)| *reason)
@@ -112,7 +126,10 @@ impl fmt::Display for Explanation {
         };
         write!(f, "{}, over {}: ", self.subject, self.link)?;
         match self.route {
-            Some(route) => write!(f, "{} ({})", route.path, route.plan.method())?,
+            Some(route) => {
+                let copier = self.copier.map(|copier| format!(", {copier}")).unwrap_or_default();
+                write!(f, "{} ({}{copier})", route.path, route.plan.method())?;
+            }
             None => f.write_str("no path")?,
         }
         let own_reason = self.route.and_then(|route| route.reason);
@@ -122,7 +139,7 @@ impl fmt::Display for Explanation {
         for (path, reason) in &self.passed_over {
             line(f, path, *reason)?;
         }
-        self.detail.as_ref().map_or(Ok(()), |detail| write!(f, "\n  last failure: {detail}"))
+        self.details.iter().try_for_each(|detail| write!(f, "\n  {detail}"))
     }
 }
 
@@ -155,6 +172,7 @@ impl Traffic {
 pub struct Counters {
     pub(crate) sent: [Traffic; Path::ALL.len()],
     pub(crate) received: [Traffic; Path::ALL.len()],
+    pub(crate) copied: [Traffic; Copier::ALL.len()],
     pub(crate) staged_bytes: u64,
     pub(crate) fallbacks: u64,
     pub(crate) mappings_opened: u64,
@@ -170,6 +188,11 @@ impl Counters {
     /// Receives that succeeded by `path`.
     pub fn received(&self, path: Path) -> Traffic {
         self.received[path as usize]
+    }
+
+    /// Sends and receives that succeeded with `copier` staging on this side.
+    pub fn copied_by(&self, copier: Copier) -> Traffic {
+        self.copied[copier as usize]
     }
 
     /// Bytes that this context copied between a GPU and a staging buffer in host memory.

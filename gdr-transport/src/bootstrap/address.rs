@@ -1,7 +1,9 @@
 //! The address by which a context can be reached.
 
 use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -18,8 +20,13 @@ pub(super) struct Fields {
     magic: [u8; 4],
     pub context: ContextId,
     pub token: [u8; 32],
+    pub links: u8,
+    /// 0 if the context takes no calls by TCP.
+    port: U16,
+    /// IPv4 ones are mapped into IPv6. Unused places are zero.
+    hosts: [[u8; 16]; 8],
     /// Zero now, and ignored, so that later versions can say more.
-    reserved: [u8; 200],
+    reserved: [u8; 69],
     checksum: [u8; CHECKSUM_LEN],
 }
 
@@ -33,10 +40,24 @@ impl Address {
     /// The length of [`as_bytes`](Self::as_bytes).
     pub const LEN: usize = size_of::<Fields>();
 
-    pub(super) fn new(context: ContextId, token: [u8; 32]) -> Self {
-        let mut fields = Fields { magic: MAGIC, context, token, ..Fields::new_zeroed() };
+    pub(super) fn new(context: ContextId, token: [u8; 32], links: u8, port: u16, hosts: &[IpAddr]) -> Self {
+        let mut fields = Fields { magic: MAGIC, context, token, links, port: port.into(), ..Fields::new_zeroed() };
+        for (place, host) in fields.hosts.iter_mut().zip(hosts) {
+            *place = match host {
+                IpAddr::V4(host) => host.to_ipv6_mapped().octets(),
+                IpAddr::V6(host) => host.octets(),
+            };
+        }
         fields.checksum = checksum(&fields);
         Self(fields)
+    }
+
+    /// Where to call by TCP, best first. Only a context that is known to be `local` is tried on loopback.
+    pub(super) fn sockets(&self, local: bool) -> Vec<SocketAddr> {
+        let published = self.0.hosts.iter().map(|host| Ipv6Addr::from(*host).to_canonical());
+        let hosts = local.then_some(Ipv4Addr::LOCALHOST.into()).into_iter().chain(published);
+        let port = self.0.port.get();
+        hosts.filter(|host| port != 0 && !host.is_unspecified()).map(|host| SocketAddr::new(host, port)).collect()
     }
 
     /// The address as bytes.
@@ -95,7 +116,9 @@ mod tests {
 
     #[test]
     fn an_address_survives_text_and_shows_damage_but_not_its_token() {
-        let address = Address::new([1; 16], [0xab; 32]);
+        let address =
+            Address::new([1; 16], [0xab; 32], 7, 80, &["192.0.2.1".parse().unwrap(), "2001:db8::1".parse().unwrap()]);
+        assert_eq!(format!("{:?}", address.sockets(true)), "[127.0.0.1:80, 192.0.2.1:80, [2001:db8::1]:80]");
         assert_eq!(Address::from_hex(&format!(" {}\r\n", address.to_hex().to_uppercase())).unwrap(), address);
         assert!(!format!("{address:?}").contains("ab"));
         for at in 0..Address::LEN {

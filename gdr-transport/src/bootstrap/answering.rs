@@ -1,5 +1,7 @@
 //! The side that is called.
 
+use std::time::Instant;
+
 use super::acceptor::Stranger;
 use super::directory::Entry;
 use super::handshake::{self, Failure, Hello};
@@ -18,12 +20,13 @@ impl Host {
         }
     }
 
-    fn try_answer(&self, socket: Socket, stranger: Stranger, way: Way, door: Option<u64>) -> Result<(), Failure> {
+    fn try_answer(&self, mut socket: Socket, stranger: Stranger, way: Way, door: Option<u64>) -> Result<(), Failure> {
         let settings = self.engine.settings();
         let secret_for =
             |by_address| if by_address { Some(self.token_secret()) } else { self.shared_secret.get().cloned() };
         let by_address = handshake::answer(&socket, secret_for, &settings.job)?;
         drop(stranger);
+        socket.deadline = socket.deadline.max(Instant::now() + settings.connect_timeout);
         let theirs: Hello = socket.read()?;
         let door = if by_address { 0 } else { door.unwrap_or(theirs.door.get()) };
         let lobby = self.lobbies.lock().get(&door).cloned();
@@ -42,8 +45,7 @@ impl Host {
         }
         let connect = || -> Result<Attachment, Failure> {
             socket.write(&ours)?;
-            let carrier = self.establish(socket, way, &theirs)?;
-            Ok(self.engine.add_peer(carrier, theirs.terms(), by_address)?)
+            self.join(socket, way, false, &theirs, by_address)
         };
         let connected = connect();
         if by_address {

@@ -1,7 +1,7 @@
 //! The side that calls.
 
 use std::io;
-use std::net::{TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -14,9 +14,11 @@ use crate::engine::Attachment;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::shm::Shm;
 use crate::os::Socket;
-use crate::route::Link;
+use crate::route::{Allowed, Link};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
+/// An address that swallows packets must not use up the time for the others.
+const PATIENCE_PER_ADDRESS: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 impl Host {
@@ -30,16 +32,7 @@ impl Host {
         };
         let addresses: Vec<_> = host_port.trim().to_socket_addrs().map_err(unusable)?.collect();
         self.keep_trying(&format!("{host_port:?}"), |deadline| {
-            let mut failure = Failure::Io(io::ErrorKind::AddrNotAvailable.into());
-            for address in &addresses {
-                // A share of the time each, so that an address that swallows packets does not use it all.
-                let patience = deadline.saturating_duration_since(Instant::now()) / addresses.len() as u32;
-                match TcpStream::connect_timeout(address, patience.max(FIRST_PAUSE)) {
-                    Ok(stream) => return self.call_door(stream, secret, deadline),
-                    Err(error) => failure = error.into(),
-                }
-            }
-            Err(failure)
+            call_first(&addresses, deadline, |socket| self.call_door(socket, secret))
         })
     }
 
@@ -80,29 +73,57 @@ impl Host {
     }
 
     /// The port only says who is there. If that context can be reached on this host, the call is made again that way.
-    fn call_door(&self, stream: TcpStream, secret: &Secret, deadline: Instant) -> Result<Attachment, Failure> {
-        stream.set_nodelay(true)?;
-        let socket = Socket::new(stream, deadline);
+    fn call_door(&self, socket: Socket, secret: &Secret) -> Result<Attachment, Failure> {
         let theirs = self.greet(&socket, secret, 0)?;
         if self.both_allow(&theirs, Link::Shm)
-            && let Ok(local) = call_locally(theirs.context, deadline)
+            && let Ok(local) = call_locally(theirs.context, socket.deadline)
+            && let Some(attachment) = self.join_locally(local, secret, theirs.door.get())?
         {
-            let theirs = self.greet(&local, secret, theirs.door.get())?;
-            return self.join(local, Way::Local, &theirs, false);
+            return Ok(attachment);
         }
-        self.join(socket, Way::Network, &theirs, false)
+        self.join(socket, Way::Network, true, &theirs, false)
     }
 
     fn call_address(&self, address: &Address, deadline: Instant) -> Result<Attachment, Failure> {
-        let socket = call_locally(address.0.context, deadline).map_err(|error| match error.kind() {
-            io::ErrorKind::ConnectionRefused => {
-                Error::new(ErrorKind::PeerLost, "its context is closed, or not on this host and network namespace")
-                    .into()
+        let secret = Secret::new(&address.0.token, Source::Address);
+        let (ours, theirs) = (self.engine.settings().links, Allowed::<Link>::from_bits(address.0.links));
+        let shared = Allowed::<Link>::from_bits(ours.bits() & theirs.bits());
+        let local = match call_locally(address.0.context, deadline) {
+            Err(error) if error.kind() != io::ErrorKind::ConnectionRefused => return Err(error.into()),
+            local => local.ok(),
+        };
+        let sockets = address.sockets(local.is_some());
+        // With no other way to go, the local call is made even without shm, for the error that it gives.
+        if let Some(local) = local.filter(|_| shared.contains(Link::Shm) || sockets.is_empty())
+            && let Some(attachment) = self.join_locally(local, &secret, 0)?
+        {
+            return Ok(attachment);
+        }
+        let called = call_first(&sockets, deadline, |socket| {
+            let theirs = self.greet(&socket, &secret, 0)?;
+            self.join(socket, Way::Network, true, &theirs, true)
+        });
+        match called {
+            // A context listens for as long as its address is good, so there is no point in trying again.
+            Err(Failure::Io(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                let text =
+                    format!("its context is closed, or out of reach (it allows the links {theirs}, at {sockets:?})");
+                Err(Error::new(ErrorKind::PeerLost, text).into())
             }
-            _ => Failure::Io(error),
-        })?;
-        let theirs = self.greet(&socket, &Secret::new(&address.0.token, Source::Address), 0)?;
-        self.join(socket, Way::Local, &theirs, true)
+            other => other,
+        }
+    }
+
+    /// `None` if the two turn out not to be able to share memory.
+    fn join_locally(&self, socket: Socket, secret: &Secret, door: u64) -> Result<Option<Attachment>, Failure> {
+        let theirs = self.greet(&socket, secret, door)?;
+        match self.join(socket, Way::Local, true, &theirs, door == 0) {
+            Err(Failure::Io(error)) if self.both_allow(&theirs, Link::Tcp) || self.both_allow(&theirs, Link::Rdma) => {
+                tracing::warn!(%error, "cannot share memory with a peer on this host; trying the network");
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
     }
 
     /// Needs no link to be allowed, since nothing leaves the context.
@@ -127,10 +148,36 @@ impl Host {
             _ => Err(Error::new(ErrorKind::Closed, "it has stopped accepting").into()),
         }
     }
+}
 
-    fn join(&self, socket: Socket, way: Way, theirs: &Hello, kept: bool) -> Result<Attachment, Failure> {
-        Ok(self.engine.add_peer(self.establish(socket, way, theirs)?, theirs.terms(), kept)?)
+/// Runs `call` on the first of `addresses` that takes a connection and does not turn out to be someone else.
+fn call_first(
+    addresses: &[SocketAddr],
+    deadline: Instant,
+    call: impl Fn(Socket) -> Result<Attachment, Failure>,
+) -> Result<Attachment, Failure> {
+    let mut failure = Failure::Io(io::ErrorKind::ConnectionRefused.into());
+    for address in addresses {
+        let left = deadline.saturating_duration_since(Instant::now()).max(FIRST_PAUSE);
+        let patience = if addresses.len() == 1 { left } else { left.min(PATIENCE_PER_ADDRESS) };
+        match TcpStream::connect_timeout(address, patience).and_then(|stream| stream.set_nodelay(true).map(|()| stream))
+        {
+            Ok(stream) => match call(Socket::new(stream, deadline)) {
+                Err(Failure::Fatal(error))
+                    if matches!(error.kind(), ErrorKind::Authentication | ErrorKind::Protocol) =>
+                {
+                    failure = error.into();
+                }
+                other => return other,
+            },
+            // Of several causes, a refusal says least: another address may lead to the right host.
+            Err(error) if error.kind() != io::ErrorKind::ConnectionRefused && matches!(failure, Failure::Io(_)) => {
+                failure = error.into();
+            }
+            Err(_) => {}
+        }
     }
+    Err(failure)
 }
 
 fn call_locally(context: ContextId, deadline: Instant) -> io::Result<Socket> {

@@ -99,7 +99,11 @@ impl Hello {
     }
 
     pub fn terms(&self) -> PeerTerms {
-        PeerTerms { paths: Allowed::from_bits(self.paths), eager_credit: self.eager_credit.get().min(1 << 32) as usize }
+        PeerTerms {
+            paths: Allowed::from_bits(self.paths),
+            eager_credit: self.eager_credit.get().min(1 << 32) as usize,
+            not_rdma: None,
+        }
     }
 
     pub fn links(&self) -> Allowed<Link> {

@@ -7,6 +7,8 @@ mod calling;
 mod directory;
 mod door;
 mod handshake;
+mod interfaces;
+mod linking;
 mod secret;
 
 use std::collections::HashMap;
@@ -25,15 +27,14 @@ use address::{ContextId, hex};
 use directory::Directory;
 pub(crate) use door::Door;
 use door::Lobby;
-use handshake::{Failure, Hello};
 use parking_lot::Mutex;
 use secret::{Secret, Source};
 
 use crate::engine::{Attachment, Engine};
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::Carrier;
-use crate::link::shm::Shm;
-use crate::os::{Socket, random};
+use crate::link::rdma::RdmaLinks;
+use crate::link::tcp::TcpLinks;
+use crate::os::random;
 use crate::route::Link;
 
 /// What a context's calls and its handshake threads share.
@@ -44,6 +45,8 @@ struct Host {
     shared_secret: OnceLock<Secret>,
     lobbies: Mutex<HashMap<u64, Arc<Lobby>>>,
     directory: Directory,
+    tcp: TcpLinks,
+    rdma: RdmaLinks,
 }
 
 /// The kind of socket that a handshake runs on.
@@ -57,20 +60,41 @@ pub(crate) struct Bootstrap {
     host: Arc<Host>,
     /// Started when a peer could first want it.
     local: Mutex<Option<Acceptor>>,
+    /// The address, once asked for, and what accepts its calls by TCP.
+    published: Mutex<Option<(Address, Option<Acceptor>)>>,
     doors: AtomicU64,
 }
 
 impl Bootstrap {
     pub fn new(engine: Arc<Engine>) -> Result<Self> {
         let (id, token) = random().and_then(|id| Ok((id, random()?))).map_err(Error::system("get random numbers"))?;
-        let (shared_secret, lobbies, directory) = Default::default();
-        let host = Arc::new(Host { engine, id, token, shared_secret, lobbies, directory });
-        Ok(Self { host, local: Mutex::new(None), doors: AtomicU64::new(0) })
+        let (shared_secret, lobbies, directory, tcp) = Default::default();
+        let rdma = RdmaLinks::new(Arc::clone(engine.settings()), Arc::clone(engine.nics()));
+        let host = Arc::new(Host { engine, id, token, shared_secret, lobbies, directory, tcp, rdma });
+        Ok(Self { host, local: Mutex::new(None), published: Mutex::new(None), doors: AtomicU64::new(0) })
     }
 
     pub fn address(&self) -> Result<Address> {
         self.accept_locally()?;
-        Ok(Address::new(self.host.id, self.host.token))
+        let address = match &mut *self.published.lock() {
+            Some((address, _)) => address.clone(),
+            none => none.insert(self.publish()?).0.clone(),
+        };
+        Ok(address)
+    }
+
+    fn publish(&self) -> Result<(Address, Option<Acceptor>)> {
+        let settings = self.host.engine.settings();
+        let address =
+            |port, hosts: &[_]| Address::new(self.host.id, self.host.token, settings.links.bits(), port, hosts);
+        if !settings.links.contains(Link::Tcp) && !settings.links.contains(Link::Rdma) {
+            return Ok((address(0, &[]), None));
+        }
+        let (listener, hosts) = interfaces::listen(&settings.interfaces.0)?;
+        let port = listener.local_addr().map_err(Error::system("listen on a TCP port"))?.port();
+        let acceptor =
+            self.accept(listener.into(), Way::Network, None).map_err(Error::system("listen on a TCP port"))?;
+        Ok((address(port, &hosts), Some(acceptor)))
     }
 
     pub fn listen(&self, host_port: &str) -> Result<Door> {
@@ -102,7 +126,7 @@ impl Bootstrap {
 
     /// Peers that were never accepted are left for the engine to close with the rest.
     pub fn stop(&self) {
-        drop(self.local.lock().take());
+        drop((self.local.lock().take(), self.published.lock().take()));
         let lobbies = mem::take(&mut *self.host.lobbies.lock());
         lobbies.values().for_each(|lobby| drop(lobby.close()));
     }
@@ -128,7 +152,7 @@ impl Drop for Bootstrap {
     fn drop(&mut self) {
         if self.host.engine.check_process().is_err() {
             // Stopping it would stop the parent's.
-            mem::forget(self.local.get_mut().take());
+            mem::forget((self.local.get_mut().take(), self.published.get_mut().take()));
         }
     }
 }
@@ -143,27 +167,6 @@ impl Host {
             Some(secret) => Ok(secret),
             None => Secret::shared(self.engine.settings()).map(|secret| self.shared_secret.get_or_init(|| secret)),
         }
-    }
-
-    fn both_allow(&self, theirs: &Hello, link: Link) -> bool {
-        self.engine.settings().links.contains(link) && theirs.links().contains(link)
-    }
-
-    /// Both sides call this after their hellos.
-    fn establish(&self, socket: Socket, way: Way, theirs: &Hello) -> Result<Box<dyn Carrier>, Failure> {
-        let settings = self.engine.settings();
-        if way == Way::Local && self.both_allow(theirs, Link::Shm) {
-            return Ok(Box::new(Shm::establish(socket, settings.staging_size.0)?));
-        }
-        if way == Way::Network {
-            // A caller that has found us on its own host hangs up here.
-            socket.write(&1u8).and_then(|()| socket.read::<u8>())?;
-        }
-        let (ours, theirs) = (settings.links, theirs.links());
-        let text = format!(
-            "no link reaches the peer: only shm is built, on one host (GDRT_LINKS is {ours} here and {theirs} there)"
-        );
-        Err(Error::new(ErrorKind::NoPath, text).into())
     }
 }
 

@@ -94,6 +94,7 @@ settings! {
     "GDRT_GDR_MIN_SIZE" gdr_min_size: Size = "8 KiB";
     "GDRT_REGISTRATION_CACHE" registration_cache: usize = "256", 0..=1 << 16;
     "GDRT_COPIERS" copiers: Allowed<Copier> = "gdrcopy,loopback,copy-engine";
+    "GDRT_LOG" _log: String = "";
 }
 
 // These also bound what a peer may claim.
@@ -124,8 +125,8 @@ impl Settings {
         CostModel {
             gpu_switch: self.gpu_switch_time,
             staging_rate: self.staging_rate.0 as u64,
-            // At least two chunks must fit, or nothing overlaps.
-            max_chunk: self.chunk_size.0.min(self.staging_size.0 / 2) / 4096 * 4096,
+            gdr_min: self.gdr_min_size.0,
+            max_chunk: self.chunk_size.0 / 4096 * 4096,
         }
     }
 }

@@ -30,14 +30,21 @@ const SWEEP_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 const WAKE_TOKEN: u64 = u64::MAX;
 
 pub(super) struct Poller {
-    epoll: OwnedFd,
+    /// Indexed by [`Watch`].
+    epolls: [OwnedFd; 2],
     signal: Signal,
 }
 
 impl Poller {
     pub fn new() -> io::Result<Self> {
-        let poller = Self { epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?, signal: Signal::new()? };
-        epoll::add(&poller.epoll, &poller.signal, epoll::EventData::new_u64(WAKE_TOKEN), epoll::EventFlags::IN)?;
+        let create = || epoll::create(epoll::CreateFlags::CLOEXEC);
+        let poller = Self { epolls: [create()?, create()?], signal: Signal::new()? };
+        epoll::add(
+            &poller.epolls[Watch::Always as usize],
+            &poller.signal,
+            epoll::EventData::new_u64(WAKE_TOKEN),
+            epoll::EventFlags::IN,
+        )?;
         Ok(poller)
     }
 
@@ -45,7 +52,9 @@ impl Poller {
     pub fn watch(&self, peer: PeerId, descriptors: &[(BorrowedFd<'_>, Watch)]) -> io::Result<()> {
         let (token, flags) =
             (epoll::EventData::new_u64(peer.index.into()), epoll::EventFlags::IN | epoll::EventFlags::ET);
-        descriptors.iter().try_for_each(|(descriptor, _)| Ok(epoll::add(&self.epoll, descriptor, token, flags)?))
+        descriptors.iter().try_for_each(|(descriptor, watch)| {
+            Ok(epoll::add(&self.epolls[*watch as usize], descriptor, token, flags)?)
+        })
     }
 
     pub fn wake(&self) {
@@ -53,16 +62,17 @@ impl Poller {
     }
 
     /// Leaves in `ready` the indices of the peers whose descriptors have become readable.
-    fn wait(&self, timeout: Option<Duration>, ready: &mut Vec<usize>) {
+    fn wait(&self, timeout: Option<Duration>, armed: bool, ready: &mut Vec<usize>) {
+        let mut watched = self.epolls.each_ref().map(|epoll| PollFd::new(epoll, PollFlags::IN));
         // By `ppoll`, because `epoll_wait` counts in milliseconds.
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        if poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], timeout.as_ref()) != Ok(1) {
-            return;
-        }
-        let mut space = [MaybeUninit::uninit(); 64];
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())) else { return };
-        for token in events.iter().map(|event| event.data.u64()) {
-            if token == WAKE_TOKEN { self.signal.clear() } else { ready.push(token as usize) }
+        _ = poll(&mut watched[..1 + usize::from(armed)], timeout.as_ref());
+        for epoll in watched.iter().filter(|epoll| !epoll.revents().is_empty()) {
+            let mut space = [MaybeUninit::uninit(); 64];
+            let Ok((events, _)) = epoll::wait(epoll, &mut space, Some(&Timespec::default())) else { continue };
+            for token in events.iter().map(|event| event.data.u64()) {
+                if token == WAKE_TOKEN { self.signal.clear() } else { ready.push(token as usize) }
+            }
         }
     }
 }
@@ -112,12 +122,12 @@ impl Worker {
         let (mut ready, mut last_look) = (Vec::new(), Instant::now());
         let mut timeout = Some(Duration::ZERO);
         loop {
-            self.engine.poller.wait(timeout, &mut ready);
+            let was_standing_by = timeout == Some(STANDBY_TICK);
+            self.engine.poller.wait(timeout, !was_standing_by, &mut ready);
             if stop.load(Relaxed) {
                 return;
             }
             // Standing by, it keeps off the lock: a waiter that finds it taken loses microseconds.
-            let was_standing_by = timeout == Some(STANDBY_TICK);
             if !was_standing_by || !ready.is_empty() || last_look.elapsed() >= SWEEP_CHECK_INTERVAL {
                 last_look = Instant::now();
                 self.look(&mut ready, last_look);

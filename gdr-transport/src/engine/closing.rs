@@ -135,7 +135,7 @@ impl State {
         if let Ok(peer) = self.peers.live(id) {
             // CUDA calls it undefined to free memory that a peer still maps, and the application may be about to.
             let has_shared = !peer.exports.is_empty() || !peer.introduced.is_empty();
-            peer.linger_until = (has_shared && peer.carrier.neighbour().is_some()).then_some(linger_until);
+            peer.linger_until = (has_shared || peer.carrier.neighbour().is_none()).then_some(linger_until);
             let sends = self.ops.bound_to(id).filter(|(_, op)| op.role == Role::Send && op.outcome.is_none());
             let sends: Vec<OpId> = sends.map(|(send, _)| send).collect();
             undelivered = sends.len();
@@ -196,6 +196,7 @@ impl State {
 
     /// Takes an ended peer as far towards its departure as is safe now.
     pub fn wind_down(&mut self, id: PeerId) -> bool {
+        self.take_back_pieces(id);
         if self.ops.bound_to(id).any(|(_, op)| op.copies > 0) {
             return false;
         }
@@ -205,7 +206,7 @@ impl State {
         peer.carrier.go_quiet();
         let lent: Vec<OpId> = self.ops.bound_to(id).map(|(op, _)| op).collect();
         let lingers = peer.linger_until.is_some_and(|until| Instant::now() < until);
-        if (lingers || !lent.is_empty()) && !peer.carrier.peer_is_quiet() {
+        if (lingers && !peer.carrier.has_drained()) || (!lent.is_empty() && !peer.carrier.peer_is_quiet()) {
             return false;
         }
         for op in lent {

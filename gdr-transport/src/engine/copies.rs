@@ -7,14 +7,16 @@
 use super::op::{OpId, Role, Stage};
 use super::peer::RingPart;
 use super::state::State;
-use crate::cuda::CudaResult;
-use crate::error::{Error, ErrorKind};
+use crate::cuda::CudaError;
+use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Direction, Payload, Received, Slot};
 use crate::os::Span;
+use crate::path::Setback;
+use crate::path::gdr::SMALL_COPY_LIMIT;
 use crate::path::host::COPY_STEP;
 use crate::path::lending::Borrowed;
 use crate::protocol::{Frame, GpuId, PeerId};
-use crate::route::Plan;
+use crate::route::{Copier, Plan};
 
 /// What to do when a copy has ended.
 pub(super) struct Then {
@@ -35,10 +37,6 @@ enum Action {
 impl Then {
     pub fn eager_staged(op: OpId) -> Self {
         Self { op, action: Action::SendQueued }
-    }
-
-    pub fn bounced(op: OpId, bounce: Span) -> Self {
-        Self { op, action: Action::FreeBounce(bounce) }
     }
 }
 
@@ -94,56 +92,108 @@ impl State {
 
     /// Copies `source`, a part of the send buffer, into a slot of the link.
     pub fn copy_out(&mut self, id: OpId, staging: Span, source: Span, then: Then) {
-        let op = &mut self.ops[id];
-        op.copies += 1;
-        let Some(gpu) = op.buffer.gpu else {
+        self.ops[id].copies += 1;
+        let Some(gpu) = self.ops[id].buffer.gpu else {
             // SAFETY: the slot is reserved, and the buffer is valid host memory.
             unsafe { staging.copy_from(source) };
             return self.copy_ended(None, then, Ok(()));
         };
+        if let Some(result) = self.copy_if_short(id, Direction::Outgoing, source, staging) {
+            return self.copy_ended(Some(gpu), then, result);
+        }
         let device = &mut self.devices[usize::from(gpu)];
-        match self.peers[op.peer()].carrier.pin(Direction::Outgoing, &device.gpu) {
+        match self.peers[self.ops[id].peer()].carrier.pin(Direction::Outgoing, &device.gpu) {
             // SAFETY: by the module's invariant.
             Ok(()) => unsafe { device.stage_out(staging, source, then) },
-            Err(error) => return self.copy_ended(Some(gpu), then, Err(error)),
+            Err(error) => return self.copy_ended(Some(gpu), then, Err(copy_failed(error))),
         }
-        self.counters.staged_bytes += source.len as u64;
+        self.note_staged(id, Copier::CopyEngine, source.len);
     }
 
-    /// Copies the first `len` bytes of `payload` to the next place in the receive buffer. For a device buffer the
-    /// payload must be a slot.
+    /// Copies the first `len` bytes of `payload` to the next place in the receive buffer.
     pub fn copy_in(&mut self, id: OpId, len: usize, payload: Received) {
-        let op = &mut self.ops[id];
-        let (from, source) = (op.peer(), payload.span().part(0, len));
-        match (op.buffer.gpu, payload) {
-            (None, payload) => {
-                // SAFETY: the buffer is valid host memory, and the payload is readable until it is released.
-                unsafe { op.buffer.span.part(op.moved, len).copy_from(source) };
-                op.moved += len;
-                self.discard(from, payload);
-                self.end_if_all_moved(id);
-            }
+        let (from, source) = (self.ops[id].peer(), payload.span().part(0, len));
+        match (self.ops[id].buffer.gpu, payload) {
+            (_, payload) if self.copy_in_at_once(id, source) => self.discard(from, payload),
             (Some(gpu), Received::Slot(slot)) => {
                 let then = Then { op: id, action: Action::Release(slot) };
                 match self.peers[from].carrier.pin(Direction::Incoming, &self.devices[usize::from(gpu)].gpu) {
                     Ok(()) => self.stage_in(id, source, then),
                     Err(error) => {
-                        op.copies += 1;
-                        self.copy_ended(Some(gpu), then, Err(error));
+                        self.ops[id].copies += 1;
+                        self.copy_ended(Some(gpu), then, Err(copy_failed(error)));
                     }
                 }
             }
-            (Some(_), _) => unreachable!("inline bytes reach a GPU by `land`"),
+            (_, payload) if !self.bounce_in(id, source) => self.keep_for_landing(id, payload),
+            _ => {}
+        }
+    }
+
+    /// Copies a whole eager message from ordinary memory. False while there is no room to bounce it through.
+    pub fn copy_in_unpinned(&mut self, id: OpId, source: Span) -> bool {
+        self.copy_in_at_once(id, source) || self.bounce_in(id, source)
+    }
+
+    /// False if it takes a copy engine.
+    fn copy_in_at_once(&mut self, id: OpId, source: Span) -> bool {
+        let op = &self.ops[id];
+        let target = op.buffer.span.part(op.moved, source.len);
+        if op.buffer.gpu.is_none() {
+            // SAFETY: the buffer is valid host memory, and the source is readable during this call.
+            unsafe { target.copy_from(source) };
+        } else {
+            match self.copy_if_short(id, Direction::Incoming, target, source) {
+                Some(Ok(())) => {}
+                Some(Err(error)) => self.ops[id].outcome = Some(Err(error)),
+                None => return false,
+            }
+        }
+        self.ops[id].moved += source.len;
+        self.end_if_all_moved(id);
+        true
+    }
+
+    fn bounce_in(&mut self, id: OpId, source: Span) -> bool {
+        let device = &mut self.devices[usize::from(self.ops[id].buffer.gpu.expect("the buffer is on a GPU"))];
+        // SAFETY: the source is readable during this call.
+        let Some(bounce) = device.bounce(unsafe { source.bytes() }) else { return false };
+        self.stage_in(id, bounce, Then { op: id, action: Action::FreeBounce(bounce) });
+        true
+    }
+
+    /// Copies a short message's bytes there and then, by GDRCopy or the network card. `None` leaves it to a copy engine.
+    fn copy_if_short(&mut self, id: OpId, direction: Direction, device: Span, host: Span) -> Option<Result<()>> {
+        let op = &self.ops[id];
+        let (peer, gpu) = (op.peer(), op.buffer.gpu.filter(|_| op.len <= SMALL_COPY_LIMIT)?);
+        // SAFETY: both spans are valid during this call, and the copy is over when it returns.
+        match unsafe { self.gdr.copy_small(&self.devices[usize::from(gpu)].gpu, direction, device, host) } {
+            Ok(Copier::CopyEngine) => None,
+            Ok(copier) => {
+                self.note_staged(id, copier, device.len);
+                self.schedule_sweep();
+                Some(Ok(()))
+            }
+            Err(Setback { reason, detail }) => {
+                Some(Err(
+                    Error::no_path(reason, format_args!("cannot stage the message: {reason}: {detail}")).about(peer)
+                ))
+            }
         }
     }
 
     /// Copies pinned `staging` to the next place in the receive buffer, which is on a GPU.
-    pub fn stage_in(&mut self, id: OpId, staging: Span, then: Then) {
+    fn stage_in(&mut self, id: OpId, staging: Span, then: Then) {
         let (gpu, target) = self.begin_device_copy(id, staging.len);
         // SAFETY: by the module's invariant.
         unsafe { self.devices[gpu].stage_in(target, staging, then) };
-        self.counters.staged_bytes += staging.len as u64;
+        self.note_staged(id, Copier::CopyEngine, staging.len);
         self.end_if_all_moved(id);
+    }
+
+    fn note_staged(&mut self, id: OpId, copier: Copier, len: usize) {
+        self.ops[id].copier = Some(copier);
+        self.counters.staged_bytes += len as u64;
     }
 
     pub fn copy_from_ring(&mut self, id: OpId, part: Borrowed, free: Frame) {
@@ -180,9 +230,9 @@ impl State {
 
     /// A receive is decided as soon as its last copy is on a stream, so that a sender who then leaves cannot fail it.
     /// A send is decided only when its last frame has left, and one through the ring by its receiver.
-    fn end_if_all_moved(&mut self, id: OpId) {
+    pub fn end_if_all_moved(&mut self, id: OpId) {
         let op = &self.ops[id];
-        let sender_is_done = op.copies == 0 && matches!(op.route.plan, Plan::Chunks | Plan::Push);
+        let sender_is_done = op.copies == 0 && (op.route.plan.is_chunked() || op.route.plan == Plan::Push);
         if op.outcome.is_none() && op.moved == op.len && (op.role == Role::Recv || sender_is_done) {
             self.decide(id, Ok(()));
         } else {
@@ -202,7 +252,7 @@ impl State {
         let Some(id) = self.peers[peer].streaming.pop_front() else { return false };
         let is_moving = self.ops.undecided(id).filter(|op| matches!(op.stage, Stage::Moving) && op.moved < op.len);
         let step = match is_moving.map(|op| op.route.plan) {
-            Some(Plan::Chunks) => self.next_chunk(id),
+            Some(Plan::Chunks | Plan::Wire) => self.next_chunk(id),
             Some(Plan::Ring) => self.next_ring_chunk(id),
             Some(Plan::Pull | Plan::Push) => self.next_host_copy(id),
             Some(Plan::Eager) | None => Step::Last,
@@ -217,8 +267,12 @@ impl State {
 
     fn next_chunk(&mut self, id: OpId) -> Step {
         let op = &mut self.ops[id];
-        let len = self.model.chunk_len(op.len, op.route.path).min(op.len - op.moved);
-        let Some(slot) = self.peers[op.peer()].carrier.reserve(len) else { return Step::NoRoom };
+        if op.direct.is_some() {
+            return if self.send_next_piece(id) { self.step_after(id) } else { Step::NoRoom };
+        }
+        let carrier = &mut self.peers[op.peer()].carrier;
+        let len = self.model.chunk_len(op.len, op.route.path).min(carrier.max_slot()).min(op.len - op.moved);
+        let Some(slot) = carrier.reserve(len) else { return Step::NoRoom };
         let (staging, source) = (slot.span(), op.buffer.span.part(op.moved, len));
         op.moved += len;
         self.copy_out(id, staging, source, Then { op: id, action: Action::SendChunk(slot) });
@@ -264,20 +318,20 @@ impl State {
         let mut worked = false;
         for gpu in 0..self.devices.len() {
             while let Some((then, result)) = self.devices[gpu].poll() {
-                self.copy_ended(Some(gpu as GpuId), then, result);
+                self.copy_ended(Some(gpu as GpuId), then, result.map_err(copy_failed));
                 worked = true;
             }
         }
         worked
     }
 
-    fn copy_ended(&mut self, gpu: Option<GpuId>, Then { op: id, action }: Then, result: CudaResult<()>) {
+    fn copy_ended(&mut self, gpu: Option<GpuId>, Then { op: id, action }: Then, result: Result<()>) {
         let op = &mut self.ops[id];
         op.copies -= 1;
         if let Err(error) = result
             && !matches!(op.outcome, Some(Err(_)))
         {
-            op.outcome = Some(Err(Error::new(ErrorKind::Cuda, format_args!("cannot copy the message: {error}"))));
+            op.outcome = Some(Err(error));
         }
         let (peer, plan, wanted) = (op.peer(), op.route.plan, op.message.filter(|_| op.outcome.is_none()));
         let device = gpu.map(|gpu| &mut self.devices[usize::from(gpu)]);
@@ -307,4 +361,8 @@ impl State {
         }
         self.end_if_all_moved(id);
     }
+}
+
+fn copy_failed(error: CudaError) -> Error {
+    Error::new(ErrorKind::Cuda, format_args!("cannot copy the message: {error}"))
 }

@@ -62,7 +62,8 @@ impl State {
             }
             Frame::RingFree { export, offset } => self.on_ring_free(from, export, offset)?,
             Frame::Pushed { id } => self.on_pushed(from, id),
-            Frame::Abort { id } => self.on_abort(from, id),
+            Frame::Serving { id, route } => self.on_serving(from, id, route)?,
+            Frame::Abort { id, no_path } => self.on_abort(from, id, no_path),
             Frame::Closed { id, ending } => self.on_closed(from, id, ending)?,
             Frame::Gpu { gpu, uuid, mps, trial_seed: seed, trial_slot: slot } => {
                 let trial = payload.try_into().ok().map(|handle| TrialOffer { handle, seed, slot });

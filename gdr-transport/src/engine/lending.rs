@@ -47,7 +47,9 @@ impl Engine {
         let mut state = self.lock()?;
         let Some(ordinal) = ordinal else {
             let failed = Error::system(format!("allocate {} of host memory", Size(len)));
-            return state.shared_host.allocate(len).map(Allocation::Host).map_err(failed);
+            let mapping = state.shared_host.allocate(len).map_err(failed)?;
+            state.gdr.keep_host(mapping.span());
+            return Ok(Allocation::Host(mapping));
         };
         let gpu = state.device(ordinal, None)?;
         let memory = DeviceMemory::new(&state.devices[usize::from(gpu)].gpu, len);
@@ -75,7 +77,7 @@ impl Engine {
 
     pub fn release(&self, Described { span, .. }: Described) -> Result<()> {
         let mut state = self.lock()?;
-        if state.peers.iter_mut().any(|peer| peer.exports.is_in_use(span)) {
+        if state.gdr.is_in_use(span) || state.peers.iter_mut().any(|peer| peer.exports.is_in_use(span)) {
             return Err(Error::new(
                 ErrorKind::InvalidArgument,
                 "cannot release an allocation that a transfer is still using",
@@ -143,7 +145,7 @@ impl State {
         if their_gpu.is_some() && !blocks.iter().all(|block| self.peers[to].exports.has(block, their_gpu)) {
             // A peer cannot open an allocation while it still maps a freed one at the same addresses.
             self.sweep();
-            self.next_sweep = Some(Instant::now() + SWEEP_INTERVAL);
+            self.schedule_sweep();
         }
         let (op, peer) = (&mut self.ops[id], &mut self.peers[to]);
         let lend = |block| {
@@ -168,9 +170,13 @@ impl State {
         }
     }
 
-    /// Has peers unmap what the application has freed.
+    pub fn schedule_sweep(&mut self) {
+        self.next_sweep.get_or_insert_with(|| Instant::now() + SWEEP_INTERVAL);
+    }
+
+    /// Has peers unmap, and network cards let go of, what the application has freed.
     pub fn sweep(&mut self) {
-        let mut any_left = false;
+        let mut any_left = self.gdr.sweep();
         for peer in self.peers.iter_mut().filter(|peer| peer.ended.is_none()) {
             any_left |= peer.exports.revoke_freed(&mut *peer.carrier);
         }
@@ -179,6 +185,7 @@ impl State {
 
     /// Returns a barrier that ends when every peer has unmapped what overlaps `span`.
     fn revoke(&mut self, span: Span, patience: Duration) -> OpId {
+        self.gdr.release(span);
         let barrier = self.barrier();
         for id in self.peers.ids() {
             if self.peers.live(id).is_ok_and(|peer| peer.exports.revoke_overlapping(&mut *peer.carrier, span)) {

@@ -31,6 +31,7 @@ impl State {
         }
         // The mappings go before the last word, which lets the peer free what is behind them.
         op.borrowed.clear();
+        op.direct = None;
         self.leave_stage(id);
         self.say_last_word(id);
         self.return_loans(id, self.settings.ipc_cache == 0);
@@ -57,17 +58,25 @@ impl State {
 
     pub fn set_timeout(&mut self, id: OpId, timeout: Option<Duration>) {
         let op = &mut self.ops[id];
-        if !op.is_done() {
-            op.deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        if let Some(timeout) = timeout.filter(|_| !op.is_done()) {
+            op.deadline.map(|earlier| self.deadlines.remove(&(earlier, id)));
+            op.deadline = Instant::now().checked_add(timeout);
             self.deadlines.extend(op.deadline.map(|deadline| (deadline, id)));
         }
     }
 
     pub fn expire(&mut self, now: Instant) -> bool {
-        let before = self.deadlines.len();
+        let mut worked = false;
         while let Some(&(_, id)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
             self.deadlines.pop_first();
+            worked = true;
             let op = &self.ops[id];
+            if matches!(op.stage, Stage::Announced { withdrawing: Some(_) }) {
+                let silent =
+                    Error::new(ErrorKind::PeerLost, "it did not answer a cancellation within GDRT_PEER_TIMEOUT");
+                self.lose_peer(op.peer(), &silent);
+                continue;
+            }
             let text = match op.role {
                 Role::Send => format!("no receive at {} matched tag {} in time", op.peer(), op.envelope.tag),
                 Role::Recv => format!("no message matched tag {} in time", op.envelope.tag),
@@ -75,14 +84,19 @@ impl State {
             };
             self.interrupt(id, Error::new(ErrorKind::Timeout, text));
         }
-        self.deadlines.len() != before
+        worked
     }
 
     /// Takes a finished operation out, with its report.
     pub fn take_result(&mut self, id: OpId) -> Option<Result<Transfer>> {
         self.ops[id].is_done().then(|| {
             let op = self.ops.remove(id);
-            op.outcome.expect("it is done").map(|()| Transfer { envelope: op.envelope, route: op.route, link: op.link })
+            op.outcome.expect("it is done").map(|()| Transfer {
+                envelope: op.envelope,
+                route: op.route,
+                link: op.link,
+                copier: op.copier,
+            })
         })
     }
 
@@ -115,7 +129,7 @@ impl State {
                 peer.inbox.close(message);
                 peer.send(Frame::Closed { id: message, ending });
             }
-            (_, Err(_)) => peer.send(Frame::Abort { id: message }),
+            (_, Err(error)) => peer.send(Frame::Abort { id: message, no_path: error.reason() }),
             (_, Ok(())) if op.route.plan == Plan::Push => peer.send(Frame::Pushed { id: message }),
             (_, Ok(())) => {}
         }
@@ -129,6 +143,7 @@ impl State {
             } else {
                 let totals = if op.role == Role::Send { &mut self.counters.sent } else { &mut self.counters.received };
                 totals[op.route.path as usize].add(op.len);
+                op.copier.into_iter().for_each(|copier| self.counters.copied[copier as usize].add(op.len));
                 self.counters.fallbacks += u64::from(op.route.reason.is_some_and(Reason::is_failure));
                 tracing::trace!(
                     role = ?op.role, peer = op.peer().serial, tag = op.envelope.tag, bytes = op.len, path = %op.route.path,

@@ -13,6 +13,7 @@ mod lending;
 mod lifecycle;
 mod locating;
 mod matching;
+mod networking;
 mod op;
 mod peer;
 mod receiving;
@@ -38,11 +39,15 @@ use state::State;
 
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
+use crate::link::rdma::Nics;
 use crate::os::ForkWatch;
+use crate::path::gdr;
+use crate::route::Link;
 
 pub(crate) struct Engine {
     state: Mutex<State>,
     settings: Arc<Settings>,
+    nics: Arc<Nics>,
     /// Threads that have stopped spinning sleep here, until a request finishes or a message arrives.
     news: Condvar,
     /// Threads that want the lock for a call. Spinning threads stand back for them.
@@ -58,8 +63,15 @@ pub(crate) struct Engine {
 impl Engine {
     pub fn new(settings: Settings) -> Result<Self> {
         let settings = Arc::new(settings);
+        let nics = Arc::new(Nics::new(Arc::clone(&settings)));
+        // What the user has named is checked now, rather than by whichever connection first needs it.
+        gdr::check_topology_file(&settings)?;
+        if !settings.rdma_devices.0.is_empty() && settings.links.contains(Link::Rdma) {
+            nics.get()?;
+        }
         Ok(Self {
-            state: Mutex::new(State::new(Arc::clone(&settings))),
+            state: Mutex::new(State::new(Arc::clone(&settings), Arc::clone(&nics))),
+            nics,
             settings,
             news: Condvar::new(),
             callers: CachePadded::default(),
@@ -70,7 +82,7 @@ impl Engine {
         })
     }
 
-    pub fn settings(&self) -> &Settings {
+    pub fn settings(&self) -> &Arc<Settings> {
         &self.settings
     }
 

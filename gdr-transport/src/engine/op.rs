@@ -12,10 +12,10 @@ use super::completions::Completions;
 use super::locating::Located;
 use super::matching::{Arrival, EagerBytes};
 use crate::error::{Error, Result};
-use crate::link::Slot;
+use crate::link::{Direct, Slot};
 use crate::path::lending::{Borrowed, Loan};
 use crate::protocol::{Envelope, GpuId, MessageId, PeerId, PostedKey};
-use crate::route::{Failures, Link, Route};
+use crate::route::{Copier, Failures, Link, Route};
 
 /// Queues hold these lazily: one whose operation has gone is skipped when it comes up.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,15 +88,18 @@ pub(super) struct Op {
     pub moved: usize,
     /// What this operation adds to its peer's `backlog`.
     pub backlog: usize,
+    /// The buffer, if the link reads or writes it itself.
+    pub direct: Option<Direct>,
+    pub copier: Option<Copier>,
     pub loans: SmallVec<[Loan; 1]>,
     /// What is left to copy of the peer's buffer, last part first.
     pub borrowed: SmallVec<[Borrowed; 1]>,
 
     /// The operation is done once this is known and the three below hold nothing back.
     pub outcome: Option<Result<()>>,
-    /// Copies still on a stream.
+    /// Copies still on a stream, and pieces that the link still reads.
     pub copies: u32,
-    /// The peer may be touching the buffer.
+    /// The peer, or the link, may be touching the buffer.
     pub lent: bool,
     /// Pings not yet answered.
     pub pings: u32,
@@ -121,6 +124,8 @@ impl Op {
             len: 0,
             moved: 0,
             backlog: 0,
+            direct: None,
+            copier: None,
             loans: SmallVec::new(),
             borrowed: SmallVec::new(),
             outcome: None,

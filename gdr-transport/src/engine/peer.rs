@@ -21,10 +21,12 @@ use crate::protocol::{
 use crate::route::{Allowed, Link, Path, Reason};
 
 /// The peer's settings that matter to us, from the handshake.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub(crate) struct PeerTerms {
     pub paths: Allowed<Path>,
     pub eager_credit: usize,
+    /// For a `tcp` link, why it is not `rdma`.
+    pub not_rdma: Option<Error>,
 }
 
 /// One counted hold on a peer, to be ended with `Engine::detach`.
@@ -72,6 +74,8 @@ pub(super) struct Peer {
     pub queued: VecDeque<OpId>,
     /// Transfers with more to copy, which take turns.
     pub streaming: VecDeque<OpId>,
+    /// The sends whose buffers the link is reading, once for each piece, oldest first.
+    pub pieces: VecDeque<OpId>,
     /// Bytes of the GPU-to-GPU receives that are under way.
     pub backlog: usize,
     /// In the order of their answers, each with the GPU of ours that it is about.
@@ -88,12 +92,13 @@ pub(super) struct Peer {
     pub imports: Imports,
     pub ring_parts: Vec<RingPart>,
     pub last_setback: Option<Setback>,
+    pub not_rdma: Option<Error>,
 
     /// We are closing, and take no new sends.
     pub closing: bool,
     /// No more frames go either way; the link stays only until nobody touches the other's memory.
     pub ended: Option<Error>,
-    /// How long to wait, after our own close, for the peer to unmap what we shared.
+    /// How long to wait, after our own close, for the peer to read our last frames or unmap what we shared.
     pub linger_until: Option<Instant>,
 }
 
@@ -109,7 +114,7 @@ impl Peer {
     }
 
     pub fn is_flushed(&mut self) -> bool {
-        self.carrier.flush() && self.queued.is_empty() && self.streaming.is_empty()
+        self.carrier.flush() && self.queued.is_empty() && self.streaming.is_empty() && self.pieces.is_empty()
     }
 
     /// Whether we are first to match or withdraw the message. `None` if the link cannot tell, and the peer must be asked.
@@ -125,6 +130,8 @@ impl Peer {
             if self.last_setback.as_ref().is_none_or(|last| last.reason != reason) {
                 tracing::warn!(peer = self.id.serial, %detail, remedy = reason.remedy(), "a faster path failed: {reason}");
             }
+        }
+        if !detail.is_empty() {
             self.last_setback = Some(setback);
         }
         reason
@@ -166,6 +173,7 @@ impl Peers {
             inbox: Inbox::new(),
             queued: VecDeque::new(),
             streaming: VecDeque::new(),
+            pieces: VecDeque::new(),
             backlog: 0,
             pings: VecDeque::new(),
             gpus: FxHashMap::default(),
@@ -176,6 +184,7 @@ impl Peers {
             imports: Imports::default(),
             ring_parts: Vec::new(),
             last_setback: None,
+            not_rdma: terms.not_rdma,
             closing: false,
             ended: None,
             linger_until: None,

@@ -4,7 +4,6 @@ use std::mem;
 
 use zerocopy::IntoBytes;
 
-use super::copies::Then;
 use super::matching::{Announcement, EagerBytes};
 use super::op::{Op, OpId, Stage};
 use super::peer::Place;
@@ -31,32 +30,32 @@ impl State {
             self.discard(envelope.peer, payload);
             let outcome = if len == 0 { Ok(()) } else { Err(self.no_path(envelope.peer, Reason::Forbidden)) };
             self.decide(id, outcome);
-        } else if is_ready && (!on_device || matches!(payload, Received::Slot(_))) {
+        } else if is_ready {
             self.copy_in(id, len, payload);
         } else {
-            // SAFETY: the payload is readable until it is released.
-            let bytes = EagerBytes::from_slice(unsafe { payload.span().part(0, len).bytes() });
-            self.discard(envelope.peer, payload);
-            self.ops[id].stage = Stage::Landing(bytes);
-            if !(is_ready && self.land(id)) {
-                self.gated.push(id);
-            }
+            self.keep_for_landing(id, payload);
         }
     }
 
-    /// Delivers the bytes that a receive has kept. False while there is no room to bounce them through.
+    /// Keeps a whole eager message until its buffer is ready and there is room to bounce it through.
+    pub fn keep_for_landing(&mut self, id: OpId, payload: Received) {
+        let (from, len) = (self.ops[id].peer(), self.ops[id].len);
+        // SAFETY: the payload is readable until it is released.
+        let bytes = EagerBytes::from_slice(unsafe { payload.span().part(0, len).bytes() });
+        self.discard(from, payload);
+        self.ops[id].stage = Stage::Landing(bytes);
+        self.gated.push(id);
+    }
+
+    /// False while there is no room to bounce the bytes through.
     pub fn land(&mut self, id: OpId) -> bool {
         let op = &mut self.ops[id];
         let Stage::Landing(bytes) = mem::replace(&mut op.stage, Stage::Moving) else { unreachable!("it is landing") };
-        let Some(gpu) = op.buffer.gpu else {
-            self.copy_in(id, bytes.len(), Received::Inline(Span::of(&bytes)));
-            return true;
-        };
-        match self.devices[usize::from(gpu)].bounce(&bytes) {
-            Some(bounce) => self.stage_in(id, bounce, Then::bounced(id, bounce)),
-            None => op.stage = Stage::Landing(bytes),
+        let landed = self.copy_in_unpinned(id, Span::of(&bytes));
+        if !landed {
+            self.ops[id].stage = Stage::Landing(bytes);
         }
-        !matches!(self.ops[id].stage, Stage::Landing(_))
+        landed
     }
 
     pub fn receive_announced(&mut self, id: OpId, envelope: Envelope, announcement: Announcement) {
@@ -82,13 +81,10 @@ impl State {
     pub fn choose_route(&mut self, id: OpId, offer: Option<Window>) {
         let from = self.ops[id].peer();
         loop {
-            let facts = self.facts_of_receive(id);
+            let facts = self.facts_of(id);
             let route = match route::choose(&facts, &self.model) {
                 Ok(route) => route,
-                Err(reason) => {
-                    let error = self.no_path(from, reason);
-                    return self.decide(id, Err(error));
-                }
+                Err(reason) => return self.fail_for_no_path(id, reason),
             };
             let op = &mut self.ops[id];
             (op.route, op.moved) = (route, 0);
@@ -104,6 +100,9 @@ impl State {
     }
 
     fn start_route(&mut self, id: OpId, offer: Option<Window>) -> Result<(), Reason> {
+        if self.ops[id].link != Link::Shm {
+            self.open_to_link(id)?;
+        }
         let op = &self.ops[id];
         let (from, len, route, gpu) = (op.peer(), op.len, op.route, op.buffer.gpu);
         let accept = Frame::Accept { id: op.message.expect("it was announced"), len, route, gpu };
@@ -140,7 +139,7 @@ impl State {
 
     pub fn on_decline(&mut self, from: PeerId, message: MessageId, reason: Reason) -> Result<(), Violation> {
         let Some((id, op)) = self.receive_of(from, message, None) else { return Ok(()) };
-        if op.route.plan == Plan::Chunks || op.moved > 0 {
+        if op.route.plan.is_chunked() || op.moved > 0 {
             return Err(Violation("a transfer was declined that cannot be"));
         }
         let (ours, theirs) = (op.buffer.gpu, op.remote.gpu);
@@ -161,12 +160,17 @@ impl State {
 
     pub fn on_chunk(&mut self, from: PeerId, message: MessageId, payload: Received) -> Result<(), Violation> {
         let len = payload.span().len;
-        match self.receive_of(from, message, Some(Plan::Chunks)) {
-            Some((id, op)) if len <= op.len - op.moved && matches!(payload, Received::Slot(_)) => {
-                self.copy_in(id, len, payload)
+        let Some((id, op)) = self.receive_of(from, message, None) else {
+            self.discard(from, payload);
+            return Ok(());
+        };
+        match payload {
+            _ if !op.route.plan.is_chunked() || len > op.len - op.moved => {
+                return Err(Violation("a chunk was not asked for"));
             }
-            Some(_) => return Err(Violation("a chunk runs past its message")),
-            None => self.discard(from, payload),
+            Received::Slot(_) if op.direct.is_none() => self.copy_in(id, len, payload),
+            Received::Placed(place) => self.on_placed(id, place)?,
+            _ => return Err(Violation("a chunk came in the wrong form")),
         }
         Ok(())
     }
@@ -196,9 +200,22 @@ impl State {
         }
     }
 
-    pub fn on_abort(&mut self, from: PeerId, message: MessageId) {
+    pub fn on_serving(&mut self, from: PeerId, message: MessageId, route: Route) -> Result<(), Violation> {
+        let is_allowed = route.plan.is_chunked() && self.peers[from].paths.contains(route.path);
+        match self.receive_of(from, message, None) {
+            Some((_, op)) if is_allowed && op.route.plan.is_chunked() && op.buffer.gpu.is_none() => op.route = route,
+            Some(_) => return Err(Violation("a message is served in a way that it cannot be")),
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub fn on_abort(&mut self, from: PeerId, message: MessageId, no_path: Option<Reason>) {
         if let Some((id, op)) = self.receive_of(from, message, None) {
             op.lent = false;
+            if let Some(reason) = no_path {
+                return self.fail_for_no_path(id, reason);
+            }
             let error =
                 Error::new(ErrorKind::PeerFailed, format_args!("{from} could not send the rest of the message"));
             self.decide(id, Err(error.about(from)));

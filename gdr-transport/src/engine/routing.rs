@@ -1,13 +1,13 @@
 //! Gathers the facts that `route` decides on, and learns them from peers and trials.
 
 use super::locating::{Located, MAX_GPUS};
-use super::op::{OpId, RemoteBuffer};
+use super::op::{OpId, RemoteBuffer, Role};
 use super::peer::{Peer, PeerGpu};
 use super::state::State;
 use crate::error::Error;
 use crate::path::Setback;
 use crate::protocol::{Frame, GpuId, PeerId, Violation};
-use crate::route::{self, Facts, Failures, Path, Plan, Reason, Route, Side};
+use crate::route::{self, Facts, Failures, Link, Path, Plan, Reason, Route, Side};
 
 impl State {
     pub fn is_lendable(&self, peer: PeerId, buffer: &Located) -> bool {
@@ -28,13 +28,19 @@ impl State {
         if let Some(Err(reason)) = ours.gpu.zip(theirs.gpu).and_then(|pair| peer.trials.get(&pair)) {
             failures = Failures::of_all(*reason);
         }
+        let link = peer.carrier.link();
+        if let Some(gpu) = our_gpu.filter(|_| link == Link::Rdma && peer.paths.contains(Path::Gdr))
+            && let Err(setback) = self.gdr.check(gpu)
+        {
+            failures.note(Plan::Wire, peer.note(setback));
+        }
         // A buffer lent for writing is released only when the writer is done or certainly dead. Under MPS even a dead
         // client's copy may still run.
         let sees_exit = peer.carrier.neighbour().is_some_and(|neighbour| neighbour.sees_exit());
         Facts {
             len: ours.span.len,
             backlog: 0,
-            link: peer.carrier.link(),
+            link,
             allowed: peer.paths,
             source,
             target: Side { on_device: theirs.gpu.is_some(), lendable: theirs.lendable },
@@ -44,19 +50,16 @@ impl State {
         }
     }
 
-    pub fn facts_of_receive(&mut self, id: OpId) -> Facts {
+    /// The facts for a matched send or receive.
+    pub fn facts_of(&mut self, id: OpId) -> Facts {
         let op = &self.ops[id];
-        let (from, len, tried, own_backlog) = (op.peer(), op.len, op.failures, op.backlog);
+        let (peer, role, len, tried, own_backlog) = (op.peer(), op.role, op.len, op.failures, op.backlog);
         let ours = Located { gates: Default::default(), ..op.buffer };
-        let facts = self.facts(from, &ours, op.remote);
-        Facts {
-            len,
-            backlog: self.peers[from].backlog - own_backlog,
-            source: facts.target,
-            target: facts.source,
-            failures: facts.failures.or(tried),
-            ..facts
+        let mut facts = self.facts(peer, &ours, op.remote);
+        if role == Role::Recv {
+            std::mem::swap(&mut facts.source, &mut facts.target);
         }
+        Facts { len, backlog: self.peers[peer].backlog - own_backlog, failures: facts.failures.or(tried), ..facts }
     }
 
     /// How `buffer` can go without waiting for its receive, if it can.
@@ -65,7 +68,7 @@ impl State {
     /// message, which finds those out, so takes the same path as the second.
     pub fn eager_route(&mut self, to: PeerId, buffer: &Located) -> Option<Route> {
         let len = buffer.span.len;
-        if len > self.settings.eager_limit.0 {
+        if len > self.settings.eager_limit.0.min(self.settings.staging_size.0) {
             return None;
         }
         if buffer.gpu.is_none() {
@@ -85,11 +88,19 @@ impl State {
         eager
     }
 
+    pub fn fail_for_no_path(&mut self, id: OpId, reason: Reason) {
+        let error = self.no_path(self.ops[id].peer(), reason);
+        self.decide(id, Err(error));
+    }
+
     pub fn no_path(&mut self, peer: PeerId, reason: Reason) -> Error {
         let allowed = self.peers.get_mut(peer).map_or(self.settings.paths, |peer| peer.paths);
+        let setback =
+            self.peers.get_mut(peer).and_then(|peer| peer.last_setback.as_ref().filter(|it| it.reason == reason));
+        let detail = setback.map(|setback| format!(" ({})", setback.detail)).unwrap_or_default();
         let remedy = reason.remedy().map(|remedy| format!("; {remedy}")).unwrap_or_default();
         let text = format!(
-            "no path can carry this message: the best is out because {reason}{remedy}. The two sides' GDRT_PATHS allow \
+            "no path can carry this message: the best is out because {reason}{detail}{remedy}. The two sides' GDRT_PATHS allow \
              [{allowed}]; host buffers need host, and staged carries any message with a device buffer"
         );
         Error::no_path(reason, text).about(peer)
@@ -139,7 +150,10 @@ impl State {
         reason: Option<Reason>,
     ) -> Result<(), Violation> {
         self.note_gpu(from, theirs)?;
-        if let Some((pair, reason)) = ours.zip(theirs).zip(reason.filter(|reason| reason.holds_for_gpu_pair())) {
+        let is_local = self.peers[from].carrier.link() == Link::Shm;
+        if let Some((pair, reason)) =
+            ours.zip(theirs).zip(reason.filter(|reason| is_local && reason.holds_for_gpu_pair()))
+        {
             self.peers[from].trials.entry(pair).or_insert(Err(reason));
         }
         Ok(())

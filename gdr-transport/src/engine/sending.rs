@@ -13,7 +13,7 @@ use super::state::State;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Direction, INLINE_LIMIT, Payload};
 use crate::protocol::{Ending, Envelope, Frame, GpuId, MAX_OPEN_MESSAGES, MessageId, PeerId, Violation, Window};
-use crate::route::{Plan, Reason, Route};
+use crate::route::{Link, Plan, Reason, Route};
 
 /// What a caller can say about a send.
 #[derive(Debug, Clone, Copy, Default)]
@@ -131,6 +131,7 @@ impl State {
             None => {
                 peer.send(Frame::Withdraw { id: message });
                 op.stage = Stage::Announced { withdrawing: Some(error) };
+                self.set_timeout(id, Some(self.settings.peer_timeout));
             }
         }
     }
@@ -145,10 +146,11 @@ impl State {
         let suits_buffers = match route.plan {
             Plan::Eager => false,
             Plan::Chunks => true,
+            Plan::Wire => peer.carrier.network().is_some(),
             Plan::Pull | Plan::Push => on_devices.0 == on_devices.1,
             Plan::Ring => on_devices == (true, true),
         };
-        let is_possible = suits_buffers && (route.plan == Plan::Chunks || peer.carrier.neighbour().is_some());
+        let is_possible = suits_buffers && (route.plan.is_chunked() || peer.carrier.neighbour().is_some());
         // Only the receiver's own copies can fail after we have begun, so only the ring may be given up midway.
         let is_expected = !matches!(op.stage, Stage::Queued(_)) && (op.moved == 0 || op.route.plan == Plan::Ring);
         let is_new = route.plan != op.route.plan || op.moved == 0;
@@ -177,7 +179,8 @@ impl State {
             Plan::Pull => self.lend(id).map(|it| self.peers[to].send_with(Frame::Offer { id: message }, it.as_bytes())),
             Plan::Ring => self.lend_ring(id).map(|()| self.stream(id)),
             Plan::Push => return self.copy_borrowed(id),
-            Plan::Chunks | Plan::Eager => return self.stream(id),
+            _ if op.link == Link::Shm => return self.stream(id),
+            _ => return self.serve_over_network(id),
         };
         if let Err(reason) = started {
             self.decline(id, reason);
@@ -201,7 +204,7 @@ impl State {
         let outcome = match (ending, &mut op.stage) {
             (_, Stage::Queued(_)) => return Err(Violation("a message was closed before it was announced")),
             (Ending::Delivered { route }, _) => {
-                op.route = if op.outcome.is_none() { route } else { op.route };
+                op.route = if op.moved == 0 { route } else { op.route };
                 Ok(())
             }
             (Ending::Withdrawn, Stage::Announced { withdrawing: error @ Some(_) }) => {

@@ -11,7 +11,9 @@ use super::op::{OpId, Ops};
 use super::peer::Peers;
 use crate::config::Settings;
 use crate::error::Error;
+use crate::link::rdma::Nics;
 use crate::path::Device;
+use crate::path::gdr::Gdr;
 use crate::path::host::SharedHostMemory;
 use crate::protocol::{Matcher, PeerId};
 use crate::report::Counters;
@@ -27,6 +29,7 @@ pub(super) struct State {
     pub devices: Vec<Device<Then>>,
     pub ops: Ops,
     pub peers: Peers,
+    pub gdr: Gdr,
     pub matcher: Matcher<OpId, Arrival>,
     /// Operations that wait for one of the application's streams, or for room to bounce through.
     pub gated: Vec<OpId>,
@@ -56,9 +59,10 @@ pub(super) struct Parked {
 }
 
 impl State {
-    pub fn new(settings: Arc<Settings>) -> Self {
+    pub fn new(settings: Arc<Settings>, nics: Arc<Nics>) -> Self {
         Self {
             model: settings.cost_model(),
+            gdr: Gdr::new(Arc::clone(&settings), nics),
             settings,
             devices: Vec::new(),
             ops: Ops::default(),
@@ -119,6 +123,7 @@ impl State {
             }
         }
         if !self.peers[id].is_flushed() {
+            worked |= self.take_back_pieces(id);
             worked |= self.send_queued(id);
             worked |= self.stream_one_step(id);
         }

@@ -12,9 +12,10 @@ use crate::config::Size;
 use crate::cuda::Gpu;
 use crate::error::Result;
 use crate::link::Direction;
+use crate::path::gdr::SMALL_COPY_LIMIT;
 use crate::protocol::{Frame, GpuId, PeerId, Violation};
 use crate::report::Explanation;
-use crate::route::{self, Facts, Path, Plan, Reason, Route};
+use crate::route::{self, Copier, Link, Path, Plan, Reason, Route};
 
 const EXPLAIN_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -38,7 +39,8 @@ impl Engine {
             link,
             route: None,
             passed_over: Path::ALL.iter().map(|path| (*path, Reason::Unusable)).collect(),
-            detail: Some(error.to_string()),
+            copier: None,
+            details: vec![error.to_string()],
         })
     }
 
@@ -106,6 +108,13 @@ impl State {
                 peer.carrier.pin(direction, &self.devices[usize::from(gpu)].gpu)?;
             }
         }
+        // These run the trials. Their verdicts are kept, and reported with the transfers that they affect.
+        if let Some(gpu) = gpu.map(|gpu| &self.devices[usize::from(gpu)].gpu) {
+            _ = self.gdr.copier_for(gpu);
+            if peer.carrier.link() == Link::Rdma && peer.paths.contains(Path::Gdr) {
+                _ = self.gdr.check(gpu);
+            }
+        }
         Ok(())
     }
 
@@ -116,7 +125,7 @@ impl State {
     }
 
     /// The GPU that we took up last, else one that the application has a context on. No context is created.
-    fn gpu_in_use(&mut self) -> Option<GpuId> {
+    pub fn gpu_in_use(&mut self) -> Option<GpuId> {
         let known = self.devices.iter().rposition(|device| device.gpu.is_alive()).map(|gpu| gpu as GpuId);
         known.or_else(|| self.device(Gpu::ordinal_in_use()?, None).ok())
     }
@@ -127,17 +136,41 @@ impl State {
             gpu: buffer.gpu.map(|_| their_gpu.unwrap_or(UNSEEN_GPU)),
             lendable: self.is_lendable(to, buffer),
         };
-        let facts: Facts = self.facts(to, buffer, alike);
+        let mut facts = self.facts(to, buffer, alike);
+        if let Some(gpu) =
+            buffer.gpu.filter(|_| route::choose(&facts, &self.model).is_ok_and(|it| it.path == Path::Gdr))
+            && let Err(setback) = self.register_device(gpu, buffer.span)
+        {
+            facts.failures.note(Plan::Wire, self.peers[to].note(setback));
+        }
         let chosen = route::choose(&facts, &self.model).ok();
-        let route = match self.eager_route(to, buffer) {
+        let link_reads_buffer =
+            facts.link == Link::Tcp || (facts.link == Link::Rdma && self.is_worth_registering(buffer.span));
+        let mut route = match self.eager_route(to, buffer) {
             Some(eager) if buffer.span.len == 0 => Some(eager),
             Some(_) => chosen.map(|route| Route { plan: Plan::Eager, ..route }),
+            None if buffer.gpu.is_none() && link_reads_buffer => {
+                chosen.map(|route| Route { plan: Plan::Wire, ..route })
+            }
             None => chosen,
         };
         let mut passed_over = route::passed_over(&facts, &self.model);
         passed_over.retain(|(path, _)| route.is_none_or(|route| route.path != *path));
+        let mut copier = None;
+        if let Some(gpu) = buffer.gpu.filter(|_| route.is_some_and(|route| route.path == Path::Staged)) {
+            let gpu = &self.devices[usize::from(gpu)].gpu;
+            match if buffer.span.len <= SMALL_COPY_LIMIT { self.gdr.copier_for(gpu) } else { Ok(Copier::CopyEngine) } {
+                Ok(found) => copier = Some(found),
+                Err(setback) => {
+                    passed_over.push((Path::Staged, self.peers[to].note(setback)));
+                    route = None;
+                }
+            }
+        }
 
         let peer = &self.peers[to];
+        let not_rdma = peer.not_rdma.iter().map(|cause| format!("not rdma: {cause}"));
+        let setback = peer.last_setback.iter().map(|it| format!("{}: {}", it.reason.name(), it.detail));
         let place = match (buffer.gpu.map(|gpu| &self.devices[usize::from(gpu)].gpu), their_gpu) {
             (None, _) => "of host memory to host memory".into(),
             (Some(ours), None) => {
@@ -153,7 +186,8 @@ impl State {
             link: facts.link,
             route,
             passed_over,
-            detail: peer.last_setback.as_ref().map(|setback| setback.detail.clone()),
+            copier,
+            details: not_rdma.chain(setback).collect(),
         })
     }
 }

@@ -67,10 +67,14 @@ impl Socket {
 
     /// Never blocks, and never raises SIGPIPE.
     pub fn try_write(&self, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> rustix::io::Result<usize> {
+        self.try_write_parts(&[IoSlice::new(bytes)], descriptors)
+    }
+
+    pub fn try_write_parts(&self, parts: &[IoSlice<'_>], descriptors: &[BorrowedFd<'_>]) -> rustix::io::Result<usize> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         assert!(descriptors.is_empty() || control.push(SendAncillaryMessage::ScmRights(descriptors)));
-        sendmsg(self, &[IoSlice::new(bytes)], &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+        sendmsg(self, parts, &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
     }
 
     /// Never blocks. Descriptors that do not fit this process's limit are lost.

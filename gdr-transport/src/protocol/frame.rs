@@ -86,7 +86,7 @@ wire_enum! {
         /// S. The bytes are in the lent receive buffer, which is no longer in use.
         10 Pushed { id: MessageId },
         /// S. The send has failed; nothing lent for it is in use.
-        11 Abort { id: MessageId },
+        11 Abort { id: MessageId, no_path: Option<Reason> },
         /// R. The last word on an announced message; nothing lent for it is in use.
         12 Closed { id: MessageId, ending: Ending },
         /// Introduces a GPU. The payload, if any, is the legacy handle of a buffer for the IPC trial.
@@ -103,6 +103,8 @@ wire_enum! {
         18 Goodbye,
         /// That export could not be mapped.
         19 Unmappable { export: ExportId },
+        /// S. Across a network, tells a receiver with a host buffer which way the bytes leave the GPU.
+        20 Serving { id: MessageId, route: Route },
     }
 }
 

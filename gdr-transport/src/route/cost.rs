@@ -6,8 +6,9 @@ use super::{Path, Plan};
 
 /// What the device ring's second copy and second completion add to a message.
 const RING_OVERHEAD: Duration = Duration::from_micros(8);
-/// What one more chunk costs, as the bytes that could have moved in that time: two driver calls and a completion.
-const DEVICE_CHUNK_OVERHEAD: usize = 96 << 10;
+/// What one more chunk costs, as the bytes that could have moved in that time: the stream stalls for some 9 µs
+/// between two copies to report the first.
+const DEVICE_CHUNK_OVERHEAD: usize = 448 << 10;
 /// The same between host buffers: one frame.
 const HOST_CHUNK_OVERHEAD: usize = 4 << 10;
 
@@ -17,6 +18,7 @@ pub(crate) struct CostModel {
     /// In bytes a second.
     pub staging_rate: u64,
     pub max_chunk: usize,
+    pub gdr_min: usize,
 }
 
 impl CostModel {

@@ -23,21 +23,28 @@ pub(crate) enum Plan {
     /// The sender copies into the receive buffer.
     Push,
     Ring,
+    /// As `Chunks`, but the link reads or writes the buffer itself.
+    Wire,
 }
 
 impl Plan {
+    /// Whether the bytes travel on the link, after their envelope.
+    pub fn is_chunked(self) -> bool {
+        matches!(self, Self::Chunks | Self::Wire)
+    }
+
     pub fn method(self) -> Method {
         match self {
             Self::Eager => Method::Eager,
             Self::Chunks => Method::Pipelined,
-            Self::Pull | Self::Push => Method::Direct,
+            Self::Pull | Self::Push | Self::Wire => Method::Direct,
             Self::Ring => Method::DeviceRing,
         }
     }
 }
 
 impl Named for Plan {
-    const EVERY: &'static [Self] = &[Self::Eager, Self::Chunks, Self::Pull, Self::Push, Self::Ring];
+    const EVERY: &'static [Self] = &[Self::Eager, Self::Chunks, Self::Pull, Self::Push, Self::Ring, Self::Wire];
 
     fn label(self) -> &'static str {
         self.method().name()
@@ -126,9 +133,9 @@ pub(crate) fn passed_over(facts: &Facts, model: &CostModel) -> Vec<(Path, Reason
     others.map(|&path| (path, offer(path, facts, model).err().unwrap_or(Reason::Slower))).collect()
 }
 
-/// Whether `path` is meant for these buffers and this link, so that a user would ask why it was not taken.
+/// Whether `path` is meant for these buffers and this link, or for a better link to the same host, so that a user would ask why it was not taken.
 fn is_candidate(path: Path, facts: &Facts) -> bool {
-    fits(path, facts).is_ok()
+    fits(path, facts).map_or_else(|reason| reason == Reason::NotRdma && facts.link == Link::Tcp, |()| true)
 }
 
 fn fits(path: Path, facts: &Facts) -> Result<(), Reason> {
@@ -150,7 +157,7 @@ fn offer(path: Path, facts: &Facts, model: &CostModel) -> Offer {
     }
     match path {
         Path::CudaIpc => cuda_ipc(facts, model),
-        Path::Gdr => Err(Reason::NotRdma),
+        Path::Gdr => gdr(facts, model),
         Path::Staged => Ok((Plan::Chunks, None)),
         // Ordinary host memory cannot be shared, which is not worth a remark.
         Path::Host => Ok(one_copy(facts).map_or_else(
@@ -158,6 +165,14 @@ fn offer(path: Path, facts: &Facts, model: &CostModel) -> Offer {
             |plan| (plan, None),
         )),
     }
+}
+
+fn gdr(facts: &Facts, model: &CostModel) -> Offer {
+    facts.failures.check(Plan::Wire)?;
+    if facts.len < model.gdr_min && facts.allowed.contains(Path::Staged) {
+        return Err(Reason::Short);
+    }
+    Ok((Plan::Wire, None))
 }
 
 fn cuda_ipc(facts: &Facts, model: &CostModel) -> Offer {

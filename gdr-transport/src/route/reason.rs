@@ -15,6 +15,9 @@ macro_rules! reasons {
         }
 
         impl Reason {
+            /// Every one that this version knows.
+            pub const ALL: &'static [Self] = &[$(Self::$variant),*];
+
             /// A short, stable name, such as `shared-gpu`.
             pub fn name(self) -> &'static str {
                 match self {
@@ -39,7 +42,7 @@ macro_rules! reasons {
         }
 
         impl Named for Reason {
-            const EVERY: &'static [Self] = &[$(Self::$variant),*];
+            const EVERY: &'static [Self] = Self::ALL;
 
             fn label(self) -> &'static str {
                 self.name()

@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::*;
 
 const MODEL: CostModel =
-    CostModel { gpu_switch: Duration::from_micros(140), staging_rate: 30 << 30, max_chunk: 2 << 20 };
+    CostModel { gpu_switch: Duration::from_micros(140), staging_rate: 30 << 30, max_chunk: 2 << 20, gdr_min: 8 << 10 };
 const SHARED: Side = Side { on_device: true, lendable: true };
 const POOL: Side = Side { on_device: true, lendable: false };
 const HOST: Side = Side { on_device: false, lendable: false };
@@ -59,7 +59,21 @@ fn every_path_not_taken_has_a_reason() {
 }
 
 #[test]
+fn gdr_takes_all_but_short_messages_until_it_fails() {
+    let mut remote = Facts { link: Link::Rdma, ..facts(8 << 10, POOL, HOST) };
+    assert_eq!(chosen(remote), (Path::Gdr, Plan::Wire, None));
+    assert_eq!(chosen(Facts { len: 8, ..remote }), (Path::Staged, Plan::Chunks, Some(Reason::Short)));
+    let only_gdr = [Path::Gdr].into_iter().collect();
+    assert_eq!(chosen(Facts { len: 8, allowed: only_gdr, ..remote }), (Path::Gdr, Plan::Wire, None));
+    assert_eq!(choose(&Facts { link: Link::Tcp, allowed: only_gdr, ..remote }, &MODEL), Err(Reason::NotRdma));
+    assert_eq!(chosen(Facts { link: Link::Tcp, ..remote }), (Path::Staged, Plan::Chunks, Some(Reason::NotRdma)));
+    remote.failures.note(Plan::Wire, Reason::NicTooFar);
+    assert_eq!(chosen(remote), (Path::Staged, Plan::Chunks, Some(Reason::NicTooFar)));
+    assert_eq!(choose(&Facts { allowed: only_gdr, ..remote }, &MODEL), Err(Reason::NicTooFar));
+}
+
+#[test]
 fn chunks_grow_with_the_message_up_to_the_limit() {
     let lens = [1, 64 << 10, 256 << 10, 4 << 20, 1 << 40].map(|len| MODEL.chunk_len(len, Path::Staged));
-    assert_eq!(lens, [4 << 10, 64 << 10, 128 << 10, 588 << 10, 2 << 20]);
+    assert_eq!(lens, [4 << 10, 64 << 10, 256 << 10, 1368 << 10, 2 << 20]);
 }

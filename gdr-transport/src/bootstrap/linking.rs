@@ -1,0 +1,84 @@
+//! Choosing and setting up the link, which both sides do in step after their hellos.
+
+use super::handshake::{Failure, Hello};
+use super::{Host, Way};
+use crate::engine::{Attachment, PeerTerms};
+use crate::error::{Error, ErrorKind};
+use crate::link::Carrier;
+use crate::link::shm::Shm;
+use crate::os::Socket;
+use crate::route::Link;
+
+impl Host {
+    pub(super) fn both_allow(&self, theirs: &Hello, link: Link) -> bool {
+        self.engine.settings().links.contains(link) && theirs.links().contains(link)
+    }
+
+    /// A `kept` peer stays connected with no handle.
+    pub(super) fn join(
+        &self,
+        socket: Socket,
+        way: Way,
+        is_caller: bool,
+        theirs: &Hello,
+        kept: bool,
+    ) -> Result<Attachment, Failure> {
+        let settings = self.engine.settings();
+        let mut terms = theirs.terms();
+        let carrier: Box<dyn Carrier> = match way {
+            Way::Local if self.both_allow(theirs, Link::Shm) => {
+                Box::new(Shm::establish(socket, settings.staging_size.0)?)
+            }
+            Way::Local => return Err(self.no_link(theirs, "").into()),
+            Way::Network => self.network_link(socket, is_caller, theirs, &mut terms)?,
+        };
+        Ok(self.engine.add_peer(carrier, terms, kept)?)
+    }
+
+    fn network_link(
+        &self,
+        socket: Socket,
+        is_caller: bool,
+        theirs: &Hello,
+        terms: &mut PeerTerms,
+    ) -> Result<Box<dyn Carrier>, Failure> {
+        let settings = self.engine.settings();
+        socket.tune(settings.peer_timeout)?;
+        // A caller that has found us on its own host hangs up here, before we open any device for it.
+        agree(&socket, true)?;
+        let not_rdma = if self.both_allow(theirs, Link::Rdma) {
+            match self.rdma.establish(&socket, is_caller, self.engine.nearest_nic())? {
+                Ok(rdma) => return Ok(Box::new(rdma)),
+                Err(error) => error,
+            }
+        } else {
+            Error::new(ErrorKind::NoPath, "GDRT_LINKS does not allow it on one side or both")
+        };
+
+        // Whoever named a device or a GID does not want another link in silence.
+        let is_misconfigured = not_rdma.kind() == ErrorKind::Config;
+        if !agree(&socket, !is_misconfigured && self.both_allow(theirs, Link::Tcp))? {
+            let error = self.no_link(theirs, &format!("; not rdma: {not_rdma}"));
+            return Err(if is_misconfigured { not_rdma } else { error }.into());
+        }
+        if self.engine.nics().is_open() && self.both_allow(theirs, Link::Rdma) {
+            tracing::warn!(cause = %not_rdma, "using tcp, although this host has an RDMA device");
+        }
+        terms.not_rdma = Some(not_rdma);
+        Ok(Box::new(self.tcp.open(socket, settings)?))
+    }
+
+    fn no_link(&self, theirs: &Hello, more: &str) -> Error {
+        let (ours, theirs) = (self.engine.settings().links, theirs.links());
+        let text = format!(
+            "no link reaches the peer: GDRT_LINKS is {ours} here and {theirs} there, and shm needs one host{more}"
+        );
+        Error::new(ErrorKind::NoPath, text)
+    }
+}
+
+/// Whether both sides are willing.
+fn agree(socket: &Socket, willing: bool) -> std::io::Result<bool> {
+    socket.write(&u8::from(willing))?;
+    Ok(socket.read::<u8>()? != 0 && willing)
+}
