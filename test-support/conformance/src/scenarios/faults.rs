@@ -14,7 +14,9 @@ const EXPORTS: &[&str] = &["cuIpcGetMemHandle", "cuMemExportToShareableHandle"];
 
 pub fn scenarios() -> Vec<Scenario> {
     let sharing = |label, functions, reason| {
-        Scenario::variant(a_failure_to_share_falls_back_for_that_message, label, (functions, reason)).shm_only()
+        Scenario::variant(a_failure_to_share_falls_back_for_that_message, label, (functions, reason))
+            .shm_only()
+            .env("CUDA_STAND_IN_MPS", "off")
     };
     let all = [
         on_device_ways(a_failed_copy_is_never_a_success),
