@@ -8,47 +8,46 @@ use gdr_rdma_core_sys::{self as sys, Library};
 use rustix::io::Errno;
 
 use super::completion_channel::CompletionChannel;
+use super::device::Device;
 use super::error::{Result, status};
 use super::handle::Handle;
 
-/// Which completion ends a sleep.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Wake {
-    OnAny,
-    /// A failure, or the receipt of a message that its sender marked as solicited.
-    OnSolicited,
-}
-
 pub(crate) struct CompletionQueue {
     pub(super) handle: Handle<sys::ibv_cq>,
-    channel: Arc<CompletionChannel>,
+    _channel: Option<Arc<CompletionChannel>>,
+    device: Arc<Device>,
 }
 
 impl CompletionQueue {
     /// A queue of at least `depth` entries. Overrunning it is fatal to it, and a failed queue pair completes every
     /// outstanding request, signalled or not, so leave room for them all.
     pub(crate) fn new(channel: &Arc<CompletionChannel>, depth: u32) -> Result<Arc<Self>> {
-        let device = &channel.device;
+        Self::create(&channel.device, Some(channel), depth)
+    }
+
+    /// Like [`Self::new`], for a queue that nobody sleeps on. It takes no descriptor.
+    pub(crate) fn polled(device: &Arc<Device>, depth: u32) -> Result<Arc<Self>> {
+        Self::create(device, None, depth)
+    }
+
+    fn create(device: &Arc<Device>, channel: Option<&Arc<CompletionChannel>>, depth: u32) -> Result<Arc<Self>> {
+        let events = channel.map_or(null_mut(), |channel| channel.handle.as_ptr());
         let entries = c_int::try_from(depth).unwrap_or(c_int::MAX);
         // SAFETY: the context and its channel are live, and the queue is new.
         let handle = unsafe {
             let create = device.library.ibv_create_cq;
-            let created = create(device.context.as_ptr(), entries, null_mut(), channel.handle.as_ptr(), 0);
+            let created = create(device.context.as_ptr(), entries, null_mut(), events, 0);
             Handle::new(created, device.library.ibv_destroy_cq)
         }
         .map_err(|errno| device.error(&format!("create a completion queue of {depth} entries"), errno))?;
-        Ok(Arc::new(Self { handle, channel: Arc::clone(channel) }))
-    }
-
-    pub(crate) fn channel(&self) -> &Arc<CompletionChannel> {
-        &self.channel
+        Ok(Arc::new(Self { handle, _channel: channel.cloned(), device: Arc::clone(device) }))
     }
 
     /// Asks for one event on the channel. Completions that are already queued raise none.
-    pub(crate) fn arm(&self, wake: Wake) -> Result<()> {
+    pub(crate) fn arm(&self) -> Result<()> {
         // SAFETY: the queue is live.
-        status(unsafe { sys::ibv_req_notify_cq(self.handle.as_ptr(), (wake == Wake::OnSolicited).into()) })
-            .map_err(|errno| self.channel.device.error("arm a completion queue", errno))
+        status(unsafe { sys::ibv_req_notify_cq(self.handle.as_ptr(), 0) })
+            .map_err(|errno| self.device.error("arm a completion queue", errno))
     }
 
     /// Moves the oldest completions into `batch` and returns the part that it filled. Never blocks.
@@ -59,7 +58,7 @@ impl CompletionQueue {
         let filled = unsafe { sys::ibv_poll_cq(self.handle.as_ptr(), capacity, batch.as_mut_ptr().cast()) };
         match usize::try_from(filled) {
             Ok(filled) => Ok(&batch[..filled]),
-            Err(_) => Err(self.channel.device.error("poll a completion queue", Errno::IO)),
+            Err(_) => Err(self.device.error("poll a completion queue", Errno::IO)),
         }
     }
 }
@@ -118,6 +117,11 @@ impl CompletionFailure {
     /// The peer never answered.
     pub(crate) fn is_unreachable(&self) -> bool {
         self.status == sys::IBV_WC_RETRY_EXC_ERR
+    }
+
+    /// One side sent what the other had posted no fitting receive for.
+    pub(crate) fn is_misuse(&self) -> bool {
+        matches!(self.status, sys::IBV_WC_RNR_RETRY_EXC_ERR | sys::IBV_WC_LOC_LEN_ERR | sys::IBV_WC_REM_INV_REQ_ERR)
     }
 
     pub(crate) fn text(&self) -> &'static str {

@@ -22,7 +22,7 @@ mod tests;
 
 pub(crate) use address::QueuePairAddress;
 pub(crate) use completion_channel::CompletionChannel;
-pub(crate) use completion_queue::{Completion, CompletionFailure, CompletionQueue, Wake};
+pub(crate) use completion_queue::{Completion, CompletionFailure, CompletionQueue};
 pub(crate) use device::{Device, DeviceAttributes, ListedDevice, devices};
 pub(crate) use error::{Error, ErrorKind};
 pub(crate) use event::AsyncEvent;

@@ -158,12 +158,8 @@ impl QueuePair<Unconnected> {
             max_inline,
             state: Unconnected,
         };
-        let attributes = sys::ibv_qp_attr {
-            qp_state: sys::IBV_QPS_INIT,
-            port_num: config.port.number,
-            qp_access_flags: sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE,
-            ..Default::default()
-        };
+        let attributes =
+            sys::ibv_qp_attr { qp_state: sys::IBV_QPS_INIT, port_num: config.port.number, ..Default::default() };
         let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
         queue_pair.modify(attributes, mask).map_err(failed)?;
         Ok(queue_pair)
@@ -196,8 +192,11 @@ impl QueuePair<Unconnected> {
             hop_limit: u8::MAX,
             traffic_class: path.traffic_class,
         };
+        // Whatever a registration allows, only a queue pair that is connected to itself accepts writes.
+        let write = if *peer == self.address { sys::IBV_ACCESS_REMOTE_WRITE } else { 0 };
         let attributes = sys::ibv_qp_attr {
             qp_state: sys::IBV_QPS_RTR,
+            qp_access_flags: sys::IBV_ACCESS_REMOTE_READ | write,
             ah_attr: sys::ibv_ah_attr {
                 grh,
                 dlid: peer.lid.get(),
@@ -213,7 +212,7 @@ impl QueuePair<Unconnected> {
             min_rnr_timer: path.not_ready_delay,
             ..Default::default()
         };
-        let route = sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU | sys::IBV_QP_DEST_QPN;
+        let route = sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU | sys::IBV_QP_DEST_QPN | sys::IBV_QP_ACCESS_FLAGS;
         self.modify(attributes, route | sys::IBV_QP_RQ_PSN | sys::IBV_QP_MAX_DEST_RD_ATOMIC | sys::IBV_QP_MIN_RNR_TIMER)
     }
 

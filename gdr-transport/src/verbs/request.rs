@@ -40,8 +40,6 @@ pub(crate) struct SendOptions {
     pub(crate) signalled: bool,
     /// The CPU copies the bytes during the call, so they must be host memory and need no registration.
     pub(crate) inline: bool,
-    /// Wake a receiver that sleeps with [`Wake::OnSolicited`](super::Wake::OnSolicited).
-    pub(crate) solicited: bool,
     /// Start only once earlier RDMA reads on this queue pair have finished.
     pub(crate) fence: bool,
     /// Delivered in the receiver's completion. With it, an RDMA write consumes a receive.
@@ -54,7 +52,6 @@ impl SendOptions {
         let flag = |wanted, flag| if wanted { flag } else { 0 };
         flag(self.signalled, sys::IBV_SEND_SIGNALED)
             | flag(self.inline, sys::IBV_SEND_INLINE)
-            | flag(self.solicited, sys::IBV_SEND_SOLICITED)
             | flag(self.fence, sys::IBV_SEND_FENCE)
     }
 }

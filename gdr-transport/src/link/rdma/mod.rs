@@ -1,5 +1,32 @@
-//! The `rdma` link.
+//! The `rdma` link: reliable-connected queue pairs on InfiniBand or RoCE.
+//!
+//! Frames travel as sends into a ring of receive cells, paid for with credits. A longer payload, and every chunk, stays
+//! where it is and travels as a *piece*: its address and keys. The receiver reads it, and returning the frame's credit
+//! tells the sender so. No peer may write to our memory.
+//!
+//! A *rail* is a queue pair between one of our NICs and one of the peer's. The first carries the frames; others are
+//! connected when a piece first needs them.
+//!
+//! | | registered memory | descriptors | queue pairs |
+//! |---|---|---|---|
+//! | a peer | 520 KiB of cells | 2: control socket, completion channel | 1, and 1 a direction for each other rail |
+//! | a context | 8 × `GDRT_STAGING_SIZE`, with every NIC | those of the open devices | none |
 
+mod carrier;
+mod channel;
+mod control;
+mod credits;
+mod incoming;
 mod nics;
+mod outgoing;
+mod rail;
+mod rails;
+mod setup;
+mod staging;
+#[cfg(test)]
+mod tests;
+mod wire;
 
+pub(crate) use carrier::Rdma;
 pub(crate) use nics::{Nic, Nics, Registration};
+pub(crate) use setup::RdmaLinks;

@@ -1,0 +1,321 @@
+//! A connected link, as the engine sees it.
+
+use std::mem;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use zerocopy::IntoBytes;
+
+use super::channel::{Cell, Channel};
+use super::control::Control;
+use super::credits::Class;
+use super::incoming::{Incoming, regions};
+use super::outgoing::{Loan, Outgoing};
+use super::rail::{Event, broken};
+use super::rails::Rails;
+use super::staging::Staging;
+use super::wire::{Kind, Piece};
+use crate::cuda::{CudaResult, Gpu};
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::pool::Share;
+use crate::link::{Carrier, Direct, Direction, INLINE_LIMIT, Network, Payload, Received, Slot, Watch};
+use crate::protocol::{Frame, MessageId};
+use crate::route::Link;
+use crate::verbs::CompletionChannel;
+
+const MAX_DIRECT_LEN: usize = 16 << 20;
+/// Enough that the peer is reading one piece while it hears of the next.
+const DIRECT_WINDOW: usize = 3 * MAX_DIRECT_LEN;
+
+pub(crate) struct Rdma {
+    /// First, so that the NICs have stopped before any memory goes.
+    pub(super) rails: Rails,
+    pub(super) channel: Channel,
+    incoming: Incoming,
+    outgoing: Outgoing,
+    share: Share,
+    staging: Arc<Staging>,
+    wake_ups: Arc<CompletionChannel>,
+    control: Control,
+    /// Empty between calls; kept for its allocation.
+    events: Vec<Event>,
+    /// Of the frame that was delivered last, if its payload is inline.
+    held: Option<Cell>,
+    said_goodbye: bool,
+    is_shut: bool,
+    /// Why the rails are fenced, if they are.
+    ended: Option<Error>,
+}
+
+impl Rdma {
+    pub(super) fn new(
+        rails: Rails,
+        channel: Channel,
+        wake_ups: Arc<CompletionChannel>,
+        control: Control,
+        staging: Arc<Staging>,
+    ) -> Self {
+        Self {
+            rails,
+            channel,
+            incoming: Incoming::default(),
+            outgoing: Outgoing::default(),
+            share: Share::new(Arc::clone(&staging.pool)),
+            staging,
+            wake_ups,
+            control,
+            events: Vec::new(),
+            held: None,
+            said_goodbye: false,
+            is_shut: false,
+            ended: None,
+        }
+    }
+
+    /// Runs a step unless the link has ended, and ends it if the step fails.
+    fn attempt(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) {
+        if self.ended.is_none()
+            && let Err(error) = step(self)
+        {
+            self.end(error, false);
+        }
+    }
+
+    fn end(&mut self, error: Error, with_goodbye: bool) {
+        // What has arrived is still to be delivered.
+        _ = self.collect();
+        self.rails.fence();
+        self.outgoing.abandon(&mut self.share);
+        self.control.hang_up(with_goodbye);
+        self.ended = Some(error);
+    }
+
+    /// Takes in what the NICs have done, and tells whether the first rail had any news.
+    fn collect(&mut self) -> Result<bool> {
+        let mut events = mem::take(&mut self.events);
+        let polled = self.rails.first().poll(&mut events);
+        let handled = events.drain(..).try_for_each(|event| self.on_event(event));
+        self.events = events;
+        self.outgoing.take_back(self.channel.frames_returned(), &mut self.share);
+        // The rest of the batch is lost, so nothing that comes after it may be taken in.
+        handled.inspect_err(|_| self.rails.first().fence())?;
+        self.rails.poll_others()?;
+        polled
+    }
+
+    fn on_event(&mut self, event: Event) -> Result<()> {
+        let message = match event {
+            Event::Sent(number) => {
+                self.channel.on_sent(number);
+                return Ok(());
+            }
+            Event::Arrived { cell, len } => self.channel.on_arrival(cell, len)?,
+        };
+        match message.kind {
+            Kind::Inline | Kind::Piece if !self.is_shut => {
+                return Ok(self.incoming.admit(message, self.rails.peer_nics)?);
+            }
+            // A peer that is closing too needs its credit back to finish.
+            Kind::Inline | Kind::Piece | Kind::Status => {}
+            // SAFETY: we hold the cell.
+            kind => self.rails.on_note(kind, unsafe { message.body.bytes() })?,
+        }
+        self.free(message.cell)
+    }
+
+    fn free(&mut self, cell: Cell) -> Result<()> {
+        self.channel.free(self.rails.first(), cell)
+    }
+
+    /// Gives the NICs what can be done now.
+    fn issue(&mut self) -> Result<()> {
+        self.incoming.read_ahead(&mut self.rails, &self.staging, &mut self.share)?;
+        while let Some((kind, note)) = self.rails.notes.pop_front_if(|_| self.channel.has_room(Class::Note)) {
+            self.channel.send(self.rails.first(), kind, &[], note.as_bytes())?;
+        }
+        self.outgoing.send_backlog(&mut self.channel, self.rails.first())?;
+        // Before the reads, behind which it might have to wait.
+        self.channel.send_status(self.rails.first())?;
+        self.rails.post_reads()
+    }
+
+    fn advance(&mut self) {
+        self.attempt(|link| link.collect().and_then(|_| link.issue()));
+    }
+
+    fn is_idle(&self) -> bool {
+        self.channel.is_idle() && self.outgoing.is_empty() && self.rails.notes.is_empty() && !self.incoming.has_pieces()
+    }
+
+    fn push(&mut self, kind: Kind, frame: &Frame, body: &[u8]) {
+        self.attempt(|link| link.outgoing.send(&mut link.channel, link.rails.first(), kind, frame, body));
+    }
+
+    fn is_open(&self) -> bool {
+        self.ended.is_none() && !self.is_shut
+    }
+}
+
+impl Carrier for Rdma {
+    fn link(&self) -> Link {
+        Link::Rdma
+    }
+
+    fn has_room(&mut self, _inline_len: usize) -> bool {
+        if !self.outgoing.has_room(&self.channel) {
+            self.advance();
+        }
+        self.is_open() && self.outgoing.has_room(&self.channel)
+    }
+
+    fn send(&mut self, frame: &Frame, payload: Payload<'_>) {
+        self.said_goodbye |= matches!(frame, Frame::Goodbye);
+        match payload {
+            Payload::Inline(bytes) if self.is_open() => self.push(Kind::Inline, frame, bytes),
+            Payload::Inline(_) => {}
+            Payload::Slot(slot) if !self.is_open() => self.unreserve(slot),
+            // Even a short chunk is read, since its target may be memory that only the NIC can write.
+            Payload::Slot(slot) if slot.span().len <= INLINE_LIMIT && !matches!(frame, Frame::Chunk { .. }) => {
+                // SAFETY: the slot is filled, and ours.
+                self.push(Kind::Inline, frame, unsafe { slot.span().bytes() });
+                self.unreserve(slot);
+            }
+            Payload::Slot(slot) => {
+                let piece = Piece::encode(slot.span(), self.staging.regions(self.rails.first_pair.ours).into_iter());
+                self.outgoing.lend(Loan::Slot(slot));
+                self.push(Kind::Piece, frame, &piece);
+            }
+        }
+    }
+
+    fn flush(&mut self) -> bool {
+        if !self.is_idle() {
+            self.advance();
+        }
+        self.ended.is_some() || self.is_idle()
+    }
+
+    fn receive(&mut self) -> Result<Option<(Frame, Received)>> {
+        if let Some(cell) = self.held.take() {
+            self.attempt(|link| link.free(cell));
+        }
+        if !self.incoming.is_ready(&self.rails) {
+            self.advance();
+        }
+        let Some((frame, received, cell)) = self.incoming.deliver(&self.rails) else {
+            return match &self.ended {
+                None => Ok(None),
+                Some(_) if self.control.take_goodbye() => {
+                    Ok(Some((Frame::Goodbye, Received::Inline(Default::default()))))
+                }
+                Some(error) => Err(error.clone()),
+            };
+        };
+        match cell {
+            Some(cell) if !matches!(received, Received::Inline(_)) => self.attempt(|link| link.free(cell)),
+            cell => self.held = cell,
+        }
+        Ok(Some((frame, received)))
+    }
+
+    fn max_slot(&self) -> usize {
+        self.share.max_slot()
+    }
+
+    fn reserve(&mut self, len: usize) -> Option<Slot> {
+        self.share.take(Direction::Outgoing, len).or_else(|| {
+            self.advance();
+            self.share.take(Direction::Outgoing, len)
+        })
+    }
+
+    fn unreserve(&mut self, slot: Slot) {
+        self.share.give_back(Direction::Outgoing, slot);
+    }
+
+    fn release(&mut self, slot: Slot) {
+        self.share.give_back(Direction::Incoming, slot);
+    }
+
+    fn pin(&mut self, direction: Direction, gpu: &Arc<Gpu>) -> CudaResult<()> {
+        self.share.pin(direction, gpu)
+    }
+
+    /// Registering it took them.
+    fn populate(&mut self) {}
+
+    fn descriptors(&self) -> Vec<(BorrowedFd<'_>, Watch)> {
+        vec![(self.control.as_fd(), Watch::Always), (self.wake_ups.as_fd(), Watch::Always)]
+    }
+
+    fn on_readable(&mut self) {
+        self.attempt(|link| link.wake_ups.drain().map_err(broken).and_then(|_| link.control.check()));
+    }
+
+    fn arm(&mut self) -> bool {
+        let mut has_news = true;
+        self.attempt(|link| {
+            link.rails.first().arm()?;
+            has_news = link.collect()?;
+            link.issue()
+        });
+        !has_news && self.is_open() && self.outgoing.directs_returned == 0 && !self.incoming.is_ready(&self.rails)
+    }
+
+    fn shut(&mut self) {
+        self.attempt(|link| link.collect().map(drop));
+        if self.ended.is_none() && (self.outgoing.direct_len > 0 || self.incoming.is_placing(&self.rails)) {
+            self.end(Error::new(ErrorKind::Closed, "the link has been shut"), self.said_goodbye);
+        }
+        self.is_shut = true;
+        for cell in self.held.take().into_iter().chain(self.incoming.discard()) {
+            self.attempt(|link| link.free(cell));
+        }
+        self.attempt(Self::issue);
+    }
+
+    /// The peer does not wait for this: it can fence us off.
+    fn go_quiet(&mut self) {}
+
+    fn peer_is_quiet(&mut self) -> bool {
+        self.is_shut
+    }
+
+    fn has_drained(&mut self) -> bool {
+        self.advance();
+        self.attempt(|link| link.control.check());
+        // Not earlier, or the end of the socket could overtake the last frames.
+        if self.ended.is_none() && self.outgoing.is_empty() && self.channel.is_delivered() {
+            self.end(Error::new(ErrorKind::Closed, "the link has been shut"), false);
+        }
+        self.ended.is_some()
+    }
+
+    fn network(&mut self) -> Option<&mut dyn Network> {
+        Some(self)
+    }
+}
+
+impl Network for Rdma {
+    fn direct_room(&mut self) -> usize {
+        if self.has_room(0) && self.outgoing.direct_len < DIRECT_WINDOW { MAX_DIRECT_LEN } else { 0 }
+    }
+
+    unsafe fn send_direct(&mut self, message: MessageId, piece: Direct) {
+        if self.is_open() {
+            let body = Piece::encode(piece.span, regions(&piece).into_iter());
+            self.outgoing.lend(Loan::Direct(piece));
+            self.push(Kind::Piece, &Frame::Chunk { id: message }, &body);
+        }
+    }
+
+    fn take_returned(&mut self) -> usize {
+        mem::take(&mut self.outgoing.directs_returned)
+    }
+
+    unsafe fn expect(&mut self, message: MessageId, target: Direct) {
+        if self.is_open() {
+            self.incoming.expect(message, target);
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Frames that wait for credit, and memory that waits to be read by the peer.
+
+use std::collections::VecDeque;
+
+use super::channel::Channel;
+use super::credits::Class;
+use super::rail::Rail;
+use super::wire::Kind;
+use crate::error::Result;
+use crate::link::pool::Share;
+use crate::link::{Direct, Direction, Slot};
+use crate::protocol::{Frame, MAX_OPEN_MESSAGES, Violation};
+
+/// A peer that reads its frames never lets this many answers pile up.
+const MAX_BACKLOG: usize = 8 * MAX_OPEN_MESSAGES;
+
+pub(super) enum Loan {
+    Slot(Slot),
+    Direct(Direct),
+}
+
+#[derive(Default)]
+pub(super) struct Outgoing {
+    backlog: VecDeque<(Kind, Frame, Box<[u8]>)>,
+    /// How many frames have been sent or queued.
+    frames: u64,
+    /// Each with the number of frames up to and including its own.
+    loans: VecDeque<(u64, Loan)>,
+    /// The length of all the [`Direct`]s among them.
+    pub direct_len: usize,
+    /// How many have come back since this was last reset.
+    pub directs_returned: usize,
+}
+
+impl Outgoing {
+    pub fn has_room(&self, channel: &Channel) -> bool {
+        self.backlog.is_empty() && channel.has_room(Class::Frame)
+    }
+
+    /// Keeps the memory that the next frame describes until the peer has read it.
+    pub fn lend(&mut self, loan: Loan) {
+        if let Loan::Direct(direct) = &loan {
+            self.direct_len += direct.span.len;
+        }
+        self.loans.push_back((self.frames + 1, loan));
+    }
+
+    pub fn send(&mut self, channel: &mut Channel, rail: &Rail, kind: Kind, frame: &Frame, body: &[u8]) -> Result<()> {
+        self.frames += 1;
+        if self.has_room(channel) {
+            return channel.send(rail, kind, &frame.encode(), body);
+        }
+        if self.backlog.len() == MAX_BACKLOG {
+            return Err(Violation("it keeps asking and does not read the answers").into());
+        }
+        self.backlog.push_back((kind, *frame, body.into()));
+        Ok(())
+    }
+
+    pub fn send_backlog(&mut self, channel: &mut Channel, rail: &Rail) -> Result<()> {
+        while let Some((kind, frame, body)) = self.backlog.pop_front_if(|_| channel.has_room(Class::Frame)) {
+            channel.send(rail, kind, &frame.encode(), &body)?;
+        }
+        Ok(())
+    }
+
+    /// Ends the loans of the first `frames` frames.
+    pub fn take_back(&mut self, frames: u64, share: &mut Share) {
+        while let Some((_, loan)) = self.loans.pop_front_if(|(number, _)| *number <= frames) {
+            match loan {
+                Loan::Slot(slot) => share.give_back(Direction::Outgoing, slot),
+                Loan::Direct(direct) => {
+                    self.direct_len -= direct.span.len;
+                    self.directs_returned += 1;
+                }
+            }
+        }
+    }
+
+    /// Once the rails are fenced, gives everything up. What the peer had not read does not count as returned.
+    pub fn abandon(&mut self, share: &mut Share) {
+        let directs_returned = self.directs_returned;
+        self.take_back(u64::MAX, share);
+        *self = Self { directs_returned, ..Self::default() };
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.backlog.is_empty() && self.loans.is_empty()
+    }
+}

@@ -1,0 +1,69 @@
+//! The context's staging pool, registered with every NIC and sized to the locked-memory limit.
+
+use std::sync::Arc;
+
+use rustix::process::{Resource, getrlimit};
+use smallvec::SmallVec;
+
+use super::Nic;
+use crate::config::MAX_EAGER_LIMIT;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::pool::{Pool, SHARES};
+use crate::os::Span;
+use crate::verbs::{self, Access, MemoryRegion};
+
+/// With this, each area still holds the longest eager message.
+const MIN_SHARE: usize = MAX_EAGER_LIMIT / SHARES;
+
+/// The registrations of some memory, each with the index of its NIC, best first.
+pub(super) type Regions<'a> = SmallVec<[(usize, &'a MemoryRegion); 8]>;
+
+pub(super) struct Staging {
+    /// By NIC.
+    regions: Vec<MemoryRegion>,
+    pub pool: Arc<Pool>,
+}
+
+impl Staging {
+    pub fn new(nics: &[Nic], share: usize) -> Result<Self> {
+        let (mut share, mut refusal) = (share.max(MIN_SHARE), None);
+        loop {
+            let pool = Pool::new(share).map_err(Error::system("map staging memory"))?;
+            match register(nics, pool.span(), share > MIN_SHARE) {
+                Ok(regions) => {
+                    if let Some(refusal) = refusal {
+                        tracing::warn!(
+                            "RDMA makes do with GDRT_STAGING_SIZE={}K, which is slower: {refusal}",
+                            share >> 10
+                        );
+                    }
+                    return Ok(Self { regions, pool });
+                }
+                Err(error) if error.kind == verbs::ErrorKind::MemoryLockLimit && share > MIN_SHARE => {
+                    refusal.get_or_insert(error);
+                    share = (share / 2).max(MIN_SHARE);
+                }
+                Err(error) => return Err(Error::new(ErrorKind::NoPath, error)),
+            }
+        }
+    }
+
+    pub fn regions(&self, first: usize) -> Regions<'_> {
+        let others = (0..self.regions.len()).filter(|nic| *nic != first);
+        [first].into_iter().chain(others).map(|nic| (nic, &self.regions[nic])).collect()
+    }
+}
+
+/// With `leave_room`, fails unless as much again could be locked for cells, queues and callers' buffers.
+fn register(nics: &[Nic], Span { address, len }: Span, leave_room: bool) -> Result<Vec<MemoryRegion>, verbs::Error> {
+    let access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::RELAXED_ORDERING;
+    // SAFETY: peers can only read it, and `Staging` drops the regions before the pool.
+    let with_each =
+        || nics.iter().map(|nic| unsafe { MemoryRegion::register(&nic.domain, address as u64, len, access) });
+    let regions = with_each().collect::<Result<_, _>>()?;
+    // Only a trial tells whether the limit binds this process, and how much of it is in use.
+    if leave_room && getrlimit(Resource::Memlock).current.is_some() {
+        with_each().collect::<Result<Vec<_>, _>>()?;
+    }
+    Ok(regions)
+}

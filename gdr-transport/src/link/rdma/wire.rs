@@ -1,0 +1,148 @@
+//! What the two ends of a link send each other over the first rail.
+
+use smallvec::SmallVec;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
+
+use super::credits::{Class, Returns};
+use crate::config::{MAX_EAGER_LIMIT, MAX_STAGING_SIZE};
+use crate::os::Span;
+use crate::protocol::{Frame, Violation};
+use crate::verbs::{MemoryRegion, QueuePairAddress};
+
+/// What follows a [`Header`] and its frame.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(u8)]
+pub(super) enum Kind {
+    /// The frame's payload.
+    Inline = 0,
+    /// An encoded [`Piece`].
+    Piece = 1,
+    /// Nothing: the header's counters are the news.
+    Status = 2,
+    /// A [`RailNote`] from the side that wants to read.
+    RailWanted = 3,
+    /// A [`RailNote`] in answer.
+    RailOffered = 4,
+    /// The [`RailNote`] that cannot be served.
+    RailRefused = 5,
+}
+
+impl Kind {
+    pub fn class(self) -> Class {
+        if matches!(self, Self::Inline | Self::Piece) { Class::Frame } else { Class::Note }
+    }
+}
+
+#[derive(Clone, Copy, TryFromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(super) struct Header {
+    pub kind: Kind,
+    /// Zero in a note.
+    pub frame_len: u8,
+    pub returns: Returns,
+}
+
+impl Header {
+    /// Splits a message into its header, its encoded frame and its body.
+    pub fn parse(message: &[u8]) -> Result<(Self, &[u8], &[u8]), Violation> {
+        let malformed = Violation("a malformed RDMA message");
+        let (header, rest) = Self::try_read_from_prefix(message).map_err(|_| malformed)?;
+        let (frame, body) = rest.split_at_checked(header.frame_len.into()).ok_or(malformed)?;
+        Ok((header, frame, body))
+    }
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(super) struct RailNote {
+    /// The NICs of the side that reads and of the side that is read from.
+    pub reader: u8,
+    pub owner: u8,
+    pub address: QueuePairAddress,
+}
+
+/// Lets a piece be read through one of its sender's NICs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(super) struct Key {
+    pub nic: u8,
+    pub key: U32,
+}
+
+/// Bytes in the sender's memory, for the receiver to read.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Piece {
+    pub span: Span,
+    /// Best first, and never empty.
+    pub keys: SmallVec<[Key; 8]>,
+}
+
+impl Piece {
+    pub fn encode<'a>(span: Span, regions: impl Iterator<Item = (usize, &'a MemoryRegion)>) -> SmallVec<[u8; 64]> {
+        let address = span.address as u64;
+        let mut body = SmallVec::from_slice([address, span.len as u64].map(U64::new).as_bytes());
+        for (nic, region) in regions {
+            body.extend_from_slice(Key { nic: nic as u8, key: region.remote(address).key.into() }.as_bytes());
+        }
+        body
+    }
+
+    /// `nics` is how many the sender has.
+    pub fn decode(frame: &Frame, body: &[u8], nics: usize) -> Result<Self, Violation> {
+        let malformed = Violation("a malformed description of memory to read");
+        let limit = match frame {
+            Frame::Eager { .. } => MAX_EAGER_LIMIT,
+            Frame::Chunk { .. } => MAX_STAGING_SIZE,
+            _ => return Err(Violation("a control frame came with message bytes")),
+        };
+        let (place, keys) = <[U64; 2]>::read_from_prefix(body).map_err(|_| malformed)?;
+        let [address, len] = place.map(|field| field.get() as usize);
+        let keys = <[Key]>::ref_from_bytes(keys).map_err(|_| malformed)?;
+        let is_sound = (1..=limit).contains(&len)
+            && address.checked_add(len).is_some()
+            && (1..=nics).contains(&keys.len())
+            && keys.iter().all(|key| usize::from(key.nic) < nics);
+        is_sound.then(|| Self { span: Span { address, len }, keys: keys.into() }).ok_or(malformed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const EAGER: Frame = Frame::Eager { tag: 0, word: 0, on_device: false, staged: None };
+
+    fn body(address: u64, len: usize, nics: &[u8]) -> Vec<u8> {
+        let keys: Vec<_> = nics.iter().map(|&nic| Key { nic, key: 7.into() }).collect();
+        [[address, len as u64].map(U64::new).as_bytes(), keys.as_bytes()].concat()
+    }
+
+    #[test]
+    fn a_piece_is_checked_in_every_field() {
+        let good = body(4096, MAX_EAGER_LIMIT, &[1, 0]);
+        assert_eq!(Piece::decode(&EAGER, &good, 2).unwrap().span, Span { address: 4096, len: MAX_EAGER_LIMIT });
+        assert!(Piece::decode(&Frame::Goodbye, &good, 2).is_err());
+        for bad in [
+            body(4096, 0, &[0]),
+            body(4096, MAX_EAGER_LIMIT + 1, &[0]),
+            body(u64::MAX, 2, &[0]),
+            body(4096, 1, &[]),
+            body(4096, 1, &[2]),
+            body(4096, 1, &[0, 1, 0]),
+            good[..good.len() - 1].to_vec(),
+            good[..15].to_vec(),
+        ] {
+            assert!(Piece::decode(&EAGER, &bad, 2).is_err(), "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn a_message_must_be_of_a_known_kind_and_hold_its_frame() {
+        let (header, frame, body) = Header::parse(&[0, 1, 5, 6, 18, 9]).unwrap();
+        assert_eq!((header.kind, header.returns, frame, body), (Kind::Inline, [5, 6], &[18][..], &[9][..]));
+        for bad in [&[0, 0, 0][..], &[6, 0, 0, 0], &[0, 2, 0, 0, 18]] {
+            assert!(Header::parse(bad).is_err(), "{bad:?}");
+        }
+    }
+}
