@@ -63,7 +63,7 @@ impl CompletionQueue {
     }
 }
 
-/// The outcome of one request. After a failure only its id, its queue pair and the failure are meaningful.
+/// The outcome of one request. After a failure only its id and the failure are meaningful.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 pub(crate) struct Completion(sys::ibv_wc);
@@ -74,11 +74,6 @@ impl Completion {
         self.0.wr_id
     }
 
-    /// The number of the local queue pair.
-    pub(crate) fn queue_pair(&self) -> u32 {
-        self.0.qp_num
-    }
-
     pub(crate) fn result(&self) -> std::result::Result<(), CompletionFailure> {
         match self.0.status {
             sys::IBV_WC_SUCCESS => Ok(()),
@@ -86,17 +81,9 @@ impl Completion {
         }
     }
 
-    pub(crate) fn is_receive(&self) -> bool {
-        self.0.opcode & sys::IBV_WC_RECV != 0
-    }
-
     /// How many bytes a receive took in.
     pub(crate) fn byte_len(&self) -> u32 {
         self.0.byte_len
-    }
-
-    pub(crate) fn immediate(&self) -> Option<u32> {
-        (self.0.wc_flags & sys::IBV_WC_WITH_IMM != 0).then_some(u32::from_be(self.0.imm_data))
     }
 }
 
@@ -109,16 +96,6 @@ pub(crate) struct CompletionFailure {
 }
 
 impl CompletionFailure {
-    /// The request was discarded because its queue pair had already failed, so the cause lies elsewhere.
-    pub(crate) fn is_flush(&self) -> bool {
-        self.status == sys::IBV_WC_WR_FLUSH_ERR
-    }
-
-    /// The peer never answered.
-    pub(crate) fn is_unreachable(&self) -> bool {
-        self.status == sys::IBV_WC_RETRY_EXC_ERR
-    }
-
     /// One side sent what the other had posted no fitting receive for.
     pub(crate) fn is_misuse(&self) -> bool {
         matches!(self.status, sys::IBV_WC_RNR_RETRY_EXC_ERR | sys::IBV_WC_LOC_LEN_ERR | sys::IBV_WC_REM_INV_REQ_ERR)

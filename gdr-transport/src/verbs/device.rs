@@ -1,7 +1,6 @@
 //! Finding and opening devices.
 
 use std::ffi::{OsStr, c_char, c_int};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
@@ -11,7 +10,7 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::error::{Error, Result, last_errno, status};
-use super::handle::{Handle, set_nonblocking};
+use super::handle::Handle;
 
 /// The machine's RDMA devices, by name. A kernel without RDMA support has none.
 pub(crate) fn devices() -> Result<Vec<ListedDevice>> {
@@ -121,7 +120,6 @@ impl ListedDevice {
         // SAFETY: the context is open and `raw` is a valid place for the result.
         status(unsafe { (library.ibv_query_device)(context.as_ptr(), &mut raw) }).map_err(failed)?;
         let device = Device { context, library, listed: self.clone(), attributes: DeviceAttributes::new(&raw) };
-        set_nonblocking(device.as_fd()).map_err(failed)?;
         Ok(Arc::new(device))
     }
 }
@@ -140,14 +138,7 @@ fn c_text(field: &[c_char]) -> &OsStr {
 #[derive(Clone, Debug)]
 pub(crate) struct DeviceAttributes {
     pub(crate) firmware: String,
-    pub(crate) vendor_id: u32,
-    pub(crate) part_id: u32,
     pub(crate) port_count: u8,
-    pub(crate) max_region_len: u64,
-    pub(crate) max_queue_depth: u32,
-    pub(crate) max_completion_depth: u32,
-    /// Zero if the device has no shared receive queues.
-    pub(crate) max_shared_receive_depth: u32,
     /// How many RDMA reads one queue pair can be serving at once.
     pub(crate) max_reads_served: u8,
     /// How many RDMA reads one queue pair can have outstanding.
@@ -156,24 +147,17 @@ pub(crate) struct DeviceAttributes {
 
 impl DeviceAttributes {
     fn new(raw: &sys::ibv_device_attr) -> Self {
-        let count = |value: c_int| value.max(0) as u32;
         let small_count = |value: c_int| value.clamp(0, u8::MAX.into()) as u8;
         Self {
             firmware: c_text(&raw.fw_ver).to_string_lossy().into_owned(),
-            vendor_id: raw.vendor_id,
-            part_id: raw.vendor_part_id,
             port_count: raw.phys_port_cnt,
-            max_region_len: raw.max_mr_size,
-            max_queue_depth: count(raw.max_qp_wr),
-            max_completion_depth: count(raw.max_cqe),
-            max_shared_receive_depth: if raw.max_srq > 0 { count(raw.max_srq_wr) } else { 0 },
             max_reads_served: small_count(raw.max_qp_rd_atom),
             max_reads_issued: small_count(raw.max_qp_init_rd_atom),
         }
     }
 }
 
-/// An open device. Its descriptor is readable while [`Device::next_event`] has something to return.
+/// An open device.
 pub(crate) struct Device {
     pub(super) context: Handle<sys::ibv_context>,
     pub(super) library: &'static Library,
@@ -184,11 +168,6 @@ pub(crate) struct Device {
 impl Device {
     pub(crate) fn name(&self) -> &str {
         self.listed.name()
-    }
-
-    /// See [`ListedDevice::pci_path`].
-    pub(crate) fn pci_path(&self) -> Option<&Path> {
-        self.listed.pci_path()
     }
 
     pub(crate) fn attributes(&self) -> &DeviceAttributes {
@@ -204,13 +183,6 @@ impl Device {
     #[cold]
     pub(super) fn error(&self, action: &str, errno: Errno) -> Error {
         Error::os(format_args!("{action} on {}", self.name()), errno)
-    }
-}
-
-impl AsFd for Device {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the context keeps this descriptor open for as long as it lives.
-        unsafe { BorrowedFd::borrow_raw((*self.context.as_ptr()).async_fd) }
     }
 }
 

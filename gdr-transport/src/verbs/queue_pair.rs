@@ -2,7 +2,6 @@
 
 use std::ffi::{c_int, c_uint};
 use std::hash::{BuildHasher, RandomState};
-use std::ptr::null_mut;
 use std::sync::Arc;
 
 use gdr_rdma_core_sys as sys;
@@ -15,15 +14,7 @@ use super::gid::Gid;
 use super::handle::Handle;
 use super::port::Port;
 use super::protection_domain::ProtectionDomain;
-use super::request::{MAX_GATHER, RemoteSegment, Segment, SegmentList, SendOptions, posted};
-use super::shared_receive_queue::SharedReceiveQueue;
-
-/// Where a queue pair finds buffers for incoming messages.
-#[derive(Clone, Copy)]
-pub(crate) enum Receives<'a> {
-    Own { depth: u32 },
-    Shared(&'a Arc<SharedReceiveQueue>),
-}
+use super::request::{RemoteSegment, Segment, SendOptions, posted};
 
 /// The queues must belong to the same open device as the protection domain.
 #[derive(Clone, Copy)]
@@ -33,7 +24,7 @@ pub(crate) struct QueuePairConfig<'a> {
     pub(crate) send_completions: &'a Arc<CompletionQueue>,
     pub(crate) receive_completions: &'a Arc<CompletionQueue>,
     pub(crate) send_depth: u32,
-    pub(crate) receives: Receives<'a>,
+    pub(crate) receive_depth: u32,
     /// A wish: see [`QueuePair::max_inline`] for what the device granted.
     pub(crate) max_inline: u32,
 }
@@ -87,15 +78,9 @@ pub(crate) struct QueuePair<State = Connected> {
 struct Parents {
     domain: Arc<ProtectionDomain>,
     _completions: [Arc<CompletionQueue>; 2],
-    shared_receives: Option<Arc<SharedReceiveQueue>>,
 }
 
 impl<State> QueuePair<State> {
-    /// The number by which completions and events refer to it.
-    pub(crate) fn number(&self) -> u32 {
-        self.address.number.get()
-    }
-
     pub(crate) fn address(&self) -> QueuePairAddress {
         self.address
     }
@@ -104,26 +89,15 @@ impl<State> QueuePair<State> {
         self.max_inline
     }
 
-    /// Posts to the queue pair's own receive queue, or else to the one that it shares.
-    ///
     /// # Safety
     /// `into` stays registered, and untouched by anyone else, until the request completes or its queue is destroyed.
     #[inline]
     pub(crate) unsafe fn post_receive(&self, id: u64, into: Segment) -> Result<()> {
-        if let Some(shared) = &self.parents.shared_receives {
-            // SAFETY: the caller's promise.
-            return unsafe { shared.post_receive(id, into) };
-        }
-        let mut list = SegmentList::new([into]);
+        let (mut list, num_sge) = into.to_list();
+        let mut request = sys::ibv_recv_wr { wr_id: id, sg_list: &mut list, num_sge, ..Default::default() };
         // SAFETY: the queue pair is live and the list outlives the call; the memory is the caller's promise.
-        let code = unsafe { sys::ibv_post_recv(self.handle.as_ptr(), &mut list.receive_request(id)) };
+        let code = unsafe { sys::ibv_post_recv(self.handle.as_ptr(), &mut request) };
         posted(self.parents.domain.device(), code)
-    }
-
-    /// Moves to the error state, for good: the peer loses access, and outstanding requests complete as flushed.
-    pub(crate) fn abort(&self) -> Result<()> {
-        self.modify(sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() }, 0)
-            .map_err(|errno| self.parents.domain.device().error("stop a queue pair", errno))
     }
 
     fn modify(&self, mut attributes: sys::ibv_qp_attr, mask: c_int) -> std::result::Result<(), Errno> {
@@ -148,10 +122,6 @@ impl QueuePair<Unconnected> {
             parents: Parents {
                 domain: Arc::clone(domain),
                 _completions: [config.send_completions, config.receive_completions].map(Arc::clone),
-                shared_receives: match config.receives {
-                    Receives::Own { .. } => None,
-                    Receives::Shared(queue) => Some(Arc::clone(queue)),
-                },
             },
             address: QueuePairAddress::new(config.port, config.gid, number, first_packet, reads_served),
             port: config.port.number,
@@ -237,18 +207,13 @@ fn create(
     config: &QueuePairConfig<'_>,
 ) -> std::result::Result<(Handle<sys::ibv_qp>, u32), Errno> {
     let library = domain.device().library;
-    let (srq, max_recv_wr, max_recv_sge) = match config.receives {
-        Receives::Own { depth } => (null_mut(), depth, 1),
-        Receives::Shared(queue) => (queue.handle.as_ptr(), 0, 0),
-    };
+    let (max_send_wr, max_recv_wr) = (config.send_depth, config.receive_depth);
     let mut max_inline_data = config.max_inline;
     loop {
-        let (max_send_wr, max_send_sge) = (config.send_depth, MAX_GATHER as u32);
         let mut init = sys::ibv_qp_init_attr {
             send_cq: config.send_completions.handle.as_ptr(),
             recv_cq: config.receive_completions.handle.as_ptr(),
-            srq,
-            cap: sys::ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data },
+            cap: sys::ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge: 1, max_recv_sge: 1, max_inline_data },
             qp_type: sys::IBV_QPT_RC,
             ..Default::default()
         };
@@ -271,38 +236,29 @@ impl QueuePair<Connected> {
         self.address.max_message_len.get().min(self.state.peer.max_message_len.get())
     }
 
-    /// Sends up to two segments as one message.
-    ///
     /// # Safety
-    /// Inline segments are readable host memory during the call. Others stay registered and unchanged until this
+    /// An inline segment is readable host memory during the call. Another stays registered and unchanged until this
     /// request or a later one completes, or the queue pair is destroyed.
     #[inline]
-    pub(crate) unsafe fn post_send<const N: usize>(
-        &self,
-        id: u64,
-        from: [Segment; N],
-        options: SendOptions,
-    ) -> Result<()> {
-        let opcode = if options.immediate.is_some() { sys::IBV_WR_SEND_WITH_IMM } else { sys::IBV_WR_SEND };
+    pub(crate) unsafe fn post_send(&self, id: u64, from: Segment, options: SendOptions) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.post(id, opcode, SegmentList::new(from), RemoteSegment::default(), options) }
+        unsafe { self.post(id, sys::IBV_WR_SEND, from, RemoteSegment::default(), options) }
     }
 
-    /// Writes up to two segments, back to back, into the peer's memory.
+    /// Only a queue pair that is connected to itself accepts this.
     ///
     /// # Safety
     /// As for [`Self::post_send`].
     #[inline]
-    pub(crate) unsafe fn post_write<const N: usize>(
+    pub(crate) unsafe fn post_write(
         &self,
         id: u64,
-        from: [Segment; N],
+        from: Segment,
         to: RemoteSegment,
         options: SendOptions,
     ) -> Result<()> {
-        let opcode = if options.immediate.is_some() { sys::IBV_WR_RDMA_WRITE_WITH_IMM } else { sys::IBV_WR_RDMA_WRITE };
         // SAFETY: the caller's promise.
-        unsafe { self.post(id, opcode, SegmentList::new(from), to, options) }
+        unsafe { self.post(id, sys::IBV_WR_RDMA_WRITE, from, to, options) }
     }
 
     /// Fills `into` from the peer's memory.
@@ -314,32 +270,32 @@ impl QueuePair<Connected> {
     pub(crate) unsafe fn post_read(&self, id: u64, into: Segment, from: RemoteSegment, signalled: bool) -> Result<()> {
         let options = SendOptions { signalled, ..Default::default() };
         // SAFETY: the caller's promise.
-        unsafe { self.post(id, sys::IBV_WR_RDMA_READ, SegmentList::new([into]), from, options) }
+        unsafe { self.post(id, sys::IBV_WR_RDMA_READ, into, from, options) }
     }
 
     /// # Safety
-    /// The segments stay valid for as long as the operation needs them.
+    /// The segment stays valid for as long as the operation needs it.
     #[inline]
     unsafe fn post(
         &self,
         id: u64,
         opcode: c_uint,
-        mut local: SegmentList,
+        local: Segment,
         remote: RemoteSegment,
         options: SendOptions,
     ) -> Result<()> {
         // Some providers report this as ENOMEM, which would pass for a full queue.
-        if options.inline && local.byte_len() > self.max_inline.into() {
-            let cause = format!("cannot send {} bytes inline: the limit is {}", local.byte_len(), self.max_inline);
+        if options.inline && local.len > self.max_inline {
+            let cause = format!("cannot send {} bytes inline: the limit is {}", local.len, self.max_inline);
             return Err(Error::new(ErrorKind::Other, cause));
         }
+        let (mut list, num_sge) = local.to_list();
         let mut request = sys::ibv_send_wr {
             wr_id: id,
-            sg_list: local.entries.as_mut_ptr(),
-            num_sge: local.len,
+            sg_list: &mut list,
+            num_sge,
             opcode,
             send_flags: options.flags(),
-            imm_data: options.immediate.unwrap_or(0).to_be(),
             remote_addr: remote.address,
             rkey: remote.key,
             ..Default::default()

@@ -8,7 +8,7 @@ use super::Nic;
 use crate::error::{Error, ErrorKind, Result};
 use crate::verbs::{
     self, Completion, CompletionChannel, CompletionFailure, CompletionQueue, PathConfig, QueuePair, QueuePairAddress,
-    QueuePairConfig, Receives, RemoteSegment, Segment, SendOptions, Unconnected,
+    QueuePairConfig, RemoteSegment, Segment, SendOptions, Unconnected,
 };
 
 /// How long a new rail has to carry its first message.
@@ -53,7 +53,7 @@ impl Opening {
             send_completions: &completions,
             receive_completions: &completions,
             send_depth,
-            receives: Receives::Own { depth: messages },
+            receive_depth: messages,
             max_inline: MAX_INLINE,
         };
         Ok(Self { queue_pair: QueuePair::new(&nic.domain, config)?, completions })
@@ -109,9 +109,9 @@ impl Rail {
     /// `from` is registered host memory, and stays unchanged until [`Event::Sent`] or the fence.
     pub unsafe fn send(&self, number: u64, from: Segment, signalled: bool) -> Result<()> {
         let Some(queue_pair) = &self.queue_pair else { return Ok(()) };
-        let options = SendOptions { signalled, inline: from.len <= queue_pair.max_inline(), ..Default::default() };
+        let options = SendOptions { signalled, inline: from.len <= queue_pair.max_inline() };
         // SAFETY: the caller's promise.
-        unsafe { queue_pair.post_send(number << KIND_BITS | SEND, [from], options) }.map_err(broken)
+        unsafe { queue_pair.post_send(number << KIND_BITS | SEND, from, options) }.map_err(broken)
     }
 
     /// # Safety

@@ -189,3 +189,17 @@ fn agree<T>(socket: &Socket, outcome: Result<T>) -> io::Result<Result<T>> {
     let complaint = complaint.replace(char::is_control, " ");
     Ok(Err(Error::new(ErrorKind::NoPath, format_args!("the peer cannot use RDMA, and says: {complaint}"))))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_sides_try_the_same_pairs_and_every_nic() {
+        let (caller, answerer) = (Hello { nics: 3, preferred: 1 }, Hello { nics: 2, preferred: 0 });
+        let called: Vec<_> = candidates(caller, answerer, true).map(|pair| (pair.ours, pair.theirs)).collect();
+        let answered: Vec<_> = candidates(answerer, caller, false).map(|pair| (pair.theirs, pair.ours)).collect();
+        assert_eq!(called, [(1, 0), (1, 1), (2, 0), (0, 1)]);
+        assert_eq!(called, answered);
+    }
+}

@@ -7,36 +7,36 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use super::*;
 
 #[test]
-fn aborting_flushes_what_was_posted() {
-    let Some([a, b]) = sides() else { return };
-    let (near, _far) = connect(a.queue_pair(), b.queue_pair());
-    // SAFETY: no memory is involved.
-    unsafe { near.post_receive(5, Segment::default()) }.unwrap();
-    near.abort().unwrap();
-    let flushed = a.next();
-    assert_eq!((flushed.id(), flushed.result().unwrap_err().is_flush()), (5, true));
-}
-
-#[test]
 fn a_vanished_peer_fails_the_next_request() {
     let Some([a, b]) = sides() else { return };
     let (near, far) = connect(a.queue_pair(), b.queue_pair());
     drop(far);
     // SAFETY: no memory is involved.
-    unsafe { near.post_send(1, [], SendOptions::default()) }.unwrap();
+    unsafe { near.post_send(1, Segment::default(), SendOptions::default()) }.unwrap();
     let failure = a.next().result().unwrap_err();
-    assert!(failure.is_unreachable() && failure.likely_cause().is_some());
+    assert!(!failure.is_misuse() && failure.likely_cause().is_some());
     assert!(failure.to_string().starts_with("transport retry counter exceeded (status 12"), "{failure}");
 }
 
 #[test]
-fn a_dropped_region_can_no_longer_be_written() {
+fn a_dropped_region_can_no_longer_be_read() {
     let Some([a, b]) = sides() else { return };
     let (near, _far) = connect(a.queue_pair(), b.queue_pair());
-    let (source, stale) = (a.buffer(b"late"), b.buffer(&[0; 4]).remote());
+    let (target, stale) = (a.buffer(b"late"), b.buffer(&[0; 4]).remote());
     // SAFETY: the segment is of a `Buffer`.
-    unsafe { near.post_write(1, [source.all()], stale, SIGNALLED) }.unwrap();
+    unsafe { near.post_read(1, target.all(), stale, true) }.unwrap();
     assert_eq!(a.next().result().unwrap_err().text(), "remote access error");
+}
+
+#[test]
+fn a_peer_cannot_write_even_where_the_region_would_allow_it() {
+    let Some([a, b]) = sides() else { return };
+    let (near, _far) = connect(a.queue_pair(), b.queue_pair());
+    let (source, target) = (a.buffer(b"mine"), b.buffer(&[0; 4]));
+    // SAFETY: the segment is of a `Buffer`.
+    unsafe { near.post_write(1, source.all(), target.remote(), SIGNALLED) }.unwrap();
+    assert!(a.next().result().is_err());
+    assert_eq!(target.contents(), [0; 4]);
 }
 
 #[test]
@@ -46,24 +46,6 @@ fn a_full_queue_is_told_from_a_lack_of_memory() {
     // SAFETY: no memory is involved.
     let refusal = (0..100 * DEPTH).find_map(|_| unsafe { queue_pair.post_receive(0, Segment::default()) }.err());
     assert_eq!(refusal.unwrap().kind, ErrorKind::QueueFull);
-}
-
-#[test]
-fn an_overrun_completion_queue_raises_an_event() {
-    let Some([a, b]) = sides() else { return };
-    let device = a.domain.device();
-    assert_eq!(device.next_event().unwrap(), None);
-    let tiny = CompletionQueue::new(a.completions.channel(), 1).unwrap();
-    let cramped = QueuePair::new(&a.domain, QueuePairConfig { send_completions: &tiny, ..a.config() }).unwrap();
-    let (near, _far) = connect(cramped, b.queue_pair());
-    let (source, target) = (a.buffer(&[1]), b.buffer(&[0]));
-    for _ in 0..DEPTH {
-        // SAFETY: the segment is of a `Buffer`.
-        unsafe { near.post_write(0, [source.all()], target.remote(), SIGNALLED) }.unwrap();
-    }
-    assert!(readable(device, PATIENCE));
-    let events: Vec<_> = std::iter::from_fn(|| device.next_event().unwrap()).collect();
-    assert!(events.contains(&AsyncEvent::Fatal { what: "CQ error" }), "{events:?}");
 }
 
 #[test]

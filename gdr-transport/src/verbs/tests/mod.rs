@@ -18,12 +18,20 @@ use super::*;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 const DEPTH: u32 = 16;
-const SIGNALLED: SendOptions =
-    SendOptions { signalled: true, inline: false, solicited: false, fence: false, immediate: None };
+const SIGNALLED: SendOptions = SendOptions { signalled: true, inline: false };
+
+/// Says that the running test is skipped, or fails it where RDMA is required.
+pub(crate) fn skip(why: &str) {
+    assert!(std::env::var("TEST_REQUIRE_RDMA").as_deref() != Ok("1"), "{why}");
+    // Written directly, because the harness hides what a passing test prints.
+    let test = std::thread::current();
+    writeln!(std::io::stderr(), "skipped {}: {why}", test.name().unwrap_or("a test")).unwrap();
+}
 
 /// One end of a connection, short of its queue pair.
 struct Side {
     domain: Arc<ProtectionDomain>,
+    channel: Arc<CompletionChannel>,
     completions: Arc<CompletionQueue>,
     port: Port,
     gid: Gid,
@@ -35,10 +43,7 @@ fn sides() -> Option<[Side; 2]> {
     let usable = listed.iter().filter(|device| device.supports_queue_pairs());
     let active: Vec<_> = usable.filter_map(|device| device.open().ok()).filter(|d| d.active_port(1).is_ok()).collect();
     if active.is_empty() {
-        assert!(std::env::var("TEST_REQUIRE_RDMA").as_deref() != Ok("1"), "no RDMA device has an active port");
-        // Written directly, because the harness hides what a passing test prints.
-        let test = std::thread::current();
-        writeln!(std::io::stderr(), "skipped {}: no RDMA device", test.name().unwrap_or("a test")).unwrap();
+        skip("no RDMA device has an active port");
         return None;
     }
     Some([0, 1].map(|index| Side::new(&active[index % active.len()])))
@@ -47,9 +52,11 @@ fn sides() -> Option<[Side; 2]> {
 impl Side {
     fn new(device: &Arc<Device>) -> Self {
         let port = device.active_port(1).unwrap();
+        let channel = CompletionChannel::new(device).unwrap();
         Self {
             domain: ProtectionDomain::new(device).unwrap(),
-            completions: CompletionQueue::new(&CompletionChannel::new(device).unwrap(), 16 * DEPTH).unwrap(),
+            completions: CompletionQueue::new(&channel, 16 * DEPTH).unwrap(),
+            channel,
             gid: choose_gid(&device.gids(&port), None).unwrap(),
             port,
         }
@@ -62,7 +69,7 @@ impl Side {
             send_completions: &self.completions,
             receive_completions: &self.completions,
             send_depth: DEPTH,
-            receives: Receives::Own { depth: DEPTH },
+            receive_depth: DEPTH,
             max_inline: 64,
         }
     }
@@ -89,12 +96,12 @@ impl Side {
     /// Sleeps on the channel, so every test also checks that no wake-up is lost.
     fn next(&self) -> Completion {
         loop {
-            self.completions.arm(Wake::OnAny).unwrap();
+            self.completions.arm().unwrap();
             if let Some(completion) = self.try_next() {
                 return completion;
             }
-            assert!(readable(self.completions.channel(), PATIENCE), "no completion arrived");
-            self.completions.channel().drain().unwrap();
+            assert!(readable(&self.channel, PATIENCE), "no completion arrived");
+            self.channel.drain().unwrap();
         }
     }
 
@@ -144,11 +151,11 @@ struct Buffer {
 
 impl Buffer {
     fn all(&self) -> Segment {
-        self.region.segment(self.region.address(), self.region.len() as u32)
+        self.region.segment(self.memory.start as u64, self.memory.len as u32)
     }
 
     fn remote(&self) -> RemoteSegment {
-        self.region.remote(self.region.address())
+        self.region.remote(self.memory.start as u64)
     }
 
     fn contents(&self) -> Vec<u8> {
@@ -161,7 +168,7 @@ impl Buffer {
 fn every_object_can_cross_threads() {
     fn shareable<T: Send + Sync>() {}
     shareable::<(ListedDevice, Device, ProtectionDomain, MemoryRegion, CompletionChannel, CompletionQueue)>();
-    shareable::<(SharedReceiveQueue, QueuePair<Unconnected>, QueuePair<Connected>, Error)>();
+    shareable::<(QueuePair<Unconnected>, QueuePair, Error)>();
 }
 
 #[test]
