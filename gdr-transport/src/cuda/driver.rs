@@ -97,6 +97,8 @@ entry_points! {
     fn cuDeviceGetCount(count: &mut c_int);
     fn cuDeviceGet(device: &mut c_int, ordinal: c_int);
     fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: c_int);
+    fn cuDeviceGetName(name: *mut u8, capacity: c_int, device: c_int);
+    fn cuDeviceGetPCIBusId(id: *mut u8, capacity: c_int, device: c_int);
     fn cuDeviceGetAttribute(value: &mut c_int, attribute: c_uint, device: c_int);
     fn cuDevicePrimaryCtxRetain(context: &mut Handle, device: c_int);
     fn cuDevicePrimaryCtxRelease_v2(device: c_int);
@@ -108,6 +110,9 @@ entry_points! {
     fn cuCtxGetId(context: Handle, id: &mut u64);
     fn cuCtxGetStreamPriorityRange(least: &mut c_int, greatest: &mut c_int);
     fn cuPointerGetAttributes(count: c_uint, names: *const c_uint, values: *const *mut c_void, of: DevicePointer);
+    fn cuPointerSetAttribute(value: &c_uint, name: c_uint, of: DevicePointer);
+    fn cuMemGetHandleForAddressRange(descriptor: &mut c_int, of: DevicePointer, len: usize, kind: c_uint, flags: u64);
+    fn cuFlushGPUDirectRDMAWrites(target: c_uint, scope: c_uint);
     fn cuMemGetAddressRange_v2(base: &mut DevicePointer, len: &mut usize, of: DevicePointer);
     fn cuMemAlloc_v2(address: &mut DevicePointer, len: usize);
     fn cuMemFree_v2(address: DevicePointer);

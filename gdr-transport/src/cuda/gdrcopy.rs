@@ -8,8 +8,10 @@ use libloading::Library;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
+use crate::os::Span;
+
 /// Pinning works in whole GPU pages.
-const GPU_PAGE: u64 = 64 << 10;
+const GPU_PAGE: usize = 64 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Error {
@@ -22,10 +24,14 @@ pub(crate) enum Error {
     #[error("{call} failed: {errno}")]
     Call { call: &'static str, errno: Errno },
     #[error("{len} bytes at {address:#x} are not within a GDRCopy mapping")]
-    OutOfRange { address: u64, len: usize },
+    OutOfRange { address: usize, len: usize },
 }
 
 impl Error {
+    pub(crate) fn may_be_for_lack_of_room(&self) -> bool {
+        matches!(self, Self::Call { errno: Errno::NOMEM, .. })
+    }
+
     pub(crate) fn remedy(&self) -> Option<&'static str> {
         match self {
             Self::NoLibrary(_) | Self::NoSymbol(_) => {
@@ -133,22 +139,17 @@ impl GdrCopy {
         Ok(Arc::new(Self { functions, session: Mutex::new(session) }))
     }
 
-    /// Pins and maps `len` bytes of device memory at any alignment. They must lie in one allocation that is not
+    /// Pins and maps device memory at any alignment. It must lie in one allocation that is not
     /// managed. This takes up to a millisecond and uses BAR1 space, so keep the result.
-    pub(crate) fn map(self: &Arc<Self>, address: u64, len: usize) -> Result<Mapping, Error> {
-        let out_of_range = Error::OutOfRange { address, len };
-        let end = address.checked_add(len as u64).filter(|_| len > 0).ok_or(out_of_range.clone())?;
-        let first_page = address - address % GPU_PAGE;
-        let pages_len = (end.checked_next_multiple_of(GPU_PAGE).ok_or(out_of_range.clone())? - first_page) as usize;
-
+    pub(crate) fn map(self: &Arc<Self>, span: Span) -> Result<Mapping, Error> {
+        let Span { address: first_page, len: pages_len } = span.widened_to(GPU_PAGE);
         let mut pin = PinHandle(0);
         // SAFETY: the session is open, the driver checks the range, and `pin` is a valid place for the result.
         self.call("gdr_pin_buffer", |session| unsafe {
-            (self.functions.pin_buffer)(session, first_page, pages_len, 0, 0, &mut pin)
+            (self.functions.pin_buffer)(session, first_page as c_ulong, pages_len, 0, 0, &mut pin)
         })?;
         // From here on, dropping `mapping` undoes whatever has succeeded.
-        let mut mapping =
-            Mapping { owner: Arc::clone(self), pin, pages: null_mut(), pages_len, offset: 0, address, len };
+        let mut mapping = Mapping { owner: Arc::clone(self), pin, pages: null_mut(), pages_len, offset: 0, span };
 
         let mut pages = null_mut();
         // SAFETY: the pin is live and `pages` is a valid place for the result.
@@ -159,10 +160,11 @@ impl GdrCopy {
         // SAFETY: the pin is live and `info` is larger than the library's struct.
         self.call("gdr_get_info", |session| unsafe { (self.functions.get_info)(session, pin, &mut info) })?;
         // The driver may have aligned the range further than we did; `va` is where the mapping really starts.
-        if address < info.va || end - info.va > info.mapped_size.min(pages_len as u64) {
-            return Err(out_of_range);
+        let mapped = Span { address: info.va as usize, len: pages_len.min(info.mapped_size as usize) };
+        if !mapped.contains(span) {
+            return Err(Error::OutOfRange { address: span.address, len: span.len });
         }
-        mapping.offset = (address - info.va) as usize;
+        mapping.offset = span.address - mapped.address;
         Ok(mapping)
     }
 
@@ -195,8 +197,7 @@ pub(crate) struct Mapping {
     pages_len: usize,
     /// Where in `pages` the range starts.
     offset: usize,
-    address: u64,
-    len: usize,
+    span: Span,
 }
 
 // SAFETY: the mapping belongs to the process, and copies change none of the library's state.
@@ -205,37 +206,27 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub(crate) fn contains(&self, address: u64, len: usize) -> bool {
-        let end = address.checked_sub(self.address).and_then(|offset| offset.checked_add(len as u64));
-        end.is_some_and(|end| end <= self.len as u64)
-    }
-
-    /// The BAR1 space that it takes.
-    pub(crate) fn pinned_len(&self) -> usize {
-        self.pages_len
+    /// # Safety
+    /// The allocation that was mapped is still live, nothing else is using the bytes at device address `to`, and `from`
+    /// is readable host memory.
+    pub(crate) unsafe fn copy_to_device(&self, to: usize, from: Span) -> Result<(), Error> {
+        let (to, copy) = (self.locate(to, from.len)?, self.owner.functions.copy_to_mapping);
+        // SAFETY: the range is within the mapping, which the caller's promise keeps valid.
+        check("gdr_copy_to_mapping", unsafe { copy(self.pin, to, from.as_ptr(), from.len) })
     }
 
     /// # Safety
-    /// The allocation that was mapped is still live, and nothing else is using the bytes at device address `to`.
-    pub(crate) unsafe fn copy_to_device(&self, to: u64, from: &[u8]) -> Result<(), Error> {
-        let (to, copy) = (self.locate(to, from.len())?, self.owner.functions.copy_to_mapping);
+    /// The allocation that was mapped is still live, nothing is writing the bytes at device address `from`, and `to` is
+    /// host memory that is ours to write.
+    pub(crate) unsafe fn copy_from_device(&self, to: Span, from: usize) -> Result<(), Error> {
+        let (from, copy) = (self.locate(from, to.len)?, self.owner.functions.copy_from_mapping);
         // SAFETY: the range is within the mapping, which the caller's promise keeps valid.
-        check("gdr_copy_to_mapping", unsafe { copy(self.pin, to, from.as_ptr().cast(), from.len()) })
+        check("gdr_copy_from_mapping", unsafe { copy(self.pin, to.as_ptr(), from, to.len) })
     }
 
-    /// # Safety
-    /// The allocation that was mapped is still live, and nothing is writing the bytes at device address `from`.
-    pub(crate) unsafe fn copy_from_device(&self, to: &mut [u8], from: u64) -> Result<(), Error> {
-        let (from, copy) = (self.locate(from, to.len())?, self.owner.functions.copy_from_mapping);
-        // SAFETY: the range is within the mapping, which the caller's promise keeps valid.
-        check("gdr_copy_from_mapping", unsafe { copy(self.pin, to.as_mut_ptr().cast(), from, to.len()) })
-    }
-
-    fn locate(&self, address: u64, len: usize) -> Result<*mut c_void, Error> {
-        if !self.contains(address, len) {
-            return Err(Error::OutOfRange { address, len });
-        }
-        Ok(self.pages.wrapping_byte_add(self.offset + (address - self.address) as usize))
+    fn locate(&self, address: usize, len: usize) -> Result<*mut c_void, Error> {
+        let offset = address.checked_sub(self.span.address).filter(|offset| self.span.get(*offset, len).is_some());
+        Ok(self.pages.wrapping_byte_add(self.offset + offset.ok_or(Error::OutOfRange { address, len })?))
     }
 }
 
@@ -257,13 +248,13 @@ mod tests {
 
     use super::*;
 
-    const BASE: u64 = 0x7000_0000;
+    const BASE: usize = 0x7000_0000;
 
     /// A GPU of four pages at `BASE` that takes one pin, and records the calls made on it.
     #[derive(Default)]
     struct Gpu {
         memory: Vec<u8>,
-        pinned: (u64, usize),
+        pinned: (usize, usize),
         calls: Vec<&'static str>,
         failing: &'static str,
     }
@@ -289,18 +280,20 @@ mod tests {
             record("close", |_| ())
         }
         extern "C" fn pin_buffer(_: Session, at: c_ulong, len: usize, _: u64, _: u32, _: *mut PinHandle) -> c_int {
-            record("pin", |gpu| gpu.pinned = (at, len))
+            record("pin", |gpu| gpu.pinned = (at as usize, len))
         }
         extern "C" fn unpin_buffer(_: Session, _: PinHandle) -> c_int {
             record("unpin", |_| ())
         }
         unsafe extern "C" fn get_info(_: Session, _: PinHandle, info: *mut Info) -> c_int {
             // SAFETY: the caller passes a valid place.
-            record("info", |gpu| unsafe { ((*info).va, (*info).mapped_size) = (gpu.pinned.0, gpu.pinned.1 as u64) })
+            record("info", |gpu| unsafe {
+                ((*info).va, (*info).mapped_size) = (gpu.pinned.0 as u64, gpu.pinned.1 as u64)
+            })
         }
         unsafe extern "C" fn map(_: Session, _: PinHandle, pages: *mut *mut c_void, _: usize) -> c_int {
             // SAFETY: the caller passes a valid place.
-            record("map", |gpu| unsafe { *pages = gpu.memory[(gpu.pinned.0 - BASE) as usize..].as_mut_ptr().cast() })
+            record("map", |gpu| unsafe { *pages = gpu.memory[gpu.pinned.0 - BASE..].as_mut_ptr().cast() })
         }
         extern "C" fn unmap(_: Session, _: PinHandle, _: *mut c_void, _: usize) -> c_int {
             record("unmap", |_| ())
@@ -310,7 +303,7 @@ mod tests {
             unsafe { to.copy_from(from, len) };
             0
         }
-        GPU.set(Gpu { memory: vec![0; 4 * GPU_PAGE as usize], failing, ..Gpu::default() });
+        GPU.set(Gpu { memory: vec![0; 4 * GPU_PAGE], failing, ..Gpu::default() });
         let (copy_to_mapping, copy_from_mapping) = (copy, copy);
         GdrCopy::start(Functions {
             open,
@@ -328,21 +321,24 @@ mod tests {
     #[test]
     fn an_unaligned_range_across_a_page_boundary_is_copied_exactly() {
         let address = BASE + 2 * GPU_PAGE - 3;
-        let mapping = start("").unwrap().map(address, 7).unwrap();
-        let mut read = [0; 7];
+        let mapping = start("").unwrap().map(Span { address, len: 7 }).unwrap();
+        let mut read = [0u8; 7];
         // SAFETY: the fake GPU's memory outlives the mapping.
         unsafe {
-            mapping.copy_to_device(address + 1, b"hello").unwrap();
-            mapping.copy_from_device(&mut read, address).unwrap();
-            for (at, len) in [(address - 1, 1), (address + 1, 7), (u64::MAX, 2)] {
-                assert_eq!(mapping.copy_to_device(at, &vec![1; len]), Err(Error::OutOfRange { address: at, len }));
+            mapping.copy_to_device(address + 1, Span::of(b"hello")).unwrap();
+            mapping.copy_from_device(Span { address: read.as_mut_ptr().expose_provenance(), len: 7 }, address).unwrap();
+            for (at, len) in [(address - 1, 1), (address + 1, 7), (usize::MAX, 2)] {
+                assert_eq!(
+                    mapping.copy_to_device(at, Span::of(&vec![1; len])),
+                    Err(Error::OutOfRange { address: at, len })
+                );
             }
         }
-        assert_eq!((&read, mapping.pinned_len()), (b"\0hello\0", 2 * GPU_PAGE as usize));
+        assert_eq!(&read, b"\0hello\0");
         drop(mapping);
         let gpu = GPU.take();
-        assert_eq!(gpu.pinned, (BASE + GPU_PAGE, 2 * GPU_PAGE as usize));
-        assert_eq!(gpu.memory[(address - BASE) as usize..][..7], read);
+        assert_eq!(gpu.pinned, (BASE + GPU_PAGE, 2 * GPU_PAGE));
+        assert_eq!(gpu.memory[address - BASE..][..7], read);
         assert_eq!(gpu.calls, ["open", "pin", "map", "info", "unmap", "unpin", "close"]);
     }
 
@@ -354,7 +350,7 @@ mod tests {
             ("map", "open pin map unpin close"),
             ("info", "open pin map info unmap unpin close"),
         ] {
-            let error = start(failing).unwrap().map(BASE, 1).err().unwrap();
+            let error = start(failing).unwrap().map(Span { address: BASE, len: 1 }).err().unwrap();
             assert!(matches!(error, Error::Call { call, errno: Errno::NOMEM } if call.contains(failing)), "{error}");
             assert_eq!(GPU.take().calls.join(" "), calls);
         }

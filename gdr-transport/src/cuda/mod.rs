@@ -1,14 +1,17 @@
 //! Safe wrappers that own the CUDA driver's objects. Nothing outside this module calls the driver.
 
+mod direct;
 mod driver;
 mod gate;
 pub(crate) mod gdrcopy;
 mod gpu;
 mod memory;
 mod pointer;
+mod properties;
 mod sharing;
 mod stream;
 
+pub(crate) use direct::{Backing, DmaBuf, Piece, Pinning};
 pub(crate) use driver::{CudaError, CudaResult, IpcHandle};
 pub(crate) use gate::{Gate, RawStream};
 pub(crate) use gpu::{Current, Gpu};

@@ -33,6 +33,28 @@ impl Span {
         self.address < other.end() && other.address < self.end()
     }
 
+    pub(crate) fn contains(self, other: Self) -> bool {
+        self.address <= other.address && other.end() <= self.end()
+    }
+
+    /// The addresses in both; empty if there are none.
+    pub(crate) fn intersection(self, other: Self) -> Self {
+        let address = self.address.max(other.address);
+        Self { address, len: self.end().min(other.end()).saturating_sub(address) }
+    }
+
+    /// The shortest span that contains both.
+    pub(crate) fn hull(self, other: Self) -> Self {
+        let address = self.address.min(other.address);
+        Self { address, len: self.end().max(other.end()) - address }
+    }
+
+    /// The whole pages that it touches.
+    pub(crate) fn widened_to(self, page: usize) -> Self {
+        let address = self.address - self.address % page;
+        Self { address, len: self.end().next_multiple_of(page) - address }
+    }
+
     pub(crate) fn as_ptr<T>(self) -> *mut T {
         ptr::with_exposed_provenance_mut(self.address)
     }

@@ -10,6 +10,13 @@ pub(crate) struct NearestNics {
     pub(crate) indices: Vec<usize>,
 }
 
+impl NearestNics {
+    /// For a GPU that does not say where it is.
+    pub(crate) fn any_of(count: usize) -> Self {
+        Self { distance: Distance::Unknown, indices: (0..count).collect() }
+    }
+}
+
 /// Plays out the choice of every GPU in the machine, so that all processes reach the same assignment.
 pub(super) fn nearest_nics(topology: &Topology, gpu: BusId, nics: &[Option<BusId>]) -> Option<NearestNics> {
     let mut gpus = topology.gpus();

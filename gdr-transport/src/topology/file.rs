@@ -186,7 +186,8 @@ mod tests {
     }
 
     fn load(contents: impl AsRef<[u8]>) -> Result<Topology, FileError> {
-        Topology::default().with_file(&FakeSysfs::new().write("topo.xml", contents))
+        let mut topology = Topology::default();
+        topology.apply_file(&FakeSysfs::new().write("topo.xml", contents)).map(|()| topology)
     }
 
     #[track_caller]
@@ -218,7 +219,8 @@ mod tests {
         let sysfs = FakeSysfs::new();
         let gpu = sysfs.gpu("pci0000:00/0000:1a:00.0", 0);
         let nics = ["1b", "77"].map(|bus| Some(sysfs.nic(&format!("pci0000:00/0000:{bus}:00.0"), 0)));
-        let topology = Topology::from_sysfs(sysfs.root()).with_file(&sysfs.write("topo.xml", SAMPLE)).unwrap();
+        let mut topology = Topology::from_sysfs(sysfs.root());
+        topology.apply_file(&sysfs.write("topo.xml", SAMPLE)).unwrap();
         assert_eq!(nics.map(|nic| topology.distance(gpu, nic)), [Pix, Phb]);
         assert_eq!(topology.gpus(), [gpu, id("8a")]);
     }
@@ -241,7 +243,7 @@ mod tests {
             assert!(message.contains(&format!("topo.xml\", {expected}")), "{message}");
         }
         assert_eq!(load(" \n").unwrap_err().cause, "it is empty");
-        let absent = Topology::default().with_file(&FakeSysfs::new().root().join("absent.xml")).unwrap_err();
+        let absent = Topology::default().apply_file(&FakeSysfs::new().root().join("absent.xml")).unwrap_err();
         assert!(absent.to_string().contains("absent.xml\": cannot read it: No such file"), "{absent}");
     }
 

@@ -13,10 +13,12 @@ mod tree;
 use std::path::Path;
 
 pub(crate) use assignment::NearestNics;
-pub(crate) use bus_id::{BusId, ParseBusIdError};
-pub(crate) use distance::{Distance, ParseDistanceError};
+pub(crate) use bus_id::BusId;
+pub(crate) use distance::Distance;
 pub(crate) use file::FileError;
 use tree::Tree;
+
+pub(crate) const SYSFS: &str = "/sys";
 
 /// The machine's PCI layout, as sysfs shows it and as a file corrects it.
 #[derive(Clone, Debug, Default)]
@@ -32,8 +34,9 @@ impl Topology {
     }
 
     /// Lets a file in NCCL's format decide the distance between any two devices that it lists.
-    pub(crate) fn with_file(self, path: &Path) -> Result<Self, FileError> {
-        Ok(Self { file: file::read_tree(path)?, ..self })
+    pub(crate) fn apply_file(&mut self, path: &Path) -> Result<(), FileError> {
+        self.file = file::read_tree(path)?;
+        Ok(())
     }
 
     /// Every NVIDIA GPU of the machine in bus order, whether or not this process may use it.

@@ -30,6 +30,20 @@ pub(crate) fn memory_lock_limit() -> Option<u64> {
     getrlimit(Resource::Memlock).current
 }
 
+/// What is seen to divert peer traffic to or from these devices, as clauses.
+pub(crate) fn redirections(sysfs: &Path, devices: &[BusId]) -> Vec<String> {
+    let mut found = Vec::new();
+    for &device in devices {
+        if iommu(sysfs, device) == Iommu::Translating {
+            found.push(format!("the IOMMU translates for {device}"));
+        }
+        if let Acs::Redirecting(bridges) = acs(sysfs, device) {
+            found.push(format!("ACS is on at {bridges:?}, above {device}"));
+        }
+    }
+    found
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Iommu {
     Off,

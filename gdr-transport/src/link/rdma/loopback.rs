@@ -1,0 +1,107 @@
+//! A queue pair connected to itself, by which a network card copies between host memory and a GPU.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Nic;
+use crate::os::{Mapping, Span};
+use crate::verbs::{
+    self, Access, Completion, CompletionChannel, CompletionFailure, CompletionQueue, MemoryRegion, PathConfig,
+    QueuePair, QueuePairConfig, Receives, RemoteSegment, Segment,
+};
+
+/// Longer than the card's own retries take.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// A card answers well within this. A software one needs the CPU that we would be spinning on.
+const SPIN_TIME: Duration = Duration::from_micros(20);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum LoopbackError {
+    #[error(transparent)]
+    Verbs(#[from] verbs::Error),
+    #[error("cannot allocate a loopback buffer: {0}")]
+    Memory(#[from] std::io::Error),
+    #[error("a loopback read failed with {0}")]
+    Failed(#[from] CompletionFailure),
+    #[error("a loopback read did not end within {PATIENCE:?}")]
+    Silent,
+}
+
+/// Both directions are RDMA reads, so that no region has to be open to remote writes.
+pub(crate) struct Loopback {
+    queue_pair: QueuePair,
+    completions: Arc<CompletionQueue>,
+    region: MemoryRegion,
+    bounce: Mapping,
+}
+
+impl Loopback {
+    /// For copies of up to `capacity` bytes.
+    pub fn new(nic: &Nic, capacity: usize) -> Result<Self, LoopbackError> {
+        let bounce = Mapping::private(capacity)?;
+        let access = Access::LOCAL_WRITE | Access::REMOTE_READ;
+        // SAFETY: the mapping is ours, and outlives the region.
+        let region = unsafe { MemoryRegion::register(&nic.domain, bounce.span().address as u64, capacity, access) }?;
+        let completions = CompletionQueue::new(&CompletionChannel::new(nic.domain.device())?, 2)?;
+        let config = QueuePairConfig {
+            port: &nic.port,
+            gid: nic.gid,
+            send_completions: &completions,
+            receive_completions: &completions,
+            send_depth: 1,
+            receives: Receives::Own { depth: 1 },
+            max_inline: 0,
+        };
+        let queue_pair = QueuePair::new(&nic.domain, config)?;
+        let address = queue_pair.address();
+        let queue_pair = queue_pair.connect(&address, &PathConfig { ack_timeout: 16, ..PathConfig::default() })?;
+        Ok(Self { queue_pair, completions, region, bounce })
+    }
+
+    /// Copies host memory to `target`, in `region`.
+    ///
+    /// # Safety
+    /// `source` must be readable and `target` ours to write. After an error, drop this before either is used again.
+    pub unsafe fn write(&mut self, region: &MemoryRegion, target: Span, source: Span) -> Result<(), LoopbackError> {
+        let bounce = self.bounce.span().part(0, target.len);
+        // SAFETY: passed on to the caller; `&mut self` makes the bounce buffer ours.
+        unsafe {
+            bounce.copy_from(source);
+            self.transfer(segment(region, target), self.region.remote(bounce.address as u64))
+        }
+    }
+
+    /// Copies `source`, in `region`, to host memory.
+    ///
+    /// # Safety
+    /// As for [`write`](Self::write).
+    pub unsafe fn read(&mut self, region: &MemoryRegion, target: Span, source: Span) -> Result<(), LoopbackError> {
+        let bounce = self.bounce.span().part(0, source.len);
+        // SAFETY: as above.
+        unsafe {
+            self.transfer(segment(&self.region, bounce), region.remote(source.address as u64))?;
+            target.copy_from(bounce);
+        }
+        Ok(())
+    }
+
+    unsafe fn transfer(&self, into: Segment, from: RemoteSegment) -> Result<(), LoopbackError> {
+        // SAFETY: the request has ended on success, and otherwise ends when the caller drops the queue pair.
+        unsafe { self.queue_pair.post_read(0, into, from, true) }?;
+        let start = Instant::now();
+        loop {
+            // Taken first, so that a process that was stopped meanwhile still looks once more.
+            let waited = start.elapsed();
+            match self.completions.poll(&mut [Completion::default()])? {
+                [completion] => return Ok(completion.result()?),
+                _ if waited > PATIENCE => return Err(LoopbackError::Silent),
+                _ if waited > SPIN_TIME => std::thread::yield_now(),
+                _ => std::hint::spin_loop(),
+            }
+        }
+    }
+}
+
+fn segment(region: &MemoryRegion, span: Span) -> Segment {
+    region.segment(span.address as u64, span.len as u32)
+}

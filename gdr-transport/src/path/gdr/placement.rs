@@ -1,0 +1,71 @@
+//! Which NICs a GPU should use, and whether they are near enough.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Gdr, nic_at};
+use crate::config::Settings;
+use crate::cuda::Gpu;
+use crate::error::{Error, ErrorKind, Result};
+use crate::path::Setback;
+use crate::route::Reason;
+use crate::topology::{BusId, NearestNics, SYSFS, Topology};
+
+/// A file that was named for this library must not be passed over in silence.
+pub(crate) fn check_topology_file(settings: &Settings) -> Result<()> {
+    if !settings.topo_file.is_empty() {
+        let bad = |error| Error::new(ErrorKind::Config, format_args!("GDRT_TOPO_FILE: {error}"));
+        Topology::default().apply_file(Path::new(&settings.topo_file)).map_err(bad)?;
+    }
+    Ok(())
+}
+
+fn read_topology(settings: &Settings) -> Topology {
+    let mut topology = Topology::from_sysfs(Path::new(SYSFS));
+    let named = [Some(settings.topo_file.clone().into()), std::env::var_os("NCCL_TOPO_FILE")];
+    if let Some(file) = named.into_iter().flatten().find(|file| !file.is_empty())
+        && let Err(error) = topology.apply_file(Path::new(&file))
+    {
+        tracing::warn!(%error, "taking distances from sysfs alone");
+    }
+    topology
+}
+
+pub(crate) fn bus_id(gpu: &Gpu) -> Option<BusId> {
+    gpu.pci_bus_id().ok()?.parse().ok()
+}
+
+impl Gdr {
+    /// The NIC that suits this GPU best, however far it is.
+    pub fn nearest_nic(&mut self, gpu: &Arc<Gpu>) -> Option<usize> {
+        self.nearest(gpu).as_ref().ok().map(|nearest| nearest.indices[0])
+    }
+
+    pub fn topology(&mut self) -> &Topology {
+        self.topology.get_or_insert_with(|| read_topology(&self.settings))
+    }
+
+    pub(super) fn nearest(&mut self, gpu: &Arc<Gpu>) -> &Result<NearestNics, Setback> {
+        self.settle(
+            gpu,
+            |known| &mut known.nearest,
+            |gdr| {
+                let nics = gdr.nics.get().map_err(Setback::of(Reason::GdrUnavailable))?;
+                let buses: Vec<_> = nics.iter().map(|nic| nic.bus).collect();
+                let nearest = bus_id(gpu).and_then(|bus| gdr.topology().nearest_nics(bus, &buses));
+                Ok(nearest.unwrap_or_else(|| NearestNics::any_of(buses.len())))
+            },
+        )
+    }
+
+    pub(super) fn check_distance(&mut self, gpu: &Arc<Gpu>) -> Result<(), Setback> {
+        let NearestNics { distance, indices } = self.nearest(gpu).clone()?;
+        let (nic, level) = (nic_at(&self.nics, indices[0]), self.settings.gdr_level);
+        if !distance.exceeds(level) {
+            return Ok(());
+        }
+        let (ordinal, joined) = (gpu.ordinal, distance.meaning());
+        let detail = format!("GPU {ordinal} and {nic} are joined {joined} ({distance}), and the level is {level}");
+        Err(Setback { reason: Reason::NicTooFar, detail })
+    }
+}

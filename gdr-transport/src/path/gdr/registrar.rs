@@ -1,0 +1,122 @@
+//! Registers device memory with NICs.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use super::{Gdr, nic_at};
+use crate::cuda::{Backing, CudaError, DmaBuf, Gpu, Pinning};
+use crate::link::rdma::{Nics, Registration};
+use crate::os::Span;
+use crate::path::Setback;
+use crate::route::Reason;
+use crate::verbs::{self, Access, MemoryRegion};
+
+/// How a NIC's driver comes by a GPU's pages.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Registrar {
+    DmaBuf,
+    PeerMemory,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum RegistrationError {
+    #[error("cannot export a dma-buf: {0}")]
+    Export(#[from] CudaError),
+    #[error(transparent)]
+    Verbs(#[from] verbs::Error),
+}
+
+impl Registrar {
+    /// In order of preference.
+    pub const ALL: [Self; 2] = [Self::DmaBuf, Self::PeerMemory];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::DmaBuf => "dma-buf",
+            Self::PeerMemory => "peer memory",
+        }
+    }
+
+    /// With all of `chosen`, or with none.
+    pub(super) fn register(
+        self,
+        gpu: &Gpu,
+        span: Span,
+        nics: &Nics,
+        chosen: &[usize],
+    ) -> Result<Registration, RegistrationError> {
+        let dma_buf = (self == Self::DmaBuf).then(|| DmaBuf::export(gpu, span)).transpose()?;
+        let (address, access) = (span.address as u64, Access::LOCAL_WRITE | Access::REMOTE_READ);
+        let register = |&index: &usize| {
+            let domain = &nic_at(nics, index).domain;
+            // SAFETY: peers can only read it, and the region keeps its pages even if the application frees them.
+            let region = unsafe {
+                match &dma_buf {
+                    Some(DmaBuf { descriptor, offset }) => {
+                        let (descriptor, offset) = (descriptor.as_fd(), *offset as u64);
+                        MemoryRegion::register_dma_buf(domain, descriptor, offset, address, span.len, access)
+                    }
+                    None => MemoryRegion::register(domain, address, span.len, access),
+                }
+            };
+            Ok((index, region?))
+        };
+        chosen.iter().map(register).collect::<Result<_, _>>().map(Registration)
+    }
+}
+
+impl Gdr {
+    /// A registration that covers `span`, with the GPU's nearest NICs.
+    pub fn register_device(&mut self, gpu: &Arc<Gpu>, span: Span) -> Result<Arc<Registration>, Setback> {
+        self.check(gpu)?;
+        let backing = pinnable(gpu, span)?;
+        if let Some(cached) = self.device_registrations.get(&backing.pieces, span) {
+            return Ok(cached);
+        }
+        backing.make_copies_synchronous(gpu);
+        // Memory that was freed and replaced should not wait for the next sweep.
+        self.sweep();
+
+        let (whole, is_offered) = (backing.span(), backing.pinning == Pinning::Offered);
+        let mut outcome = self.register_uncached(gpu, whole);
+        // Room is no help to memory of the wrong kind, which would otherwise empty the cache at every message.
+        if outcome.is_err() && is_offered && self.evict_idle_device_memory() {
+            outcome = self.register_uncached(gpu, whole);
+        }
+        let (covered, outcome) = match outcome {
+            Err(_) if span != whole => (span, self.register_uncached(gpu, span)),
+            outcome => (whole, outcome),
+        };
+        match outcome {
+            Ok(registration) => Ok(self.device_registrations.insert(&backing.pieces, covered, registration)),
+            Err(detail) if is_offered => Err(Setback { reason: Reason::RegistrationFailed, detail }),
+            Err(cause) => Err(Setback::of(Reason::NotRegistrable)(format!(
+                "the driver does not offer this memory for GPUDirect RDMA (cuMemCreate needs the gpuDirectRDMACapable \
+                 flag): {cause}"
+            ))),
+        }
+    }
+
+    /// By the first registrar that has passed its trial and takes this memory. The error is the first one's.
+    fn register_uncached(&mut self, gpu: &Arc<Gpu>, span: Span) -> Result<Registration, String> {
+        let (nics, mut cause) = (Arc::clone(&self.nics), None);
+        for registrar in Registrar::ALL {
+            let Ok(proven) = self.proven_nics(gpu, registrar) else { continue };
+            match registrar.register(gpu, span, &nics, proven) {
+                Ok(registration) => return Ok(registration),
+                Err(error) => _ = cause.get_or_insert_with(|| error.to_string()),
+            }
+        }
+        Err(cause.expect("some registrar has passed its trial"))
+    }
+}
+
+/// What is behind `span`, unless its pages may move.
+pub(super) fn pinnable(gpu: &Gpu, span: Span) -> Result<Backing, Setback> {
+    match Backing::of(gpu, span).map_err(Setback::of(Reason::NotRegistrable))? {
+        Backing { pinning: Pinning::Impossible(kind), .. } => {
+            Err(Setback::of(Reason::NotRegistrable)(format!("the buffer is {kind}")))
+        }
+        backing => Ok(backing),
+    }
+}

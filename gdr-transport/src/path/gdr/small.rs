@@ -1,0 +1,184 @@
+//! Short copies between a GPU and host memory by the CPU or a NIC, which finish before a copy engine has started.
+
+use std::sync::Arc;
+
+use super::registrar::pinnable;
+use super::{Gdr, nic_at};
+use crate::cuda::Gpu;
+use crate::cuda::gdrcopy::{self, GdrCopy};
+use crate::link::Direction;
+use crate::link::rdma::Loopback;
+use crate::os::Span;
+use crate::path::Setback;
+use crate::route::{Copier, Reason};
+
+/// The longest copy that [`Gdr::copy_small`] takes.
+pub(crate) const SMALL_COPY_LIMIT: usize = 8 << 10;
+
+/// GDRCopy maps this much around a buffer: enough for its neighbours to share, yet little of BAR1.
+const WINDOW: usize = 256 << 10;
+
+/// In order of preference.
+const SHORT_CUTS: [Copier; 2] = [Copier::Gdrcopy, Copier::Loopback];
+
+impl Gdr {
+    /// What [`copy_small`](Self::copy_small) uses for memory that can be pinned.
+    pub fn copier_for(&mut self, gpu: &Arc<Gpu>) -> Result<Copier, Setback> {
+        self.first_copier(gpu, |_, _| Ok(()))
+    }
+
+    /// Copies, [`Direction::Outgoing`] being from the device, and returns what did it. The bytes are then visible,
+    /// unless that is [`Copier::CopyEngine`], which leaves the copy to the caller.
+    ///
+    /// # Safety
+    /// Both spans must be allocated, equally long, and not in other use. `device` must be on `gpu`.
+    pub unsafe fn copy_small(
+        &mut self,
+        gpu: &Arc<Gpu>,
+        direction: Direction,
+        device: Span,
+        host: Span,
+    ) -> Result<Copier, Setback> {
+        assert!(device.len == host.len && device.len <= SMALL_COPY_LIMIT);
+        // SAFETY: passed on to the caller.
+        self.first_copier(gpu, |gdr, copier| unsafe {
+            match copier {
+                _ if device.len == 0 => Ok(()),
+                Copier::Gdrcopy => gdr.copy_by_cpu(gpu, direction, device, host),
+                _ => gdr.copy_by_nic(gpu, direction, device, host),
+            }
+        })
+    }
+
+    /// The outcome of the trial of GDRCopy or loopback, whether or not the settings allow it.
+    pub fn copier_verdict(&mut self, gpu: &Arc<Gpu>, copier: Copier) -> &Result<(), Setback> {
+        if copier == Copier::Loopback {
+            // The trial of the path is a loopback copy.
+            return self.gdr_verdict(gpu);
+        }
+        self.settle(
+            gpu,
+            |known| &mut known.gdrcopy,
+            |gdr| {
+                let (gdrcopy, workbench) = (gdr.open_gdrcopy()?, gdr.workbench(gpu)?);
+                let mapping = gdrcopy.map(workbench.span()).map_err(refusal)?;
+                // SAFETY: the spans are the workbench's.
+                workbench.run(|direction, device, host| unsafe { copy_mapped(&mapping, direction, device, host) })
+            },
+        )
+    }
+
+    /// The first allowed copier that has passed its trial and for which `attempt` succeeds.
+    fn first_copier(
+        &mut self,
+        gpu: &Arc<Gpu>,
+        mut attempt: impl FnMut(&mut Self, Copier) -> Result<(), Setback>,
+    ) -> Result<Copier, Setback> {
+        let allowed = self.settings.copiers;
+        let has_fallback = allowed.contains(Copier::CopyEngine);
+        let mut causes = Vec::new();
+        for copier in SHORT_CUTS.into_iter().filter(|copier| allowed.contains(*copier)) {
+            // A job on one host should not load libibverbs for this.
+            if copier == Copier::Loopback && has_fallback && !self.nics.is_open() {
+                continue;
+            }
+            let outcome = match self.copier_verdict(gpu, copier) {
+                Ok(()) => attempt(self, copier),
+                Err(_) if has_fallback => continue,
+                Err(setback) => Err(setback.clone()),
+            };
+            match outcome {
+                Ok(()) => return Ok(copier),
+                Err(_) if has_fallback => {}
+                Err(setback) => causes.push(format!("{copier}: {}", setback.detail)),
+            }
+        }
+        match (has_fallback, causes.is_empty()) {
+            (true, _) => Ok(Copier::CopyEngine),
+            (false, true) => Err(Setback::of(Reason::NoCopier)("the list is empty")),
+            (false, false) => Err(Setback { reason: Reason::NoCopier, detail: causes.join(". ") }),
+        }
+    }
+
+    fn open_gdrcopy(&mut self) -> Result<Arc<GdrCopy>, Setback> {
+        self.gdrcopy.get_or_insert_with(|| GdrCopy::open().map_err(refusal)).clone()
+    }
+
+    unsafe fn copy_by_cpu(&mut self, gpu: &Gpu, direction: Direction, device: Span, host: Span) -> Result<(), Setback> {
+        let backing = pinnable(gpu, device)?;
+        // A mapping may not span two allocations.
+        for &piece in &backing.pieces {
+            let part = device.intersection(piece.span);
+            let mapping = match self.mappings.get(&[piece], part) {
+                Some(cached) => cached,
+                None => {
+                    backing.make_copies_synchronous(gpu);
+                    self.sweep();
+                    let (gdrcopy, window) = (self.open_gdrcopy()?, part.widened_to(WINDOW).intersection(piece.span));
+                    let mapping = match gdrcopy.map(window) {
+                        Err(error) if error.may_be_for_lack_of_room() && self.mappings.evict_idle() => {
+                            gdrcopy.map(window)
+                        }
+                        outcome => outcome,
+                    };
+                    self.mappings.insert(&[piece], window, mapping.map_err(refusal)?)
+                }
+            };
+            // SAFETY: passed on to the caller; the buffer id shows that the mapping is of this memory.
+            unsafe { copy_mapped(&mapping, direction, part, host.part(part.address - device.address, part.len)) }?;
+        }
+        Ok(())
+    }
+
+    unsafe fn copy_by_nic(
+        &mut self,
+        gpu: &Arc<Gpu>,
+        direction: Direction,
+        device: Span,
+        host: Span,
+    ) -> Result<(), Setback> {
+        let registration = self.register_device(gpu, device)?;
+        let (nic, region) = (registration.0[0].0, &registration.0[0].1);
+        self.loopbacks.resize_with(self.loopbacks.len().max(nic + 1), || None);
+        // It is put back only after a success, since a failed queue pair is of no more use.
+        let loopback = self.loopbacks[nic].take();
+        let loopback = loopback.map_or_else(|| Loopback::new(nic_at(&self.nics, nic), SMALL_COPY_LIMIT), Ok);
+        let mut loopback = loopback.map_err(Setback::of(Reason::NoCopier))?;
+        // SAFETY: passed on to the caller.
+        let copied = unsafe {
+            match direction {
+                Direction::Outgoing => loopback.read(region, host, device),
+                Direction::Incoming => loopback.write(region, device, host),
+            }
+        };
+        copied.map_err(Setback::of(Reason::NoCopier))?;
+        self.loopbacks[nic] = Some(loopback);
+        if direction == Direction::Incoming {
+            self.flush(gpu).map_err(Setback::of(Reason::NoCopier))?;
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+/// As for [`Gdr::copy_small`], and `mapping` must be of the memory that is at `device` now.
+unsafe fn copy_mapped(
+    mapping: &gdrcopy::Mapping,
+    direction: Direction,
+    device: Span,
+    host: Span,
+) -> Result<(), Setback> {
+    // SAFETY: passed on to the caller.
+    let copied = unsafe {
+        match direction {
+            Direction::Outgoing => mapping.copy_from_device(host, device.address),
+            Direction::Incoming => mapping.copy_to_device(device.address, host),
+        }
+    };
+    copied.map_err(refusal)
+}
+
+fn refusal(error: gdrcopy::Error) -> Setback {
+    let remedy = error.remedy().map(|remedy| format!("; {remedy}")).unwrap_or_default();
+    Setback { reason: Reason::NoCopier, detail: format!("{error}{remedy}") }
+}

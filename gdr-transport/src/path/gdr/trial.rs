@@ -1,0 +1,159 @@
+//! Proves that a way into GPU memory works by moving bytes and comparing them. A module may be loaded and yet refuse
+//! every registration, and PCIe may drop writes that the NIC reports as done.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::placement::bus_id;
+use super::registrar::RegistrationError;
+use super::{Gdr, Registrar, SMALL_COPY_LIMIT, nic_at};
+use crate::cuda::{DeviceMemory, DmaBuf, Gpu, Pinnable, Stream};
+use crate::link::Direction;
+use crate::link::rdma::{Loopback, LoopbackError};
+use crate::os::{self, Mapping, Span};
+use crate::path::Setback;
+use crate::path::staged::copy_to_device;
+use crate::route::Reason;
+use crate::topology::{SYSFS, probe};
+
+const LEN: usize = 256;
+
+/// Memory for trials, and copy engines to check them with. It is kept, because freeing it would wait for all the
+/// application's kernels.
+pub(super) struct Workbench {
+    stream: Stream,
+    device: DeviceMemory,
+    host: Pinnable,
+}
+
+fn unavailable(error: impl std::fmt::Display) -> Setback {
+    Setback::of(Reason::GdrUnavailable)(format!("cannot run a trial: {error}"))
+}
+
+impl Workbench {
+    fn new(gpu: &Arc<Gpu>) -> Result<Self, Setback> {
+        let mut host = Pinnable::new(Arc::new(Mapping::private(LEN).map_err(unavailable)?), 0, LEN);
+        host.pin(gpu).map_err(unavailable)?;
+        let (stream, device) = (Stream::new(gpu).map_err(unavailable)?, DeviceMemory::new(gpu, LEN));
+        Ok(Self { stream, device: device.map_err(unavailable)?, host })
+    }
+
+    /// Has `copy`, which is given the device and the host span, move fresh bytes out of the GPU and into it.
+    pub fn run(&self, mut copy: impl FnMut(Direction, Span, Span) -> Result<(), Setback>) -> Result<(), Setback> {
+        let (device, host) = (self.span(), self.host.span());
+        let [outgoing, incoming] = [os::random::<LEN>().map_err(unavailable)?, os::random().map_err(unavailable)?];
+        let compare = |expected: [u8; LEN], way: &str| {
+            // SAFETY: the memory is ours, and no copy is running.
+            let arrived = unsafe { host.bytes() } == expected;
+            let corrupt = || Setback::of(Reason::TrialCorrupt)(format!("bytes copied {way} the GPU differ"));
+            arrived.then_some(()).ok_or_else(corrupt)
+        };
+        // SAFETY: both spans are ours, and each copy is waited for.
+        unsafe {
+            host.copy_from(Span::of(&outgoing));
+            copy_to_device(&self.stream, device, host).and(self.stream.synchronize()).map_err(unavailable)?;
+            host.copy_from(Span::of(&[0; LEN]));
+            copy(Direction::Outgoing, device, host)?;
+            compare(outgoing, "out of")?;
+
+            copy(Direction::Incoming, device, Span::of(&incoming))?;
+            self.stream.copy(host, device).and(self.stream.synchronize()).map_err(unavailable)?;
+            compare(incoming, "into")
+        }
+    }
+
+    pub fn span(&self) -> Span {
+        self.device.span().part(0, LEN)
+    }
+}
+
+impl Gdr {
+    /// Those of the GPU's nearest NICs that pass the trial of `registrar`, however far they are. Never empty.
+    pub fn proven_nics(&mut self, gpu: &Arc<Gpu>, registrar: Registrar) -> &Result<Vec<usize>, Setback> {
+        self.settle(
+            gpu,
+            |known| &mut known.proven_nics[registrar as usize],
+            |gdr| {
+                let (mut proven, mut first_setback) = (Vec::new(), None);
+                for nic in gdr.nearest(gpu).clone()?.indices {
+                    match gdr.try_nic(gpu, registrar, nic) {
+                        Ok(()) => proven.push(nic),
+                        Err(setback) => {
+                            tracing::debug!(nic, ?registrar, setback.detail, "a NIC failed its trial");
+                            first_setback.get_or_insert(setback);
+                        }
+                    }
+                }
+                first_setback.filter(|_| proven.is_empty()).map_or(Ok(proven), Err)
+            },
+        )
+    }
+
+    /// The GPU's half of registering by dma-buf, which needs no NIC.
+    pub fn try_dma_buf_export(&mut self, gpu: &Arc<Gpu>) -> Result<(), Setback> {
+        let exported = DmaBuf::export(gpu, self.workbench(gpu)?.span());
+        exported.map(drop).map_err(|error| explain_refusal(gpu, Registrar::DmaBuf, error.into()))
+    }
+
+    pub(super) fn find_registrar(&mut self, gpu: &Arc<Gpu>) -> Result<(), Setback> {
+        let (mut reason, mut causes) = (Reason::GdrUnavailable, Vec::new());
+        for registrar in Registrar::ALL {
+            let Err(setback) = self.proven_nics(gpu, registrar) else { return Ok(()) };
+            if setback.reason == Reason::TrialCorrupt {
+                reason = setback.reason;
+            }
+            causes.push(format!("By {}: {}", registrar.name(), setback.detail));
+        }
+        Err(Setback { reason, detail: causes.join(". ") })
+    }
+
+    pub(super) fn workbench(&mut self, gpu: &Arc<Gpu>) -> Result<&Workbench, Setback> {
+        match &mut self.known(gpu).workbench {
+            Some(workbench) => Ok(workbench),
+            empty => Ok(empty.insert(Workbench::new(gpu)?)),
+        }
+    }
+
+    fn try_nic(&mut self, gpu: &Arc<Gpu>, registrar: Registrar, index: usize) -> Result<(), Setback> {
+        let (nics, wants_flush) = (Arc::clone(&self.nics), self.known(gpu).wants_flush);
+        let (nic, workbench) = (nic_at(&nics, index), self.workbench(gpu)?);
+        let registration = registrar.register(gpu, workbench.span(), &nics, &[index]);
+        let registration = registration.map_err(|error| explain_refusal(gpu, registrar, error))?;
+        let (region, mut loopback) = (&registration.0[0].1, Loopback::new(nic, SMALL_COPY_LIMIT).map_err(unavailable)?);
+        let outcome = workbench.run(|direction, device, host| {
+            // SAFETY: the spans are the workbench's, and an error ends the trial and the queue pair.
+            let copied = unsafe {
+                match direction {
+                    Direction::Outgoing => loopback.read(region, host, device),
+                    Direction::Incoming => loopback.write(region, device, host),
+                }
+            };
+            copied.map_err(|error| match error {
+                LoopbackError::Failed(failure) if !failure.is_unreachable() => Setback::of(Reason::TrialCorrupt)(error),
+                _ => unavailable(error),
+            })?;
+            if wants_flush { gpu.flush_remote_writes().map_err(unavailable) } else { Ok(()) }
+        });
+        outcome.map_err(|Setback { reason, mut detail }| {
+            if reason == Reason::TrialCorrupt {
+                let devices: Vec<_> = bus_id(gpu).into_iter().chain(nic.bus).collect();
+                probe::redirections(Path::new(SYSFS), &devices).iter().for_each(|it| detail += &format!(", and {it}"));
+            }
+            Setback { reason, detail: format!("with {nic}, {detail}") }
+        })
+    }
+}
+
+/// Adds what this host shows of the cause.
+fn explain_refusal(gpu: &Gpu, registrar: Registrar, error: RegistrationError) -> Setback {
+    let hint = match (&error, registrar, probe::peer_memory_module(Path::new(SYSFS))) {
+        _ if !gpu.claims_gpu_direct() => "the GPU reports no support for GPUDirect RDMA: ".to_owned(),
+        (RegistrationError::Export(_), ..) if !gpu.claims_dma_buf() => {
+            "the GPU's kernel driver has no dma-buf support, which NVIDIA's open one has: ".to_owned()
+        }
+        (_, Registrar::DmaBuf, _) => String::new(),
+        (_, Registrar::PeerMemory, Some(module)) => format!("{module} is loaded, but does not work: "),
+        (_, Registrar::PeerMemory, None) => "no peer-memory module is loaded: ".to_owned(),
+    };
+    Setback { reason: Reason::GdrUnavailable, detail: format!("{hint}{error}") }
+}
