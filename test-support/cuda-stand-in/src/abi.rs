@@ -89,6 +89,9 @@ pub struct AllocationProperties {
     pub kind: u32,
     pub handle_types: u32,
     pub location: Location,
+    _windows_only: usize,
+    _compression: u8,
+    pub rdma_capable: u8,
 }
 
 /// `CUmemAccessDesc`.

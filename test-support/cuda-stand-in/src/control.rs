@@ -68,6 +68,7 @@ extern "C" fn live(what: In<c_char>) -> i64 {
         Ok("ipc-imports") => driver.memory.ipc_opens(),
         Ok("vmm-imports") => driver.memory.vmm_imports(),
         Ok("registrations") => driver.memory.regions().filter(|region| matches!(region.kind, Kind::Registered)).count(),
+        Ok("pins") => driver.memory.pin_count(),
         Ok("streams") => driver.streams.values().filter(|stream| !stream.is_built_in()).count(),
         Ok("events") => driver.events.len(),
         _ => return -1,

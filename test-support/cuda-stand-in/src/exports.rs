@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use crate::abi::{AccessDescription, AllocationProperties, Copy2d, Handle, In, IpcHandle, Out};
-use crate::memory::{allocate, ipc, pointer, vmm};
+use crate::memory::{allocate, ipc, pin, pointer, vmm};
 use crate::{context, control, copy, device, driver, error, event, kernel, stream};
 
 macro_rules! exports {
@@ -91,6 +91,14 @@ exports! {
     cuMemMap(address: u64, len: usize, offset: usize, handle: Handle, flags: u64) => vmm::map;
     cuMemUnmap(address: u64, len: usize) => vmm::unmap;
     cuMemSetAccess(address: u64, len: usize, grants: In<AccessDescription>, count: usize) => vmm::set_access;
+
+    cuMemGetHandleForAddressRange(out: Out<i32>, address: u64, len: usize, kind: u32, flags: u64) => pin::export_dma_buf;
+    cuFlushGPUDirectRDMAWrites(target: u32, scope: u32) => pin::flush;
+    // What the kernel's half of a driver offers to other drivers.
+    standInPin(out: Out<Handle>, address: u64, len: usize) => pin::by_address;
+    standInPinDmaBuf(out: Out<Handle>, address: Out<u64>, descriptor: i32, offset: u64, len: usize) => pin::by_dma_buf;
+    standInReach(out: Out<u64>, pin: Handle, address: u64, len: usize) => pin::reach;
+    standInUnpin(pin: Handle) => pin::unpin;
 
     cuMemcpy(target: u64, source: u64, len: usize) => copy::any;
     cuMemcpyAsync(target: u64, source: u64, len: usize, stream: Handle) => copy::any_async;

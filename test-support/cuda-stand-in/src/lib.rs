@@ -13,6 +13,10 @@
 //! | `HIDDEN_GPUS` | `reachable` | Memory of an unseen GPU can be opened, as under `CUDA_VISIBLE_DEVICES`; `isolated`: it cannot, as in a cgroup. |
 //! | `PEER_COPIES` | `work` | `drop`: copies between GPUs succeed and move nothing, as behind a bad IOMMU. |
 //! | `MPS` | `off` | `on`: devices report that MPS is enabled. |
+//! | `GPU_DIRECT` | `on` | `off`: no memory can be pinned for another device, as on a GeForce card. |
+//! | `DMA_BUF` | `on` | `off`: no dma-buf can be exported, as with the proprietary kernel driver. |
+//! | `REMOTE_WRITES` | `need-flush` | `ordered`: devices report that a NIC's writes need no flush. |
+//! | `BAR1_MIB` | `16384` | How much one process can have pinned, in 64 KiB pages. Pins of the same range count once. |
 //! | `MEMORY_MIB` | `16384` | The size of each GPU. Only the pages touched cost RAM. |
 //! | `SEED` | `0` | Seeds the delays of queued work. |
 //! | `MACHINE` | empty | Any text. Processes with the same text count each other's memory; give a test its own to measure free memory. |
@@ -27,10 +31,14 @@
 //!   `cuEventQuery` and `cuStreamGetCtx` do without a current context.
 //! - Freeing, unregistering and closing wait for all the process's queued work, and hold up new copies meanwhile.
 //! - An IPC mapping keeps freed memory allocated, and blocks the opening of whatever overlaps it in the exporter.
+//! - Only `cuMemAlloc` memory, and VMM chunks made with `gpuDirectRDMACapable`, can be pinned or exported as a dma-buf;
+//!   `gpudirect-stand-in` does the pinning. A pin keeps the old pages after a free, and a dma-buf is refused once the
+//!   memory behind it has been replaced.
 //!
 //! # Where it falls short
 //!
 //! - A kernel is a native function found by its entry name, in `kernel.rs`. PTX is not run.
+//! - A NIC's writes are visible without `cuFlushGPUDirectRDMAWrites`, so a test has to count its calls.
 //! - Opening a legacy IPC handle needs the exporter to be visible in `/proc`.
 //! - Each device allocation holds a file descriptor, so `cuInit` raises the soft limit on them.
 //! - An exported VMM descriptor keeps its bytes, but alone does not count as used memory.

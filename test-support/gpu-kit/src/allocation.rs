@@ -24,7 +24,8 @@ pub enum Kind {
         /// How many equal chunks are mapped back to back. Each is a multiple of the granularity (2 MiB), so a short
         /// buffer does not reach the later ones.
         chunks: usize,
-        /// Whether the chunks have the POSIX file descriptor handle type.
+        /// Whether the chunks have the POSIX file descriptor handle type and, where the GPU has it, the flag for
+        /// GPUDirect RDMA.
         exportable: bool,
     },
     /// `cuMemAllocManaged`.

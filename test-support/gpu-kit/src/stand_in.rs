@@ -75,6 +75,11 @@ impl StandIn {
         self.live(c"registrations")
     }
 
+    /// Ranges of device memory that a NIC or GDRCopy holds.
+    pub fn pins(&self) -> usize {
+        self.live(c"pins")
+    }
+
     /// Streams created and not destroyed.
     pub fn streams(&self) -> usize {
         self.live(c"streams")

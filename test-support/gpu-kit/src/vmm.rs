@@ -77,6 +77,10 @@ fn properties(device: sys::CUdevice, exportable: bool) -> sys::CUmemAllocationPr
     properties.location.id = device;
     if exportable {
         properties.requestedHandleTypes = sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        let supported = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+        // SAFETY: the call fills in the value.
+        let supported = unsafe { output(|out| sys::cuDeviceGetAttribute(out, supported, device)) };
+        properties.allocFlags.gpuDirectRDMACapable = (supported == Ok(1)).into();
     }
     properties
 }

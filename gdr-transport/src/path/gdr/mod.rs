@@ -7,6 +7,8 @@ mod host;
 mod placement;
 mod registrar;
 mod small;
+#[cfg(test)]
+mod tests;
 mod trial;
 
 use std::sync::Arc;

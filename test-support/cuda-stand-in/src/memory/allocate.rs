@@ -15,8 +15,11 @@ pub(super) fn alignment(len: usize) -> usize {
 
 fn on_device(driver: &mut Driver, len: usize, kind: fn(Backing) -> Kind) -> Result<u64> {
     let context = driver.current()?;
-    let backing = Backing::new(context.gpu, len)?;
-    let start = driver.memory.addresses.take(len, alignment(len))?;
+    ensure(len > 0, Error::INVALID_VALUE)?;
+    let addresses = &mut driver.memory.addresses;
+    let start = addresses.take(len, alignment(len))?;
+    let lead = start as usize % rustix::param::page_size();
+    let backing = Backing::new(context.gpu, lead, len).inspect_err(|_| addresses.give_back(start))?;
     driver.memory.insert(start, len, kind(backing), Some(context));
     Ok(start)
 }

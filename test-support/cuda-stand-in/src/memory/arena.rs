@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
+use super::vmm::GRANULARITY;
 use crate::error::{Error, Result, ensure, fatal};
 
 const SIZE: usize = 256 << 30;
@@ -18,9 +19,9 @@ impl Default for Arena {
     fn default() -> Self {
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel chooses the address.
-        let base = unsafe { mmap_anonymous(std::ptr::null_mut(), SIZE, ProtFlags::empty(), flags) };
+        let base = unsafe { mmap_anonymous(std::ptr::null_mut(), SIZE + GRANULARITY, ProtFlags::empty(), flags) };
         let base = base.unwrap_or_else(|error| fatal(format_args!("cannot reserve device addresses: {error}")));
-        Self { base: base as u64, used: BTreeMap::new() }
+        Self { base: (base as usize).next_multiple_of(GRANULARITY) as u64, used: BTreeMap::new() }
     }
 }
 

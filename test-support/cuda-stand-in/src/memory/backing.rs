@@ -28,6 +28,20 @@ impl Mapping {
         Ok(Self { start: start.map_err(|_| Error::OUT_OF_MEMORY)? as u64, len })
     }
 
+    /// VMM chunks, back to back.
+    pub fn joining(chunks: &[&Backing]) -> Result<Self> {
+        let joined = Self::anonymous(chunks.iter().map(|chunk| chunk.len()).sum())?;
+        let mut next = joined.start;
+        for chunk in chunks {
+            // SAFETY: it replaces a part of the mapping that was just made.
+            unsafe {
+                mm::mmap(next as *mut _, chunk.len(), READ_WRITE, MapFlags::SHARED | MapFlags::FIXED, &chunk.file, 0)
+            }?;
+            next += chunk.len() as u64;
+        }
+        Ok(joined)
+    }
+
     fn shared(file: &File, len: usize) -> Result<Self> {
         // SAFETY: the kernel chooses the address.
         let start = unsafe { mm::mmap(null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) }?;
@@ -54,7 +68,9 @@ pub struct Backing {
     /// Dropped first: the kernel takes seconds to free gigabytes of pages, which a GPU does not.
     pub claim: Claim,
     pub file: File,
-    pub view: Mapping,
+    view: Mapping,
+    /// Where in the file the bytes start. A NIC needs them to lie in their page as the device address does.
+    lead: usize,
     pub gpu: Gpu,
 }
 
@@ -65,27 +81,34 @@ struct Trailer {
     magic: u64,
     gpu: u64,
     claim: i64,
+    lead: u64,
 }
 
 impl Backing {
-    pub fn new(gpu: Gpu, len: usize) -> Result<Self> {
+    pub fn new(gpu: Gpu, lead: usize, len: usize) -> Result<Self> {
         ensure(len > 0, Error::INVALID_VALUE)?;
         let claim = Claim::new(gpu, len)?;
         let file = File::from(memfd_create("cuda-stand-in", MemfdFlags::CLOEXEC)?);
-        file.write_all_at(Trailer { magic: MAGIC, gpu: gpu.into(), claim: claim.id() }.as_bytes(), len as u64)?;
-        Ok(Self { view: Mapping::shared(&file, len)?, file, gpu, claim })
+        let trailer = Trailer { magic: MAGIC, gpu: gpu.into(), claim: claim.id(), lead: lead as u64 };
+        file.write_all_at(trailer.as_bytes(), (lead + len) as u64)?;
+        Ok(Self { view: Mapping::shared(&file, lead + len)?, lead, file, gpu, claim })
     }
 
     pub fn import(file: File) -> Result<Self> {
-        let len = file.metadata()?.len().checked_sub(size_of::<Trailer>() as u64).ok_or(Error::INVALID_VALUE)?;
+        let end = file.metadata()?.len().checked_sub(size_of::<Trailer>() as u64).ok_or(Error::INVALID_VALUE)?;
         let mut trailer = Trailer::new_zeroed();
-        file.read_exact_at(trailer.as_mut_bytes(), len)?;
+        file.read_exact_at(trailer.as_mut_bytes(), end)?;
         ensure(trailer.magic == MAGIC, Error::INVALID_VALUE)?;
-        let claim = Claim::join(trailer.claim, len as usize);
-        Ok(Self { view: Mapping::shared(&file, len as usize)?, file, gpu: trailer.gpu as Gpu, claim })
+        let (claim, lead) = (Claim::join(trailer.claim, (end - trailer.lead) as usize), trailer.lead as usize);
+        Ok(Self { view: Mapping::shared(&file, end as usize)?, lead, file, gpu: trailer.gpu as Gpu, claim })
+    }
+
+    /// Where the CPU reaches the first byte.
+    pub fn start(&self) -> u64 {
+        self.view.start + self.lead as u64
     }
 
     pub fn len(&self) -> usize {
-        self.view.len
+        self.view.len - self.lead
     }
 }

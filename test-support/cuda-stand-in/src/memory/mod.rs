@@ -5,6 +5,7 @@ mod arena;
 mod backing;
 pub mod ipc;
 mod ledger;
+pub mod pin;
 pub mod pointer;
 mod span;
 pub mod vmm;
@@ -30,6 +31,7 @@ pub struct Memory {
     /// The length of each VMM reservation, by its address.
     reservations: BTreeMap<u64, usize>,
     physical: HashMap<Handle, vmm::Held>,
+    pins: HashMap<Handle, pin::Pin>,
 }
 
 /// One allocation, registration, IPC mapping or VMM chunk.

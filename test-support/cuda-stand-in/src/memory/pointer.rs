@@ -63,7 +63,7 @@ fn report(memory: &Memory, attribute: u32, address: u64, out: &Out<()>) -> Resul
             Some(Kind::Vmm(chunk)) => u64::from(chunk.physical.handle_types),
             _ => 0,
         }),
-        IS_GPU_DIRECT_RDMA_CAPABLE => flag(false),
+        IS_GPU_DIRECT_RDMA_CAPABLE => flag(region.is_some_and(Region::can_be_pinned)),
         MEMPOOL_HANDLE => {
             let pooled = region.filter(|region| matches!(region.kind, Kind::Pool(_)));
             out.set_as(pooled.map_or(0, |region| FIRST_POOL_HANDLE + region.ordinal() as u64))

@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use super::backing::is_mapped;
+use super::backing::{Backing, is_mapped};
 use super::{Kind, Region};
 use crate::config::Gpu;
 use crate::driver::Driver;
@@ -52,7 +52,7 @@ impl Driver {
                 _ => next == start && end <= region.end(),
             };
             ensure(allowed, Error::INVALID_VALUE)?;
-            let base = region.backing().map_or(region.start, |backing| backing.view.start);
+            let base = region.backing().map_or(region.start, Backing::start);
             let len = (end.min(region.end()) - next) as usize;
             pieces.push(Piece { start: base + (next - region.start), len, owner: Owner::Region(Arc::clone(region)) });
             next += len as u64;

@@ -25,6 +25,7 @@ pub(super) struct Physical {
     handle: Handle,
     pub backing: Backing,
     pub handle_types: u32,
+    pub rdma_capable: bool,
     pub imported: bool,
 }
 
@@ -113,8 +114,9 @@ pub fn create(out: Out<Handle>, len: usize, properties: In<AllocationProperties>
     let memory = &mut driver::lock()?.memory;
     let properties = properties.get()?;
     ensure(is_whole(len) && flags == 0, Error::INVALID_VALUE)?;
-    let backing = Backing::new(gpu_for(properties)?, len)?;
-    let physical = Physical { handle: fresh_id(), backing, handle_types: properties.handle_types, imported: false };
+    let backing = Backing::new(gpu_for(properties)?, 0, len)?;
+    let (handle_types, rdma_capable) = (properties.handle_types, properties.rdma_capable != 0);
+    let physical = Physical { handle: fresh_id(), backing, handle_types, rdma_capable, imported: false };
     out.set(memory.hold(Arc::new(physical)))
 }
 
@@ -150,7 +152,13 @@ pub fn import(out: Out<Handle>, descriptor: usize, handle_type: u32) -> Result {
     let file = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?;
     let backing = Backing::import(file.into())?;
     CONFIG.check_importable(backing.gpu)?;
-    out.set(memory.hold(Arc::new(Physical { handle: fresh_id(), backing, handle_types: handle_type, imported: true })))
+    out.set(memory.hold(Arc::new(Physical {
+        handle: fresh_id(),
+        backing,
+        handle_types: handle_type,
+        rdma_capable: false,
+        imported: true,
+    })))
 }
 
 pub fn reserve(out: Out<u64>, len: usize, alignment: usize, _hint: u64, flags: u64) -> Result {

@@ -1,0 +1,44 @@
+//! Gives Soft-RoCE and the CPU a way into the memory of the stand-in CUDA driver, as GPUDirect does for a real GPU.
+//!
+//! One library plays two parts, and `scripts/with-stand-in` has an option for each:
+//!
+//! | option | part |
+//! |---|---|
+//! | `--verbs` | The peer-memory module, and a NIC driver that takes a dma-buf. Every other verb, and every registration of host memory, is the real libibverbs'. |
+//! | `--gdrcopy` | `libgdrapi.so.2` and its kernel module. It needs no NIC. |
+//!
+//! The script builds, so it goes outside the guest: `scripts/with-stand-in --verbs scripts/with-softroce COMMAND`.
+//!
+//! # Settings
+//!
+//! A bad value aborts with a message.
+//!
+//! | `GPUDIRECT_STAND_IN_` | default | meaning |
+//! |---|---|---|
+//! | `PEER_MEMORY` | `works` | `broken`: sysfs shows the module, yet registering fails with `EFAULT`. `absent`: the same, with no module. |
+//! | `DMA_BUF` | `works` | `absent`: registering a dma-buf fails with `EOPNOTSUPP`, as on Soft-RoCE itself. |
+//! | `NIC_WRITES` | `work` | `drop`: what a NIC reads or receives into device memory is lost without an error, as behind ACS. |
+//! | `GDRDRV` | `works` | `absent`: `gdr_open` fails. |
+//! | `CPU_WRITES` | `work` | `drop`: `gdr_copy_to_mapping` succeeds and moves nothing. |
+//!
+//! The GPU's side is set in `cuda-stand-in`: `BAR1_MIB`, `DMA_BUF`, `GPU_DIRECT` and `REMOTE_WRITES`. Its
+//! `gpu_kit::StandIn` counts live pins, and counts or fails the calls `standInPin` (by address, for a NIC or GDRCopy)
+//! and `standInPinDmaBuf`.
+//!
+//! # Where it is strict
+//!
+//! - Managed and pool memory, and VMM chunks without `gpuDirectRDMACapable`, are refused.
+//! - A registration or mapping keeps the old pages after a free, and new memory at that address is not reached by it.
+//! - A full BAR1 is `EFAULT` for peer memory, and `ENOMEM` for a dma-buf and for GDRCopy.
+//! - A dma-buf takes only the access flags of the manual, and an address with the same page offset as its offset.
+//! - GDRCopy maps only a pin that starts on a 64 KiB page. Its mapping faults unless the copy functions are used.
+//!
+//! # Where it falls short
+//!
+//! - Registered device memory is host memory to the kernel: it takes RAM and counts against the memlock limit.
+//! - Only a program that finds verbs with `dlvsym` is served.
+
+mod gdrcopy;
+mod pin;
+mod settings;
+mod verbs;
