@@ -96,6 +96,11 @@ pub(crate) struct CompletionFailure {
 }
 
 impl CompletionFailure {
+    /// The peer never answered.
+    pub(crate) fn is_unreachable(&self) -> bool {
+        self.status == sys::IBV_WC_RETRY_EXC_ERR
+    }
+
     /// One side sent what the other had posted no fitting receive for.
     pub(crate) fn is_misuse(&self) -> bool {
         matches!(self.status, sys::IBV_WC_RNR_RETRY_EXC_ERR | sys::IBV_WC_LOC_LEN_ERR | sys::IBV_WC_REM_INV_REQ_ERR)

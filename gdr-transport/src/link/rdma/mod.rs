@@ -17,6 +17,7 @@ mod channel;
 mod control;
 mod credits;
 mod incoming;
+mod loopback;
 mod nics;
 mod outgoing;
 mod rail;
@@ -28,5 +29,6 @@ mod tests;
 mod wire;
 
 pub(crate) use carrier::Rdma;
+pub(crate) use loopback::{Loopback, LoopbackError};
 pub(crate) use nics::{Nic, Nics, Registration};
 pub(crate) use setup::RdmaLinks;
