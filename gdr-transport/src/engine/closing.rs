@@ -213,7 +213,9 @@ impl State {
             self.ops[op].lent = false;
             self.settle(op);
         }
-        for part in self.peers.remove(id).ring_parts {
+        let ring_parts = mem::take(&mut self.peers[id].ring_parts);
+        self.peers.remove(id);
+        for part in ring_parts {
             self.devices[usize::from(part.gpu)].free_ring_part(part.offset, part.len);
         }
         self.forget_if_unreachable(id);

@@ -12,6 +12,7 @@ use crate::config::Settings;
 use crate::cuda::Imported;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Carrier, Direction, Payload};
+use crate::os::NotInherited;
 use crate::path::Setback;
 use crate::path::cuda_ipc::TrialOffer;
 use crate::path::lending::{Exports, Imports};
@@ -61,6 +62,7 @@ pub(super) struct RingPart {
 
 pub(super) struct Peer {
     pub id: PeerId,
+    _not_inherited: NotInherited,
     pub carrier: Box<dyn Carrier>,
     pub same_process: bool,
     /// What both sides allow.
@@ -164,6 +166,7 @@ impl Peers {
         self.roll.push(id);
         entry.insert(Peer {
             id,
+            _not_inherited: NotInherited::new(carrier.descriptors().into_iter().map(|(descriptor, _)| descriptor)),
             same_process: carrier.neighbour().is_some_and(|neighbour| neighbour.is_same_process()),
             carrier,
             paths: Allowed::from_bits(terms.paths.bits() & settings.paths.bits()),
@@ -191,10 +194,10 @@ impl Peers {
         })
     }
 
-    pub fn remove(&mut self, id: PeerId) -> Peer {
+    pub fn remove(&mut self, id: PeerId) {
         let position = self.roll.iter().position(|other| *other == id).expect("the peer is connected");
         self.roll.swap_remove(position);
-        self.connected.remove(id.index as usize)
+        self.connected.remove(id.index as usize);
     }
 
     pub fn len(&self) -> usize {

@@ -7,7 +7,7 @@ mod signal;
 mod socket;
 mod span;
 
-pub(crate) use fork::ForkWatch;
+pub(crate) use fork::{ForkWatch, NotInherited};
 pub(crate) use mapping::Mapping;
 pub(crate) use ranges::Ranges;
 pub(crate) use signal::Signal;

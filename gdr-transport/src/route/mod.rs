@@ -112,8 +112,8 @@ pub(crate) struct Facts {
 /// A plan, and why it is not a more direct one.
 type Offer = Result<(Plan, Option<Reason>), Reason>;
 
-/// The first path that can carry the message, in order of preference; else the reason against the one that fits the
-/// buffers best.
+/// The first path that can carry the message, in order of preference; else the reason against the best allowed one
+/// that is meant for such buffers.
 pub(crate) fn choose(facts: &Facts, model: &CostModel) -> Result<Route, Reason> {
     let mut passed_over = None;
     for &path in Path::ALL {
@@ -123,7 +123,9 @@ pub(crate) fn choose(facts: &Facts, model: &CostModel) -> Result<Route, Reason> 
             Err(_) => {}
         }
     }
-    Err(passed_over.unwrap_or(Reason::Forbidden))
+    let allowed = Path::ALL.iter().filter(|path| facts.allowed.contains(**path));
+    let mut reasons = allowed.filter_map(|path| offer(*path, facts, model).err());
+    Err(reasons.find(|it| !matches!(it, Reason::HostMemory | Reason::DeviceMemory)).unwrap_or(Reason::Forbidden))
 }
 
 /// Why each path other than the chosen one is not taken.
