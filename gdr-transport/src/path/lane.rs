@@ -11,6 +11,9 @@ use crate::os::Mapping;
 /// A stream that has failed writes no flag, so the driver is asked this often while nothing finishes.
 const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(1);
 
+const SHORT_COPY: usize = 256 << 10;
+const COPIES_PER_FLAG: u64 = 8;
+
 struct Copy<A> {
     ticket: u64,
     result: CudaResult<()>,
@@ -59,6 +62,14 @@ impl<A> Lane<A> {
     pub fn track(&mut self, result: CudaResult<()>, then: A) {
         self.issued += 1;
         self.pending.push_back(Copy { ticket: self.issued, result, then });
+    }
+
+    /// Has the stream report the last copy, unless that is one of a burst of short ones. A report stalls the stream for
+    /// as long as such a copy takes, so they share one.
+    pub fn flag_unless_in_burst(&mut self, len: usize) {
+        if len > SHORT_COPY || self.pending.len() == 1 || self.issued - self.flagged >= COPIES_PER_FLAG {
+            self.flag();
+        }
     }
 
     /// Has the stream report when it gets here. Otherwise the next poll does, for all copies since the last.

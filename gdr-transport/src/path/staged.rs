@@ -13,7 +13,7 @@ impl<A> Device<A> {
     pub unsafe fn stage_out(&mut self, staging: Span, source: Span, then: A) {
         // SAFETY: passed on to the caller.
         self.to_host.track(unsafe { self.to_host.stream.copy(staging, source) }, then);
-        self.to_host.flag();
+        self.to_host.flag_unless_in_burst(staging.len);
     }
 
     /// # Safety
@@ -21,7 +21,7 @@ impl<A> Device<A> {
     pub unsafe fn stage_in(&mut self, target: Span, staging: Span, then: A) {
         // SAFETY: passed on to the caller.
         self.from_host.track(unsafe { copy_to_device(&self.from_host.stream, target, staging) }, then);
-        self.from_host.flag();
+        self.from_host.flag_unless_in_burst(staging.len);
     }
 
     /// Puts the bytes of an eager message into pinned memory of our own. `None` while there is no room.
