@@ -1,0 +1,120 @@
+//! The options of one send, receive or probe.
+
+use std::ffi::c_void;
+use std::time::Duration;
+
+use gdr_transport::{Endpoint, Options, Stream};
+
+use crate::arguments::timeout;
+use crate::boundary::{Failure, Result};
+use crate::growable::{self, Growable};
+use crate::status::GDRT_ERROR_UNSUPPORTED;
+
+/// A time-out that never passes.
+pub const GDRT_FOREVER: u64 = 0xFFFF_FFFF_FFFF_FFFF;
+
+/// `gdrt_options.mask` applies.
+pub const GDRT_OPTION_MASK: u64 = 1;
+/// `gdrt_options.timeout_ns` applies.
+pub const GDRT_OPTION_TIMEOUT: u64 = 2;
+/// `gdrt_options.stream` applies.
+pub const GDRT_OPTION_STREAM: u64 = 4;
+/// A send completes only once a receive has matched it.
+pub const GDRT_OPTION_SYNCHRONOUS: u64 = 8;
+
+const KNOWN_FLAGS: u64 = GDRT_OPTION_MASK | GDRT_OPTION_TIMEOUT | GDRT_OPTION_STREAM | GDRT_OPTION_SYNCHRONOUS;
+
+/// Options for one send, receive or probe, which uses those that concern it.
+///
+/// Zero means something for the mask, the time-out and the stream, so each has a flag. Setting one without its flag
+/// is an error.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct gdrt_options {
+    /// `sizeof(gdrt_options)`.
+    pub size: usize,
+    /// Any of `GDRT_OPTION_*`.
+    pub flags: u64,
+    /// The bits of the tag that a receive or probe compares. 0 matches any tag.
+    pub mask: u64,
+    /// How long to wait for a match. A transfer that has matched runs to its end.
+    pub timeout_ns: u64,
+    /// A `cudaStream_t` or `CUstream`. The buffer is left alone until the work now queued there has finished.
+    /// Without one the buffer is taken as ready, as in MPI.
+    pub stream: *mut c_void,
+    /// A value that travels with a send, outside the buffer and the matching.
+    pub word: u64,
+}
+
+// SAFETY: six words.
+unsafe impl Growable for gdrt_options {
+    const NAME: &str = "gdrt_options";
+    const FIRST_SIZE: usize = 48;
+}
+
+/// The options, checked.
+pub(crate) struct Terms<'a> {
+    pub mask: u64,
+    pub timeout: Option<Duration>,
+    pub stream: Option<Stream<'a>>,
+    word: u64,
+    synchronous: bool,
+}
+
+impl<'a> Terms<'a> {
+    /// # Safety
+    /// `options` is NULL or valid, and so is its stream during `'a`.
+    #[inline]
+    pub unsafe fn read(options: *const gdrt_options) -> Result<Self> {
+        // SAFETY: passed on to the caller.
+        let gdrt_options { flags, mask, timeout_ns, stream, word, .. } = unsafe { growable::read(options) }?;
+        if flags & !KNOWN_FLAGS != 0 {
+            let text = format_args!("options->flags has the unknown bits {:#x}", flags & !KNOWN_FLAGS);
+            return Err(Failure::new(GDRT_ERROR_UNSUPPORTED, text));
+        }
+        let applies = |flag: u64, flag_name: &str, field: &str, is_set: bool| match flags & flag != 0 {
+            false if is_set => Err(Failure::invalid(format_args!(
+                "options->{field} is set but would be ignored; add {flag_name} to options->flags"
+            ))),
+            applies => Ok(applies),
+        };
+        let has_mask = applies(GDRT_OPTION_MASK, "GDRT_OPTION_MASK", "mask", mask != 0)?;
+        let has_timeout = applies(GDRT_OPTION_TIMEOUT, "GDRT_OPTION_TIMEOUT", "timeout_ns", timeout_ns != 0)?;
+        let has_stream = applies(GDRT_OPTION_STREAM, "GDRT_OPTION_STREAM", "stream", !stream.is_null())?;
+        Ok(Self {
+            mask: if has_mask { mask } else { u64::MAX },
+            timeout: timeout(timeout_ns).filter(|_| has_timeout),
+            // SAFETY: passed on to the caller.
+            stream: has_stream.then(|| unsafe { Stream::from_raw(stream) }),
+            word,
+            synchronous: flags & GDRT_OPTION_SYNCHRONOUS != 0,
+        })
+    }
+
+    #[inline]
+    pub fn sending(&self, to: &'a Endpoint, tag: u64) -> Options<'a> {
+        let options = apply!(self, to.tag(tag).word(self.word));
+        if self.synchronous { options.synchronous() } else { options }
+    }
+}
+
+/// Macros, because a chain to one peer and a chain to any have no trait in common that can be named here.
+macro_rules! apply {
+    ($terms:expr, $options:expr) => {{
+        let options = $options.mask($terms.mask);
+        let options = $terms.timeout.map_or(options, |timeout| options.timeout(timeout));
+        $terms.stream.map_or(options, |stream| options.stream(stream))
+    }};
+}
+
+/// Ends a chain of options with `$method`, for whomever a `gdrt_endpoint` listens to.
+macro_rules! receiving {
+    ($endpoint:expr, $tag:expr, $terms:expr, $($method:tt)+) => {
+        match $endpoint.id() {
+            Some(_) => $crate::options::apply!($terms, $endpoint.peer()?.tag($tag)).$($method)+,
+            None => $crate::options::apply!($terms, $endpoint.home.context.any_source().tag($tag)).$($method)+,
+        }
+    };
+}
+
+pub(crate) use {apply, receiving};

@@ -1,0 +1,163 @@
+//! Sends and receives that run in the background.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::slice;
+
+use crate::arguments::{array, buffer, output, required};
+use crate::boundary::{Failure, call};
+use crate::endpoint::gdrt_endpoint;
+use crate::growable::Output;
+use crate::options::{Terms, gdrt_options, receiving};
+use crate::status::{GDRT_OK, gdrt_status};
+use crate::table::{self, Origin};
+use crate::transfer::{call_reporting, gdrt_transfer};
+use crate::waiting::{Awaited, first_to_finish};
+
+/// A send or receive in progress. It is a checked value, not a pointer: one that has ended gives `GDRT_ERROR_STALE`.
+///
+/// The test or wait that sees it end, well or badly, frees it and sets the caller's variable to `GDRT_REQUEST_NULL`.
+pub type gdrt_request = u64;
+
+/// No request. The calls that take an array skip it.
+pub const GDRT_REQUEST_NULL: gdrt_request = 0;
+
+/// Starts a send. The buffer must stay unchanged until the request has ended.
+///
+/// Only a malformed call fails here; whatever goes wrong with the transfer is the request's outcome.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrt_isend(
+    endpoint: Option<&gdrt_endpoint>,
+    buf: *const c_void,
+    len: usize,
+    tag: u64,
+    options: *const gdrt_options,
+    out: Option<&mut MaybeUninit<gdrt_request>>,
+) -> gdrt_status {
+    call(|| {
+        let (out, endpoint) = (output(out, "out", GDRT_REQUEST_NULL)?, required(endpoint, "endpoint")?);
+        // SAFETY: the C contract.
+        let (terms, buffer) = unsafe { (Terms::read(options)?, buffer(buf, len)?) };
+        *out = table::add_request(Origin::of(endpoint), terms.sending(endpoint.peer()?, tag).send_owned(buffer));
+        Ok(())
+    })
+}
+
+/// Starts a receive. The buffer must stay allocated and unused until the request has ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrt_irecv(
+    endpoint: Option<&gdrt_endpoint>,
+    buf: *mut c_void,
+    capacity: usize,
+    tag: u64,
+    options: *const gdrt_options,
+    out: Option<&mut MaybeUninit<gdrt_request>>,
+) -> gdrt_status {
+    call(|| {
+        let (out, endpoint) = (output(out, "out", GDRT_REQUEST_NULL)?, required(endpoint, "endpoint")?);
+        // SAFETY: the C contract.
+        let (terms, buffer) = unsafe { (Terms::read(options)?, buffer(buf, capacity)?) };
+        *out = table::add_request(Origin::of(endpoint), receiving!(endpoint, tag, terms, recv_owned(buffer)));
+        Ok(())
+    })
+}
+
+/// Makes progress and sets `done`. If the request has ended, it does what `gdrt_wait` would.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrt_test(
+    request: Option<&mut gdrt_request>,
+    done: Option<&mut MaybeUninit<bool>>,
+    transfer: *mut gdrt_transfer,
+) -> gdrt_status {
+    let done = output(done, "done", false);
+    let body = |transfer: &mut Output<'_, _>| {
+        let (done, request) = (done?, required(request, "request")?);
+        let awaited = Awaited::one(*request, 0)?;
+        *done = awaited.is_finished();
+        if *done { awaited.collect(request, transfer, 0) } else { Ok(()) }
+    };
+    // SAFETY: the C contract.
+    unsafe { call_reporting(transfer, body) }
+}
+
+/// Waits until the request has ended, frees it, and returns its outcome. One thread at a time may wait for it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrt_wait(request: Option<&mut gdrt_request>, transfer: *mut gdrt_transfer) -> gdrt_status {
+    let body = |transfer: &mut Output<'_, _>| {
+        let request = required(request, "request")?;
+        let awaited = Awaited::one(*request, 0)?;
+        first_to_finish(slice::from_ref(&awaited))?.collect(request, transfer, 0)
+    };
+    // SAFETY: the C contract.
+    unsafe { call_reporting(transfer, body) }
+}
+
+/// Waits until one of `count` requests has ended, sets `index` to its place, and does what `gdrt_wait` would.
+///
+/// If none was freed, because all are null or the call itself failed, `index` is `count`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrt_wait_any(
+    requests: *mut gdrt_request,
+    count: usize,
+    index: Option<&mut MaybeUninit<usize>>,
+    transfer: *mut gdrt_transfer,
+) -> gdrt_status {
+    let index = output(index, "index", count);
+    let body = |transfer: &mut Output<'_, _>| {
+        // SAFETY: the C contract.
+        let (index, requests) = (index?, unsafe { array(requests, count, "requests") }?);
+        let awaited = Awaited::many(requests)?;
+        if awaited.is_empty() {
+            return Ok(());
+        }
+        let finished = first_to_finish(&awaited)?;
+        *index = finished.index;
+        finished.collect(&mut requests[finished.index], transfer, 0)
+    };
+    // SAFETY: the C contract.
+    unsafe { call_reporting(transfer, body) }
+}
+
+/// Waits until all of `count` requests have ended, even if some fail, and returns the first failure in the array.
+///
+/// `transfers` is NULL or has `count` elements, of which only the first needs `GDRT_INIT`; each gets its own status.
+/// If a request is stale, none is waited for.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrt_wait_all(
+    requests: *mut gdrt_request,
+    count: usize,
+    transfers: *mut gdrt_transfer,
+) -> gdrt_status {
+    call(|| {
+        // SAFETY: the C contract.
+        let (requests, mut transfers) = unsafe { (array(requests, count, "requests")?, Output::array(transfers, count)?) };
+        let awaited = Awaited::many(requests);
+        let status = awaited.as_ref().map_or_else(|failure| failure.status, |_| GDRT_OK);
+        (0..count).for_each(|index| transfers.report_status(index, status));
+
+        let mut first_failure = Ok(());
+        for it in awaited? {
+            let outcome = match first_to_finish(slice::from_ref(&it)) {
+                Ok(_) => it.collect(&mut requests[it.index], &mut transfers, it.index),
+                Err(failure) => {
+                    transfers.report_status(it.index, failure.status);
+                    Err(failure)
+                }
+            };
+            let placed = |Failure { status, text }| Failure::new(status, format_args!("requests[{}]: {text}", it.index));
+            first_failure = first_failure.and(outcome.map_err(placed));
+        }
+        first_failure
+    })
+}
+
+/// Asks for the request to end with `GDRT_ERROR_CANCELLED`. Another thread may be waiting for it.
+///
+/// It still has to be waited for. After a match it runs to its end as if nothing had been asked, so look at its outcome.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrt_cancel(request: gdrt_request) -> gdrt_status {
+    call(|| {
+        table::request(request)?.state.lock().request.as_ref().ok_or_else(|| table::stale("request", request))?.cancel();
+        Ok(())
+    })
+}
