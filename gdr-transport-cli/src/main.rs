@@ -4,6 +4,7 @@ mod affinity;
 mod bench;
 mod gpu;
 mod log;
+mod run;
 
 use std::process::ExitCode;
 
@@ -25,12 +26,15 @@ struct Cli {
 enum Command {
     /// Measure latency and bandwidth between two processes, and show the path taken
     Bench(bench::Args),
+    /// Start the ranks of a job on this machine
+    Run(run::Args),
 }
 
 fn main() -> ExitCode {
     let Cli { command, verbose } = Cli::parse();
     let outcome = match command {
         Command::Bench(args) => bench::run(&args, verbose),
+        Command::Run(args) => run::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         log::note(format_args!("error: {error:#}"));

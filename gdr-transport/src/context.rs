@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::bootstrap::{Address, Bootstrap};
+use crate::bootstrap::{Address, Bootstrap, ContextId};
 use crate::buffer::{Buffer, Memory, SendBuffer};
 use crate::config::{Setting, Settings};
 use crate::endpoint::{Endpoint, Listener};
@@ -118,6 +118,18 @@ impl Context {
         self.0.close()
     }
 
+    pub(crate) fn with_settings(settings: Settings) -> Result<Self> {
+        let engine = Arc::new(Engine::new(settings)?);
+        let bootstrap = Bootstrap::new(Arc::clone(&engine))?;
+        let progress = ProgressThread::start(Arc::clone(&engine))?;
+        Ok(Self(Arc::new(Shared { engine, bootstrap, _progress: progress })))
+    }
+
+    pub(crate) fn context_of(&self, peer: PeerId) -> Option<ContextId> {
+        self.engine().check_process().ok()?;
+        self.0.bootstrap.context_of(peer)
+    }
+
     pub(crate) fn engine(&self) -> &Engine {
         &self.0.engine
     }
@@ -174,10 +186,7 @@ impl ContextBuilder {
 
     /// Makes the context. A bad value, or an unknown name given to [`set`](Self::set), is an error that names it.
     pub fn build(self) -> Result<Context> {
-        let engine = Arc::new(Engine::new(Settings::load(&self.overrides)?)?);
-        let bootstrap = Bootstrap::new(Arc::clone(&engine))?;
-        let progress = ProgressThread::start(Arc::clone(&engine))?;
-        Ok(Context(Arc::new(Shared { engine, bootstrap, _progress: progress })))
+        Context::with_settings(Settings::load(&self.overrides)?)
     }
 
     fn set_list(self, name: &str, items: impl Iterator<Item = &'static str>) -> Self {

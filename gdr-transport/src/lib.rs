@@ -23,6 +23,7 @@
 //! | overlap or `await`, with owned buffers | [`Options::send_owned`], [`Options::recv_owned`] |
 //! | wait for any of many | [`CompletionQueue`] |
 //! | look before receiving | [`Options::probe`], [`Options::claim`] |
+//! | talk to the ranks of a job | [`World`] |
 
 #![warn(missing_docs, missing_debug_implementations)]
 
@@ -36,6 +37,7 @@ mod queue;
 mod report;
 mod request;
 mod scope;
+mod world;
 
 mod bootstrap;
 mod cuda;
@@ -61,3 +63,4 @@ pub use report::{Counters, Explanation, Traffic, Transfer};
 pub use request::Request;
 pub use route::{Copier, Link, Method, Path, Reason};
 pub use scope::{Pending, Scope};
+pub use world::World;

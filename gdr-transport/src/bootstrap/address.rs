@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligne
 use crate::error::{Error, ErrorKind, Result};
 
 /// Random, so that it is unique without a pid or a host name, neither of which is.
-pub(super) type ContextId = [u8; 16];
+pub(crate) type ContextId = [u8; 16];
 
 const MAGIC: [u8; 4] = *b"gdrA";
 const CHECKSUM_LEN: usize = 4;
@@ -37,6 +37,10 @@ impl Address {
         let mut fields = Fields { magic: MAGIC, context, token, ..Fields::new_zeroed() };
         fields.checksum = checksum(&fields);
         Self(fields)
+    }
+
+    pub(crate) fn context_id(&self) -> ContextId {
+        self.0.context
     }
 
     /// The address as bytes.

@@ -1,13 +1,16 @@
 //! Keeps two contexts that connect by address to one connection, even if each calls the other at once.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
 use super::address::ContextId;
 use crate::engine::{Attachment, Engine};
 use crate::protocol::PeerId;
+
+/// For a handshake that has nothing left to do but take a lock.
+const LAST_STEP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Entry {
@@ -20,6 +23,8 @@ pub(super) enum Entry {
 pub(super) struct Directory {
     entries: Mutex<HashMap<ContextId, Entry>>,
     changed: Condvar,
+    /// Outlasts the connections, since a peer's messages do. Locked after `entries`.
+    contexts: Mutex<HashMap<PeerId, ContextId>>,
 }
 
 pub(super) enum Turn {
@@ -63,10 +68,22 @@ impl Directory {
         takes_it
     }
 
+    /// A peer's first message can be received just before its handshake ends, so this may wait for those under way.
+    pub fn context_of(&self, peer: PeerId) -> Option<ContextId> {
+        let known = || self.contexts.lock().get(&peer).copied();
+        known().or_else(|| {
+            let is_under_way = |entry: &Entry| !matches!(entry, Entry::Connected(_));
+            let may_be_coming = |entries: &mut HashMap<_, _>| known().is_none() && entries.values().any(is_under_way);
+            self.changed.wait_while_for(&mut self.entries.lock(), may_be_coming, LAST_STEP_TIMEOUT);
+            known()
+        })
+    }
+
     /// Ends what was begun as `attempt`. False if that failed and a crossing call has taken its place.
     pub fn end(&self, other: ContextId, attempt: Entry, peer: Option<PeerId>) -> bool {
         let mut entries = self.entries.lock();
         let is_current = entries.get(&other) == Some(&attempt);
+        self.contexts.lock().extend(peer.map(|peer| (peer, other)));
         match peer {
             Some(peer) => drop(entries.insert(other, Entry::Connected(peer))),
             None if is_current => drop(entries.remove(&other)),

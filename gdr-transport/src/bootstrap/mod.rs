@@ -7,6 +7,7 @@ mod calling;
 mod directory;
 mod door;
 mod handshake;
+pub(crate) mod launchers;
 mod secret;
 
 use std::collections::HashMap;
@@ -21,7 +22,8 @@ use std::{io, mem};
 
 use acceptor::Acceptor;
 pub use address::Address;
-use address::{ContextId, hex};
+pub(crate) use address::ContextId;
+use address::hex;
 use directory::Directory;
 pub(crate) use door::Door;
 use door::Lobby;
@@ -34,6 +36,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::link::Carrier;
 use crate::link::shm::Shm;
 use crate::os::{Socket, random};
+use crate::protocol::PeerId;
 use crate::route::Link;
 
 /// What a context's calls and its handshake threads share.
@@ -98,6 +101,11 @@ impl Bootstrap {
 
     pub fn connect_to(&self, address: &Address) -> Result<Attachment> {
         self.host.connect_to(address)
+    }
+
+    /// The context behind a peer that was connected by address, from either side.
+    pub fn context_of(&self, peer: PeerId) -> Option<ContextId> {
+        self.host.directory.context_of(peer)
     }
 
     /// Peers that were never accepted are left for the engine to close with the rest.

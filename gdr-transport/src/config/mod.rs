@@ -42,6 +42,7 @@ impl Setting {
 macro_rules! settings {
     ($($name:literal $field:ident: $type:ty = $default:literal $(, $range:expr)?;)*) => {
         /// `docs/settings.md` describes each.
+        #[derive(Clone)]
         pub(crate) struct Settings {
             $(pub $field: $type,)*
         }
@@ -94,6 +95,9 @@ settings! {
     "GDRT_GDR_MIN_SIZE" gdr_min_size: Size = "8 KiB";
     "GDRT_REGISTRATION_CACHE" registration_cache: usize = "256", 0..=1 << 16;
     "GDRT_COPIERS" copiers: Allowed<Copier> = "gdrcopy,loopback,copy-engine";
+    "GDRT_ROOT" root: String = "";
+    "GDRT_RANK" rank: Option<usize> = "";
+    "GDRT_WORLD_SIZE" world_size: Option<usize> = "";
 }
 
 // These also bound what a peer may claim.

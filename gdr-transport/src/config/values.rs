@@ -153,6 +153,16 @@ impl Value for Option<u8> {
     }
 }
 
+impl Value for Option<usize> {
+    fn parse(text: &str) -> Result<Self, String> {
+        (!text.is_empty()).then(|| usize::parse(text)).transpose()
+    }
+
+    fn show(&self) -> String {
+        self.as_ref().map(usize::show).unwrap_or_default()
+    }
+}
+
 impl Value for Distance {
     fn parse(text: &str) -> Result<Self, String> {
         tidy(text).to_uppercase().parse().map_err(|_| "one of PIX, PXB, PHB, NODE and SYS".into())

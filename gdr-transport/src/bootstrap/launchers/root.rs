@@ -1,0 +1,226 @@
+//! Introductions by rank 0, at an address that every rank knows.
+//!
+//! Each rank calls, both sides prove the shared secret, and only then does the rank hand in its ticket. Rank 0 answers
+//! once it has them all, with the neighbours' tickets, or else with what went wrong.
+
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
+
+use super::seat::name_ranks;
+use super::venue::Venue;
+use super::{Introduction, Launcher, Seat, Ticket, cannot_join};
+use crate::bootstrap::Address;
+use crate::bootstrap::acceptor::{Acceptor, Stranger};
+use crate::bootstrap::handshake::{self, Failure};
+use crate::bootstrap::secret::Secret;
+use crate::config::Settings;
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::Socket;
+
+/// How long bad news may take to spread: ranks wait this much past their time-out, and rank 0 this long for latecomers.
+const GRACE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Meeting {
+    pub launcher: Launcher,
+    pub seat: Seat,
+    pub venue: Venue,
+    /// The launcher's name for the job, which keeps out the ranks of the same user's other jobs.
+    pub job: String,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
+#[repr(C)]
+struct Request {
+    ticket: Ticket,
+    /// Milliseconds left of its time-out. Rank 0 gives up with the first rank, so that this one too learns who is missing.
+    patience: U32,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
+#[repr(C)]
+struct Reply {
+    outcome: u8,
+    neighbours: [Ticket; Seat::MAX_NEIGHBOURS],
+    /// Padded with zeros.
+    problem: [u8; 512],
+}
+
+pub(super) fn introduce(settings: &Settings, meeting: &Meeting, ours: &Address) -> Result<Introduction> {
+    let Meeting { launcher, seat, .. } = *meeting;
+    if seat.size == 1 {
+        return Ok(Introduction { launcher, seat, neighbours: Vec::new() });
+    }
+    let attendee = Attendee {
+        venue: &meeting.venue,
+        ticket: Ticket::new(seat, ours),
+        secret: Secret::shared(settings)?,
+        job: format!("{} {}", settings.job, meeting.job).trim().into(),
+        timeout: settings.connect_timeout,
+    };
+    let reply = if seat.rank == 0 { attendee.preside() } else { attendee.attend() }?;
+    Ok(Introduction { launcher, seat, neighbours: reply.read(seat)? })
+}
+
+struct Attendee<'a> {
+    venue: &'a Venue,
+    ticket: Ticket,
+    secret: Secret,
+    job: String,
+    timeout: Duration,
+}
+
+impl Attendee<'_> {
+    fn attend(&self) -> Result<Reply> {
+        let (venue, timeout) = (self.venue, self.timeout);
+        let (deadline, mut pause) = (Instant::now() + timeout, Duration::from_millis(1));
+        loop {
+            match self.call(deadline) {
+                Ok(reply) => return Ok(reply),
+                Err(Failure::Fatal(error)) => {
+                    return Err(cannot_join(error.kind(), format_args!("at {venue}: {error}")));
+                }
+                Err(Failure::Io(error)) if Instant::now() + pause >= deadline => {
+                    let why =
+                        format!("rank 0 did not answer at {venue} within {timeout:?} (GDRT_CONNECT_TIMEOUT): {error}");
+                    return Err(cannot_join(ErrorKind::Timeout, why));
+                }
+                Err(Failure::Io(_)) => thread::sleep(pause),
+            }
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    fn call(&self, deadline: Instant) -> Result<Reply, Failure> {
+        let socket = Socket::new(self.venue.connect(deadline)?, deadline + GRACE);
+        handshake::call(&socket, &self.secret, &self.job)?;
+        let patience = deadline.saturating_duration_since(Instant::now()).as_millis() as u32;
+        socket.write(&Request { ticket: self.ticket, patience: patience.into() })?;
+        socket.read().map_err(|error| match error.kind() {
+            io::ErrorKind::TimedOut => error.into(),
+            _ => Error::new(ErrorKind::PeerLost, format_args!("lost rank 0: {error}")).into(),
+        })
+    }
+
+    fn preside(&self) -> Result<Reply> {
+        let (acceptor, arrivals) = self.open().map_err(|error| {
+            let remedy = "check that there is one rank 0, on that host, or set GDRT_ROOT to a free port";
+            cannot_join(ErrorKind::System, format_args!("rank 0 cannot listen at {}: {error}; {remedy}", self.venue))
+        })?;
+        let mut register = Register::new(self.ticket, self.timeout);
+        register.fill(&arrivals);
+        // Before any reply, so that a rank which goes on to join again does not reach this meeting.
+        drop(acceptor);
+        for (mut socket, rank) in std::mem::take(&mut register.callers) {
+            socket.deadline = Instant::now() + GRACE;
+            // If it has died, its neighbours find out.
+            _ = socket.write(&register.reply_to(rank));
+        }
+        Ok(register.reply_to(0))
+    }
+
+    fn open(&self) -> io::Result<(Acceptor, Receiver<Arrival>)> {
+        let ((arrive, arrivals), secret, job) = (mpsc::channel(), self.secret.clone(), self.job.clone());
+        let admit = move |socket: &Socket, stranger: Stranger| -> Result<Request, Failure> {
+            handshake::answer(socket, |by_address| (!by_address).then(|| secret.clone()), &job)?;
+            drop(stranger);
+            Ok(socket.read()?)
+        };
+        let acceptor = Acceptor::start(self.venue.listen()?, move |socket, stranger| match admit(&socket, stranger) {
+            Ok(request) => _ = arrive.send(Ok((socket, request))),
+            Err(Failure::Fatal(error)) => _ = arrive.send(Err(error)),
+            Err(Failure::Io(error)) => tracing::debug!(%error, "a caller went away"),
+        })?;
+        Ok((acceptor, arrivals))
+    }
+}
+
+/// A rank that has proved the secret, or why a caller was refused.
+type Arrival = Result<(Socket, Request)>;
+
+/// Rank 0's list of who has come.
+struct Register {
+    tickets: Vec<Option<Ticket>>,
+    callers: Vec<(Socket, usize)>,
+    timeout: Duration,
+    problem: Option<(u8, String)>,
+}
+
+impl Register {
+    fn new(ours: Ticket, timeout: Duration) -> Self {
+        let mut tickets = vec![None; ours.seat().size];
+        tickets[0] = Some(ours);
+        Self { tickets, callers: Vec::new(), timeout, problem: None }
+    }
+
+    fn fill(&mut self, arrivals: &Receiver<Arrival>) {
+        let (mut deadline, mut refusal) = (Instant::now() + self.timeout, None);
+        while self.problem.is_some() || self.callers.len() + 1 < self.tickets.len() {
+            match deadline.checked_duration_since(Instant::now()).and_then(|left| arrivals.recv_timeout(left).ok()) {
+                Some(Ok((socket, Request { ticket, patience }))) => {
+                    deadline = deadline.min(Instant::now() + Duration::from_millis(patience.get().into()));
+                    self.callers.push((socket, ticket.seat().rank));
+                    if let Err(problem) = self.enter(ticket) {
+                        self.problem.get_or_insert((Reply::DISAGREEMENT, problem));
+                        deadline = deadline.min(Instant::now() + GRACE);
+                    }
+                }
+                Some(Err(error)) => refusal = Some(error),
+                None => return self.give_up(refusal),
+            }
+        }
+    }
+
+    fn enter(&mut self, ticket: Ticket) -> Result<(), String> {
+        let (Seat { rank, size }, ours) = (ticket.seat(), self.tickets.len());
+        match self.tickets.get_mut(rank).filter(|_| size == ours) {
+            None => Err(format!("rank {rank} says that the job has {size} ranks, and rank 0 that it has {ours}")),
+            Some(Some(_)) => Err(format!("two processes say that they are rank {rank}")),
+            Some(place) => {
+                *place = Some(ticket);
+                Ok(())
+            }
+        }
+    }
+
+    fn give_up(&mut self, refusal: Option<Error>) {
+        let missing: Vec<usize> = (0..self.tickets.len()).filter(|rank| self.tickets[*rank].is_none()).collect();
+        let (missing, size, timeout) = (name_ranks(&missing), self.tickets.len(), self.timeout);
+        let refusal = refusal.map(|error| format!("; rank 0 refused a caller: {error}")).unwrap_or_default();
+        let text = format!("{missing} of {size} did not join within {timeout:?} (GDRT_CONNECT_TIMEOUT){refusal}");
+        self.problem.get_or_insert((Reply::MISSING, text));
+    }
+
+    fn reply_to(&self, rank: usize) -> Reply {
+        let mut reply = Reply::new_zeroed();
+        if let Some((outcome, text)) = &self.problem {
+            reply.outcome = *outcome;
+            reply.problem.iter_mut().zip(text.bytes()).for_each(|(place, byte)| *place = byte);
+        } else {
+            let tickets = Seat { rank, size: self.tickets.len() }.neighbours().filter_map(|rank| self.tickets[rank]);
+            reply.neighbours.iter_mut().zip(tickets).for_each(|(place, ticket)| *place = ticket);
+        }
+        reply
+    }
+}
+
+impl Reply {
+    const COMPLETE: u8 = 0;
+    const MISSING: u8 = 1;
+    const DISAGREEMENT: u8 = 2;
+
+    fn read(&self, seat: Seat) -> Result<Vec<Address>> {
+        let problem = || String::from_utf8_lossy(&self.problem).replace(char::is_control, "");
+        let redeem = |(rank, ticket): (usize, &Ticket)| ticket.redeem(Seat { rank, ..seat });
+        match self.outcome {
+            Self::COMPLETE => seat.neighbours().zip(&self.neighbours).map(redeem).collect(),
+            Self::MISSING => Err(cannot_join(ErrorKind::Timeout, problem())),
+            _ => Err(cannot_join(ErrorKind::Config, problem())),
+        }
+    }
+}

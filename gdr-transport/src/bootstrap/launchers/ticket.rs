@@ -1,0 +1,46 @@
+//! What a rank hands in to be introduced.
+
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
+
+use super::{Seat, cannot_join};
+use crate::bootstrap::Address;
+use crate::error::{ErrorKind, Result};
+
+/// An address, with the seat that its owner believes it has.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
+#[repr(C)]
+pub(super) struct Ticket {
+    rank: U32,
+    size: U32,
+    address: [u8; Address::LEN],
+}
+
+impl Ticket {
+    pub const BLANK: Self = Self { rank: U32::ZERO, size: U32::ZERO, address: [0; Address::LEN] };
+
+    pub fn new(seat: Seat, address: &Address) -> Self {
+        let address = address.as_bytes().try_into().expect("its length is fixed");
+        Self { rank: U32::new(seat.rank as u32), size: U32::new(seat.size as u32), address }
+    }
+
+    /// What the owner claims, unchecked.
+    pub fn seat(&self) -> Seat {
+        Seat { rank: self.rank.get() as usize, size: self.size.get() as usize }
+    }
+
+    pub fn redeem(&self, expected: Seat) -> Result<Address> {
+        let (Seat { rank, size }, claimed) = (expected, self.seat());
+        let problem = match Address::from_bytes(&self.address) {
+            Err(_) => format!("what was gathered for rank {rank} is not what a rank handed in"),
+            Ok(_) if claimed.size != size => {
+                format!("rank {rank} says that the job has {} ranks, not {size}", claimed.size)
+            }
+            Ok(_) if claimed.rank != rank => {
+                format!("the process in place {rank} says that it is rank {}", claimed.rank)
+            }
+            Ok(address) => return Ok(address),
+        };
+        Err(cannot_join(ErrorKind::Config, problem))
+    }
+}

@@ -1,0 +1,185 @@
+//! The world: the ranks of a job, and an endpoint for each.
+
+mod control;
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+use std::{fmt, io};
+
+use control::Control;
+use parking_lot::Mutex;
+use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
+
+use crate::bootstrap::launchers::{self, Introduction, Launcher, Seat};
+use crate::bootstrap::{Address, ContextId};
+use crate::context::Context;
+use crate::endpoint::Endpoint;
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::PeerId;
+
+/// The ranks of a job, numbered from 0, with an endpoint for each that is connected on first use.
+///
+/// Clones share the world. Dropping the last leaves the job's barrier; endpoints stay open until the context closes.
+///
+/// ```
+/// # fn main() -> gdr_transport::Result<()> {
+/// let world = gdr_transport::World::join(&gdr_transport::Context::new()?)?;
+/// let partner = world.endpoint(world.size() - 1 - world.rank())?;
+///
+/// let mut inbox = [0usize];
+/// partner.sendrecv(&[world.rank()], &mut inbox)?;
+/// assert_eq!(world.rank_of(partner.id()), Some(inbox[0]));
+/// world.barrier()
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct World(Arc<Shared>);
+
+struct Shared {
+    launcher: Launcher,
+    seat: Seat,
+    local_rank: usize,
+    members: Vec<Member>,
+    ranks: HashMap<ContextId, usize>,
+    /// Dropped before the context, whose close may wait, so that a barrier elsewhere fails promptly.
+    control: Mutex<Control>,
+    context: Context,
+}
+
+struct Member {
+    address: Address,
+    endpoint: OnceLock<Endpoint>,
+}
+
+/// What each rank tells all the others.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
+#[repr(C)]
+struct Card {
+    host: [u8; 16],
+    address: [u8; Address::LEN],
+}
+
+impl World {
+    /// Joins the job that this process was started in. Every rank must call it, and it returns once all have.
+    ///
+    /// It finds the launcher from the environment: `gdrt run`, PMIx (Open MPI, Slurm), PMI-1 (MPICH), torchrun, or
+    /// `GDRT_ROOT`. With none, the process is rank 0 of 1. A rank that has not joined within `GDRT_CONNECT_TIMEOUT`
+    /// is an [`ErrorKind::Timeout`].
+    pub fn join(context: &Context) -> Result<Self> {
+        Self::form(context, |ours| launchers::introduce(context.engine().settings(), ours))
+    }
+
+    /// Joins a job of `size` ranks through the caller's own collective, such as `MPI_Allgather`.
+    ///
+    /// `all_gather` is called once, on this thread, with this rank's bytes and a buffer `size` times as long, which it
+    /// must fill with every rank's bytes in order of rank. The bytes hold a secret, so don't log them.
+    pub fn with_all_gather(
+        context: &Context,
+        rank: usize,
+        size: usize,
+        all_gather: impl FnOnce(&[u8], &mut [u8]) -> io::Result<()>,
+    ) -> Result<Self> {
+        let seat = Seat::new(rank, size).map_err(|problem| Error::new(ErrorKind::InvalidArgument, problem))?;
+        Self::form(context, |ours| launchers::introduce_by_callback(seat, ours, all_gather))
+    }
+
+    /// This process's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.0.seat.rank
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> usize {
+        self.0.seat.size
+    }
+
+    /// How many lower ranks are on this host. Use it to choose a GPU.
+    pub fn local_rank(&self) -> usize {
+        self.0.local_rank
+    }
+
+    /// How the ranks found each other: `pmix`, `pmi-1`, `torchrun`, `root`, `callback` or `none`.
+    pub fn launcher(&self) -> &str {
+        self.0.launcher.name()
+    }
+
+    /// The endpoint for `rank`, which may be this one. The first call connects, unless that rank already has.
+    ///
+    /// The other rank need not call anything. What it sent can be received even if it has exited since.
+    pub fn endpoint(&self, rank: usize) -> Result<Endpoint> {
+        let Member { address, endpoint } = self.0.members.get(rank).ok_or_else(|| {
+            Error::new(ErrorKind::InvalidArgument, format_args!("there is no rank {rank} in a job of {}", self.size()))
+        })?;
+        if let Some(endpoint) = endpoint.get() {
+            return Ok(endpoint.clone());
+        }
+        let connected = self.context().connect_to(address);
+        let connected = connected.map_err(|error| Error::new(error.kind(), format_args!("rank {rank}: {error}")))?;
+        Ok(endpoint.get_or_init(|| connected).clone())
+    }
+
+    /// The rank of the peer that a transfer, an envelope or an error names, if it is one of this world.
+    pub fn rank_of(&self, peer: PeerId) -> Option<usize> {
+        self.0.ranks.get(&self.context().context_of(peer)?).copied()
+    }
+
+    /// The context that the endpoints belong to.
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// Waits until every rank has called it, however long that takes. It fails if a rank has left or died instead.
+    ///
+    /// It uses connections of its own, at most three, so no receive can match its messages. It does not wait for
+    /// transfers.
+    pub fn barrier(&self) -> Result<()> {
+        self.context().engine().check_process()?;
+        self.0.control.lock().barrier()
+    }
+
+    /// The launcher only introduces neighbours in a tree. Everything else travels along that tree.
+    fn form(context: &Context, introduce: impl FnOnce(&Address) -> Result<Introduction>) -> Result<Self> {
+        let address = context.address()?;
+        let private = control::private_context(context)?;
+        let Introduction { launcher, seat, neighbours } = introduce(&private.address()?)?;
+        let mut control = Control::connect(&private, seat, &neighbours)?;
+
+        let ours = Card { host: this_host(), address: address.as_bytes().try_into().expect("its length is fixed") };
+        let cards = control.all_gather(ours, context.engine().settings().connect_timeout)?;
+        let local_rank = cards[..seat.rank].iter().filter(|card| card.host == ours.host).count();
+        let member =
+            |card: &Card| Ok(Member { address: Address::from_bytes(&card.address)?, endpoint: OnceLock::new() });
+        let members: Vec<Member> = cards.iter().map(member).collect::<Result<_>>()?;
+        let ranks = index(&members)?;
+
+        tracing::debug!(rank = seat.rank, size = seat.size, launcher = launcher.name(), "joined the job");
+        let (control, context) = (Mutex::new(control), context.clone());
+        Ok(Self(Arc::new(Shared { launcher, seat, local_rank, members, ranks, control, context })))
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("World");
+        fields.field("rank", &self.rank()).field("size", &self.size()).field("launcher", &self.launcher()).finish()
+    }
+}
+
+fn index(members: &[Member]) -> Result<HashMap<ContextId, usize>> {
+    let mut ranks = HashMap::with_capacity(members.len());
+    for (rank, member) in members.iter().enumerate() {
+        if let Some(other) = ranks.insert(member.address.context_id(), rank) {
+            let text = format!("ranks {other} and {rank} joined with the same context; give each rank its own");
+            return Err(Error::new(ErrorKind::InvalidArgument, text));
+        }
+    }
+    Ok(ranks)
+}
+
+/// The boot id tells apart hosts that share a name, and the name tells apart containers that share a kernel.
+fn this_host() -> [u8; 16] {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(&std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+    hasher.update(rustix::system::uname().nodename().to_bytes());
+    *hasher.finalize().as_bytes().first_chunk().expect("a digest is longer")
+}

@@ -1,0 +1,136 @@
+//! The world's own collectives, which run up and down a tree of ranks.
+//!
+//! They use a private context, because every tag of the application's context belongs to the application.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::bootstrap::Address;
+use crate::bootstrap::launchers::Seat;
+use crate::config::Size;
+use crate::context::Context;
+use crate::endpoint::Endpoint;
+use crate::error::{Error, ErrorKind, Result};
+use crate::route::{Allowed, Link};
+
+/// The tag of a message that carries a collective on. Any other is one more than the rank that broke it.
+const PROCEED: u64 = 0;
+const NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Reaches peers as `context` does, but with small buffers, and whatever limits `context` puts on messages.
+pub(super) fn private_context(context: &Context) -> Result<Context> {
+    let mut settings = context.engine().settings().clone();
+    if settings.links.contains(Link::Tcp) {
+        settings.links = [Link::Shm, Link::Tcp].into_iter().filter(|link| settings.links.contains(*link)).collect();
+    }
+    settings.paths = Allowed::all();
+    settings.max_peers = 2 * Seat::MAX_NEIGHBOURS;
+    (settings.eager_limit, settings.eager_credit) = (Size(4 << 10), Size(64 << 10));
+    (settings.staging_size, settings.chunk_size) = (Size(128 << 10), Size(64 << 10));
+    Context::with_settings(settings)
+}
+
+struct Neighbour {
+    rank: usize,
+    endpoint: Endpoint,
+}
+
+pub(super) struct Control {
+    seat: Seat,
+    neighbours: Vec<Neighbour>,
+    /// After a failure the ranks are out of step for good.
+    broken: Option<Error>,
+}
+
+/// A failed collective, and the rank that it is owed to.
+struct Fault {
+    rank: usize,
+    kind: ErrorKind,
+    cause: String,
+}
+
+impl Control {
+    /// `addresses` are those of the seat's neighbours, in their order.
+    pub fn connect(private: &Context, seat: Seat, addresses: &[Address]) -> Result<Self> {
+        let connect = |(rank, address)| match private.connect_to(address) {
+            Ok(endpoint) => Ok(Neighbour { rank, endpoint }),
+            Err(error) => Err(Error::new(error.kind(), format_args!("cannot join the job: rank {rank}: {error}"))),
+        };
+        let neighbours = seat.neighbours().zip(addresses).map(connect).collect::<Result<_>>()?;
+        Ok(Self { seat, neighbours, broken: None })
+    }
+
+    pub fn all_gather<T>(&mut self, ours: T, timeout: Duration) -> Result<Vec<T>>
+    where
+        T: FromBytes + IntoBytes + Immutable + Copy,
+    {
+        let mut table = vec![ours; self.seat.size];
+        self.run("cannot join the job", table.as_mut_bytes(), Some(timeout))?;
+        Ok(table)
+    }
+
+    pub fn barrier(&mut self) -> Result<()> {
+        self.run("the barrier cannot complete", &mut [], None)
+    }
+
+    fn run(&mut self, what: &str, table: &mut [u8], timeout: Option<Duration>) -> Result<()> {
+        if self.broken.is_none()
+            && let Err(Fault { rank, kind, cause }) = self.up_and_down(table, timeout)
+        {
+            for neighbour in &self.neighbours {
+                _ = neighbour.endpoint.tag(rank as u64 + 1).timeout(NOTICE_TIMEOUT).send(&[0u8; 0]);
+            }
+            self.broken = Some(Error::new(kind, format_args!("{what}: rank {rank} {cause}")));
+        }
+        self.broken.clone().map_or(Ok(()), Err)
+    }
+
+    /// `table` has a row of the same length for each rank. Ours is filled in already.
+    fn up_and_down(&self, table: &mut [u8], timeout: Option<Duration>) -> Result<(), Fault> {
+        let row_len = table.len() / self.seat.size;
+        let rows = |ranks: Range<usize>| ranks.start * row_len..ranks.end * row_len;
+        let (parent, children) = self.neighbours.split_at(usize::from(self.seat.rank > 0));
+        for child in children {
+            child.recv(&mut table[rows(Seat { rank: child.rank, ..self.seat }.subtree())], timeout)?;
+        }
+        if let [parent] = parent {
+            // If it has left, the receive says why.
+            _ = parent.send(&table[rows(self.seat.subtree())], timeout);
+            parent.recv(table, timeout)?;
+        }
+        // One child's death must not keep the other waiting.
+        children.iter().map(|child| child.send(table, timeout)).fold(Ok(()), Result::and)
+    }
+}
+
+impl Neighbour {
+    fn send(&self, bytes: &[u8], timeout: Option<Duration>) -> Result<(), Fault> {
+        let options = timeout.map_or(self.endpoint.options(), |timeout| self.endpoint.timeout(timeout));
+        options.tag(PROCEED).send(bytes).map(drop).map_err(|error| self.fault(&error))
+    }
+
+    fn recv(&self, bytes: &mut [u8], timeout: Option<Duration>) -> Result<(), Fault> {
+        let options = timeout.map_or(self.endpoint.options(), |timeout| self.endpoint.timeout(timeout));
+        let got = options.mask(0).recv(bytes).map_err(|error| self.fault(&error))?;
+        match got.tag() {
+            PROCEED if got.len() == bytes.len() => Ok(()),
+            PROCEED => Err(Fault { rank: self.rank, kind: ErrorKind::Protocol, cause: DISAGREES.into() }),
+            tag => Err(Fault { rank: tag as usize - 1, kind: ErrorKind::PeerLost, cause: "has dropped out".into() }),
+        }
+    }
+
+    fn fault(&self, error: &Error) -> Fault {
+        let (kind, cause) = match error.kind() {
+            ErrorKind::Closed => (ErrorKind::PeerLost, "has left the job".into()),
+            ErrorKind::PeerLost => (ErrorKind::PeerLost, "has died or cannot be reached".into()),
+            ErrorKind::Timeout => (ErrorKind::Timeout, "did not answer within GDRT_CONNECT_TIMEOUT".into()),
+            ErrorKind::Truncated => (ErrorKind::Protocol, DISAGREES.into()),
+            kind => (kind, format!("cannot be talked to: {error}")),
+        };
+        Fault { rank: self.rank, kind, cause }
+    }
+}
+
+const DISAGREES: &str = "disagrees about the size of the job";
