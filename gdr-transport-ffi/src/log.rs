@@ -34,7 +34,8 @@ pub const GDRT_LOG_TRACE: gdrt_log_level = 5;
 /// Takes one line, without a newline, that is valid during the call.
 ///
 /// It runs on any thread, on several at once, and under the library's locks: it must not call the library.
-pub type gdrt_log_callback = Option<unsafe extern "C" fn(user: *mut c_void, level: gdrt_log_level, line: *const c_char)>;
+pub type gdrt_log_callback =
+    Option<unsafe extern "C" fn(user: *mut c_void, level: gdrt_log_level, line: *const c_char)>;
 
 const VARIABLE: &str = "GDRT_LOG";
 

@@ -157,7 +157,8 @@ mod tests {
 
     fn assert_declared<T: Choice>(kind: &str, name: fn(T) -> &'static str) {
         for choice in T::EVERY {
-            let line = format!("#define GDRT_{kind}_{} {}", name(*choice).to_uppercase().replace('-', "_"), number(*choice));
+            let line =
+                format!("#define GDRT_{kind}_{} {}", name(*choice).to_uppercase().replace('-', "_"), number(*choice));
             assert!(include_str!("../include/gdrtransport.h").lines().any(|it| it == line), "the header lacks {line}");
         }
     }

@@ -130,7 +130,8 @@ pub unsafe extern "C" fn gdrt_wait_all(
 ) -> gdrt_status {
     call(|| {
         // SAFETY: the C contract.
-        let (requests, mut transfers) = unsafe { (array(requests, count, "requests")?, Output::array(transfers, count)?) };
+        let (requests, mut transfers) =
+            unsafe { (array(requests, count, "requests")?, Output::array(transfers, count)?) };
         let awaited = Awaited::many(requests);
         let status = awaited.as_ref().map_or_else(|failure| failure.status, |_| GDRT_OK);
         (0..count).for_each(|index| transfers.report_status(index, status));
@@ -144,7 +145,8 @@ pub unsafe extern "C" fn gdrt_wait_all(
                     Err(failure)
                 }
             };
-            let placed = |Failure { status, text }| Failure::new(status, format_args!("requests[{}]: {text}", it.index));
+            let placed =
+                |Failure { status, text }| Failure::new(status, format_args!("requests[{}]: {text}", it.index));
             first_failure = first_failure.and(outcome.map_err(placed));
         }
         first_failure
@@ -157,7 +159,13 @@ pub unsafe extern "C" fn gdrt_wait_all(
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrt_cancel(request: gdrt_request) -> gdrt_status {
     call(|| {
-        table::request(request)?.state.lock().request.as_ref().ok_or_else(|| table::stale("request", request))?.cancel();
+        table::request(request)?
+            .state
+            .lock()
+            .request
+            .as_ref()
+            .ok_or_else(|| table::stale("request", request))?
+            .cancel();
         Ok(())
     })
 }
