@@ -15,7 +15,8 @@ type Parameters = In<In<u64>>;
 /// Reads a launch's parameters and returns what the kernel will do.
 type Twin = fn(&Driver, &Parameters) -> Result<Work>;
 
-const TWINS: [(&str, Twin); 3] = [("delayed_fill", delayed_fill), ("delayed_copy", delayed_copy), ("spin", spin)];
+const TWINS: [(&str, Twin); 4] =
+    [("delayed_fill", delayed_fill), ("delayed_copy", delayed_copy), ("spin", spin), ("jacobi_step", jacobi_step)];
 
 fn delayed_fill(driver: &Driver, parameters: &Parameters) -> Result<Work> {
     let [delay_ns, target, len, byte] = words(parameters)?;
@@ -45,6 +46,25 @@ fn spin(driver: &Driver, parameters: &Parameters) -> Result<Work> {
         let deadline = Instant::now() + Duration::from_secs(2);
         while flag.word32().load(Ordering::Acquire) != 0 && Instant::now() < deadline {
             sleep(Duration::from_millis(1));
+        }
+    }))
+}
+
+/// The twin of `examples/kernels/jacobi.cu`.
+fn jacobi_step(driver: &Driver, parameters: &Parameters) -> Result<Work> {
+    let [next, current, rows, columns] = words(parameters)?;
+    let len = rows.saturating_add(2).saturating_mul(columns).saturating_mul(8);
+    let next = operand(driver, next, len, Access::Write)?;
+    let current = operand(driver, current, len, Access::Read)?;
+    let (rows, columns) = (rows as usize, columns as usize);
+    Ok(Box::new(move || {
+        let bytes = current.read(len as usize);
+        let value = |at: usize| f64::from_ne_bytes(bytes.as_chunks().0[at]);
+        let mean = |at| 0.25 * ((value(at - 1) + value(at + 1)) + (value(at - columns) + value(at + columns)));
+        for start in (1..=rows).map(|row| row * columns) {
+            let inner: Vec<[u8; 8]> =
+                (start + 1..start + columns.max(1) - 1).map(|at| mean(at).to_ne_bytes()).collect();
+            next.write(8 * (start + 1), inner.as_flattened());
         }
     }))
 }

@@ -113,6 +113,20 @@ impl Span {
         }
     }
 
+    pub fn read(&self, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        Self::host(bytes.as_mut_ptr(), len).copy_from(0, self, 0, len);
+        bytes
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        self.copy_from(offset, &Self::host(bytes.as_ptr(), bytes.len()), 0, bytes.len());
+    }
+
+    fn host(start: *const u8, len: usize) -> Self {
+        Self(vec![Piece { start: start as u64, len, owner: Owner::Application }])
+    }
+
     pub fn fill(&self, byte: u8) {
         for piece in &self.0 {
             // SAFETY: the piece is mapped.
