@@ -10,7 +10,11 @@ fn the_header_is_up_to_date() {
     let mut generated = Vec::new();
     let builder = cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs"));
     builder.generate().unwrap().write(&mut generated);
-    let generated = String::from_utf8(generated).unwrap();
+    // Rust shares a handle between threads by `&`, which cbindgen turns into a `const` that would mislead in C.
+    let handles = ["gdrt_context", "gdrt_endpoint", "gdrt_listener", "gdrt_queue", "gdrt_world"];
+    let generated = handles.iter().fold(String::from_utf8(generated).unwrap(), |text, handle| {
+        text.replace(&format!("const struct {handle} *"), &format!("struct {handle} *"))
+    });
 
     let path = root.join("include/gdrtransport.h");
     if env::var_os("UPDATE_HEADER").is_some() {

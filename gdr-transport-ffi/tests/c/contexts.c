@@ -64,11 +64,15 @@ static void the_config_gives_settings(struct pair *pair) {
     settings[0] = "GDRT_PATHS";
     FAILS(gdrt_context_create(&config, &context), GDRT_ERROR_CONFIG, "NAME=value");
 
+    char byte;
     gdrt_endpoint *peer;
+    gdrt_request request;
     gdrt_transfer sent = GDRT_INIT(gdrt_transfer);
     context = context_with("GDRT_PATHS=staged");
     OK(gdrt_connect(context, gdrt_listener_address(pair->listener), &peer));
+    OK(gdrt_irecv(gdrt_any_source(pair->b), &byte, 1, 0, NULL, &request));
     FAILS(gdrt_send(peer, "x", 1, 0, NULL, &sent), GDRT_ERROR_NO_PATH, "GDRT_PATHS");
+    FAILS(gdrt_wait(&request, NULL), GDRT_ERROR_NO_PATH, "GDRT_PATHS");
     CHECK(strcmp(gdrt_reason_name(sent.reason), "forbidden") == 0 && *gdrt_reason_remedy(sent.reason));
     gdrt_context_destroy(context);
 

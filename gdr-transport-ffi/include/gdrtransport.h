@@ -1,0 +1,1065 @@
+/*
+ * gdr-transport: CUDA-aware point-to-point messaging. SPDX-License-Identifier: MIT OR Apache-2.0
+ *
+ * Errors    A call returns GDRT_OK or a status, and then gdrt_last_error() names the cause and the remedy.
+ * Buffers   A buffer is any host or device pointer. Nothing touches it after its call or its request has ended.
+ * Structs   Start each from GDRT_INIT(type). Every config, options and transfer argument may be NULL.
+ * Handles   A context owns all that is made from it, and gdrt_context_destroy frees it all.
+ * Threads   Any thread may make any call, but a handle must not be in use while or after it is destroyed.
+ */
+
+#ifndef GDRTRANSPORT_H
+#define GDRTRANSPORT_H
+
+/* Generated from the library's sources by cbindgen. Do not edit. */
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/**
+ * Initialises a struct of this library to its size and the defaults: `gdrt_options o = GDRT_INIT(gdrt_options);`
+ */
+#ifdef __cplusplus
+#define GDRT_INIT(type) ([] { type gdrt_value{}; gdrt_value.size = sizeof(type); return gdrt_value; }())
+#else
+#define GDRT_INIT(type) {.size = sizeof(type)}
+#endif
+
+/**
+ * The version of this header, as major * 1000000 + minor * 1000 + patch.
+ */
+#define GDRT_VERSION 1000
+
+/**
+ * The length of an address.
+ */
+#define GDRT_ADDRESS_LEN 256
+
+/**
+ * A time-out that never passes.
+ */
+#define GDRT_FOREVER 18446744073709551615ull
+
+/**
+ * `gdrt_options.mask` applies.
+ */
+#define GDRT_OPTION_MASK 1
+
+/**
+ * `gdrt_options.timeout_ns` applies.
+ */
+#define GDRT_OPTION_TIMEOUT 2
+
+/**
+ * `gdrt_options.stream` applies.
+ */
+#define GDRT_OPTION_STREAM 4
+
+/**
+ * A send completes only once a receive has matched it.
+ */
+#define GDRT_OPTION_SYNCHRONOUS 8
+
+/**
+ * Host memory, where a call takes a CUDA device ordinal.
+ */
+#define GDRT_HOST -1
+
+/**
+ * The length of the arrays that are indexed by a path or a copier.
+ */
+#define GDRT_MAX_CHOICES 16
+
+/**
+ * One matching domain: messages from all its peers meet its receives here.
+ */
+typedef struct gdrt_context gdrt_context;
+
+/**
+ * One peer of a context. A peer has one handle, so two endpoints are the same peer if the pointers are equal.
+ */
+typedef struct gdrt_endpoint gdrt_endpoint;
+
+/**
+ * A port at which a context accepts peers that prove its secret.
+ */
+typedef struct gdrt_listener gdrt_listener;
+
+/**
+ * Hands out the outcomes of many requests, in the order in which they end.
+ */
+typedef struct gdrt_queue gdrt_queue;
+
+/**
+ * The ranks of a job, with an endpoint for each.
+ */
+typedef struct gdrt_world gdrt_world;
+
+/**
+ * `GDRT_OK` or a `GDRT_ERROR_*`. Later versions may add more.
+ */
+typedef int32_t gdrt_status;
+
+/**
+ * Settings for a new context.
+ */
+typedef struct gdrt_config {
+    /**
+     * `sizeof(gdrt_config)`.
+     */
+    size_t size;
+    /**
+     * NULL, or a list that ends in NULL of strings such as "GDRT_PATHS=staged,host". They override the variables.
+     */
+    const char *const *settings;
+} gdrt_config;
+
+/**
+ * What a peer needs to connect to a context. Its size is fixed. It holds a secret, so do not log it.
+ */
+typedef struct gdrt_address {
+    /**
+     * Opaque, and the same on every architecture.
+     */
+    uint8_t bytes[GDRT_ADDRESS_LEN];
+} gdrt_address;
+
+/**
+ * How frames reach a peer: a `GDRT_LINK_*`. Later versions may add more.
+ */
+typedef uint32_t gdrt_link;
+
+/**
+ * Gathers `len` bytes at `mine` from every rank into `all`, in rank order, as `MPI_Allgather` does. Returns 0 on
+ * success.
+ */
+typedef int (*gdrt_all_gather)(void *user, const void *mine, void *all, size_t len);
+
+/**
+ * Options for one send, receive or probe, which uses those that concern it.
+ *
+ * Zero means something for the mask, the time-out and the stream, so each has a flag. Setting one without its flag
+ * is an error.
+ */
+typedef struct gdrt_options {
+    /**
+     * `sizeof(gdrt_options)`.
+     */
+    size_t size;
+    /**
+     * Any of `GDRT_OPTION_*`.
+     */
+    uint64_t flags;
+    /**
+     * The bits of the tag that a receive or probe compares. 0 matches any tag.
+     */
+    uint64_t mask;
+    /**
+     * How long to wait for a match. A transfer that has matched runs to its end.
+     */
+    uint64_t timeout_ns;
+    /**
+     * A `cudaStream_t` or `CUstream`. The buffer is left alone until the work now queued there has finished.
+     * Without one the buffer is taken as ready, as in MPI.
+     */
+    void *stream;
+    /**
+     * A value that travels with a send, outside the buffer and the matching.
+     */
+    uint64_t word;
+} gdrt_options;
+
+/**
+ * How a message's bytes move: a `GDRT_PATH_*`. Later versions may add more.
+ */
+typedef uint32_t gdrt_path;
+
+/**
+ * How a path moves the bytes: a `GDRT_METHOD_*`. Later versions may add more.
+ */
+typedef uint32_t gdrt_method;
+
+/**
+ * Why a path was passed over. Each keeps its number and its `gdrt_reason_name`; later versions may add more.
+ */
+typedef uint32_t gdrt_reason;
+
+/**
+ * What copies between a GPU and host memory on the staged path: a `GDRT_COPIER_*`. Later versions may add more.
+ */
+typedef uint32_t gdrt_copier;
+
+/**
+ * The report of a send, a receive or a probe. It is filled after a failure too, with zero for what is not known.
+ */
+typedef struct gdrt_transfer {
+    /**
+     * `sizeof(gdrt_transfer)`.
+     */
+    size_t size;
+    /**
+     * The other side, also after an error that is about one peer. NULL if that endpoint has been destroyed.
+     */
+    struct gdrt_endpoint *peer;
+    /**
+     * The message's whole length in bytes, even if it was truncated.
+     */
+    size_t len;
+    /**
+     * The message's tag.
+     */
+    uint64_t tag;
+    /**
+     * The message's user word.
+     */
+    uint64_t word;
+    /**
+     * How it ended.
+     */
+    gdrt_status status;
+    /**
+     * The path that the bytes took. An eager send from host memory reports host, whatever it is received into.
+     */
+    gdrt_path path;
+    /**
+     * The link to the peer.
+     */
+    gdrt_link link;
+    /**
+     * How the path moved the bytes.
+     */
+    gdrt_method method;
+    /**
+     * Why a more direct way was passed over, or why there was no path.
+     */
+    gdrt_reason reason;
+    /**
+     * What staged the bytes on this side.
+     */
+    gdrt_copier copier;
+} gdrt_transfer;
+
+/**
+ * A message that `gdrt_claim` took out of matching. Like a request, it is a checked value.
+ */
+typedef uint64_t gdrt_message;
+
+/**
+ * A send or receive in progress. It is a checked value, not a pointer: one that has ended gives `GDRT_ERROR_STALE`.
+ *
+ * The test or wait that sees it end, well or badly, frees it and sets the caller's variable to `GDRT_REQUEST_NULL`.
+ */
+typedef uint64_t gdrt_request;
+
+/**
+ * How much is logged: a `GDRT_LOG_*`. Each level includes those before it.
+ */
+typedef uint32_t gdrt_log_level;
+
+/**
+ * Takes one line, without a newline, that is valid during the call.
+ *
+ * It runs on any thread, on several at once, and under the library's locks: it must not call the library.
+ */
+typedef void (*gdrt_log_callback)(void *user, gdrt_log_level level, const char *line);
+
+/**
+ * Which path a buffer would take to a peer, and why not the others.
+ */
+typedef struct gdrt_explanation {
+    /**
+     * `sizeof(gdrt_explanation)`.
+     */
+    size_t size;
+    /**
+     * The length of the whole text, without its NUL.
+     */
+    size_t text_len;
+    /**
+     * The path, or `GDRT_PATH_NONE` if the transfer would fail for lack of one.
+     */
+    gdrt_path path;
+    /**
+     * The link to the peer.
+     */
+    gdrt_link link;
+    /**
+     * How the path would move the bytes.
+     */
+    gdrt_method method;
+    /**
+     * Zero.
+     */
+    uint32_t reserved;
+    /**
+     * By path: why it would not be taken.
+     */
+    gdrt_reason why_not[GDRT_MAX_CHOICES];
+} gdrt_explanation;
+
+/**
+ * A number of messages and their total length. Its size is fixed.
+ */
+typedef struct gdrt_traffic {
+    /**
+     * The number of messages.
+     */
+    uint64_t messages;
+    /**
+     * Their total length.
+     */
+    uint64_t bytes;
+} gdrt_traffic;
+
+/**
+ * What a context has done since it was made.
+ */
+typedef struct gdrt_counters {
+    /**
+     * `sizeof(gdrt_counters)`.
+     */
+    size_t size;
+    /**
+     * By path: sends that succeeded.
+     */
+    struct gdrt_traffic sent[GDRT_MAX_CHOICES];
+    /**
+     * By path: receives that succeeded.
+     */
+    struct gdrt_traffic received[GDRT_MAX_CHOICES];
+    /**
+     * By copier: what it staged.
+     */
+    struct gdrt_traffic copied[GDRT_MAX_CHOICES];
+    /**
+     * Bytes copied between a GPU and a staging buffer in host memory.
+     */
+    uint64_t staged_bytes;
+    /**
+     * Transfers that took a slower way because a faster one failed.
+     */
+    uint64_t fallbacks;
+    /**
+     * Allocations of peers that this context has mapped.
+     */
+    uint64_t mappings_opened;
+    /**
+     * How many of those it has unmapped again.
+     */
+    uint64_t mappings_closed;
+} gdrt_counters;
+
+/**
+ * Success.
+ */
+#define GDRT_OK 0
+
+/**
+ * A pointer, struct, buffer, address or other argument cannot be used.
+ */
+#define GDRT_ERROR_INVALID_ARGUMENT 1
+
+/**
+ * A setting is unknown, or has a value that cannot be used.
+ */
+#define GDRT_ERROR_CONFIG 2
+
+/**
+ * The time-out passed before a match or a connection. No message was consumed or delivered.
+ */
+#define GDRT_ERROR_TIMEOUT 3
+
+/**
+ * The request was cancelled before a match. No message was consumed or delivered.
+ */
+#define GDRT_ERROR_CANCELLED 4
+
+/**
+ * The message was longer than the receive buffer, which holds its first bytes. The transfer has its whole length.
+ */
+#define GDRT_ERROR_TRUNCATED 5
+
+/**
+ * No allowed path or link can do the job. The transfer has the reason.
+ */
+#define GDRT_ERROR_NO_PATH 6
+
+/**
+ * A documented limit was reached.
+ */
+#define GDRT_ERROR_LIMIT 7
+
+/**
+ * Either side closed the endpoint or its context.
+ */
+#define GDRT_ERROR_CLOSED 8
+
+/**
+ * The peer died, or went away without closing.
+ */
+#define GDRT_ERROR_PEER_LOST 9
+
+/**
+ * The peer could not do its half of this transfer. The endpoint lives on.
+ */
+#define GDRT_ERROR_PEER_FAILED 10
+
+/**
+ * The peer has another secret or belongs to another job.
+ */
+#define GDRT_ERROR_AUTHENTICATION 11
+
+/**
+ * The peer speaks another wire version, or broke the protocol.
+ */
+#define GDRT_ERROR_PROTOCOL 12
+
+/**
+ * The CUDA driver is missing or reported an error.
+ */
+#define GDRT_ERROR_CUDA 13
+
+/**
+ * The operating system reported an error.
+ */
+#define GDRT_ERROR_SYSTEM 14
+
+/**
+ * The context was inherited through `fork`.
+ */
+#define GDRT_ERROR_FORKED 15
+
+/**
+ * The request or message has already ended, or never existed.
+ */
+#define GDRT_ERROR_STALE 16
+
+/**
+ * A flag or a field is set that this version of the library does not know.
+ */
+#define GDRT_ERROR_UNSUPPORTED 17
+
+/**
+ * A bug in the library. The context should not be used further.
+ */
+#define GDRT_ERROR_INTERNAL 18
+
+/**
+ * No message.
+ */
+#define GDRT_MESSAGE_NULL 0
+
+/**
+ * No request. The calls that take an array skip it.
+ */
+#define GDRT_REQUEST_NULL 0
+
+/**
+ * Nothing.
+ */
+#define GDRT_LOG_OFF 0
+
+/**
+ * Errors.
+ */
+#define GDRT_LOG_ERROR 1
+
+/**
+ * Lost peers, failed paths and misspelt variables. This is the default.
+ */
+#define GDRT_LOG_WARN 2
+
+/**
+ * Notices.
+ */
+#define GDRT_LOG_INFO 3
+
+/**
+ * Connections and set-up.
+ */
+#define GDRT_LOG_DEBUG 4
+
+/**
+ * Every transfer, with its path.
+ */
+#define GDRT_LOG_TRACE 5
+
+/**
+ * No path.
+ */
+#define GDRT_PATH_NONE 0
+
+/**
+ * From GPU to GPU on one host, without passing through host memory.
+ */
+#define GDRT_PATH_CUDA_IPC 1
+
+/**
+ * The network card reads or writes GPU memory.
+ */
+#define GDRT_PATH_GDR 2
+
+/**
+ * To or from a GPU through pinned host memory.
+ */
+#define GDRT_PATH_STAGED 3
+
+/**
+ * From host memory to host memory.
+ */
+#define GDRT_PATH_HOST 4
+
+/**
+ * No link.
+ */
+#define GDRT_LINK_NONE 0
+
+/**
+ * Shared memory, on one host.
+ */
+#define GDRT_LINK_SHM 1
+
+/**
+ * A TCP connection.
+ */
+#define GDRT_LINK_TCP 2
+
+/**
+ * InfiniBand or RoCE.
+ */
+#define GDRT_LINK_RDMA 3
+
+/**
+ * No method.
+ */
+#define GDRT_METHOD_NONE 0
+
+/**
+ * Together with the envelope, without waiting for the receive.
+ */
+#define GDRT_METHOD_EAGER 1
+
+/**
+ * In chunks through host buffers of the library, with the copies overlapping.
+ */
+#define GDRT_METHOD_PIPELINED 2
+
+/**
+ * In one copy, from buffer to buffer.
+ */
+#define GDRT_METHOD_DIRECT 3
+
+/**
+ * In chunks through a buffer of the library on the sender's GPU.
+ */
+#define GDRT_METHOD_DEVICE_RING 4
+
+/**
+ * Nothing was staged.
+ */
+#define GDRT_COPIER_NONE 0
+
+/**
+ * The CPU, through GDRCopy's mapping of GPU memory.
+ */
+#define GDRT_COPIER_GDRCOPY 1
+
+/**
+ * The network card, talking to itself.
+ */
+#define GDRT_COPIER_LOOPBACK 2
+
+/**
+ * The GPU's copy engine.
+ */
+#define GDRT_COPIER_COPY_ENGINE 3
+
+/**
+ * Nothing was passed over.
+ */
+#define GDRT_REASON_NONE 0
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/**
+ * A status's short name, such as "timeout", or "unknown". The text is static.
+ */
+const char *gdrt_status_name(gdrt_status status);
+
+/**
+ * The cause and remedy of this thread's last failed call, on one line; "" if none has failed.
+ *
+ * The text is valid until the thread's next failed call.
+ */
+const char *gdrt_last_error(void);
+
+/**
+ * The version of the loaded library, in the form of `GDRT_VERSION`.
+ */
+uint32_t gdrt_version(void);
+
+/**
+ * The version of the loaded library, as "major.minor.patch". The text is static.
+ */
+const char *gdrt_version_string(void);
+
+/**
+ * Makes a context from the defaults, then the `GDRT_*` variables, then `config`. It does not touch CUDA.
+ */
+gdrt_status gdrt_context_create(const struct gdrt_config *config, struct gdrt_context **out);
+
+/**
+ * Stops accepting and closes every endpoint, but frees nothing.
+ *
+ * Other threads' sends, receives, probes and accepts return, so that they can be joined before the context is
+ * destroyed. It fails if sends had to be given up after `GDRT_CLOSE_TIMEOUT`.
+ */
+gdrt_status gdrt_context_close(struct gdrt_context *context);
+
+/**
+ * Closes the context and frees it, with its endpoints, listeners, worlds, queues, requests, messages and memory.
+ *
+ * What was sent is still delivered. NULL is ignored, and so is a context that was inherited through `fork`.
+ */
+void gdrt_context_destroy(struct gdrt_context *context);
+
+/**
+ * Gives every setting in force, in the form of `gdrt_config.settings`, with the secret hidden.
+ *
+ * The list lives as long as the context.
+ */
+gdrt_status gdrt_context_settings(struct gdrt_context *context, const char *const **out);
+
+/**
+ * Does the work that is ready, without waiting. Calling it is never required.
+ *
+ * `worked`, which may be NULL, tells whether there was any.
+ */
+gdrt_status gdrt_progress(struct gdrt_context *context, bool *worked);
+
+/**
+ * Connects to a listener at "host:port", retrying until `GDRT_CONNECT_TIMEOUT` while nobody listens there.
+ */
+gdrt_status gdrt_connect(struct gdrt_context *context, const char *host_port, struct gdrt_endpoint **out);
+
+/**
+ * Gives the context's address, to hand to peers by any means. From now on it accepts them in the background.
+ */
+gdrt_status gdrt_context_address(struct gdrt_context *context, struct gdrt_address *out);
+
+/**
+ * Gives the endpoint for the context that has `address`, which may be this one.
+ *
+ * Two contexts share one such connection, whichever of them asks first and even if both ask at once.
+ */
+gdrt_status gdrt_connect_to(struct gdrt_context *context,
+                            const struct gdrt_address *address,
+                            struct gdrt_endpoint **out);
+
+/**
+ * An endpoint on which receives and probes take messages from any peer. NULL if `context` is.
+ *
+ * When a connected peer dies, the waiting receives of this kind fail with `GDRT_ERROR_PEER_LOST`; if there is none,
+ * the next that would have to wait does.
+ */
+struct gdrt_endpoint *gdrt_any_source(struct gdrt_context *context);
+
+/**
+ * The link that carries the endpoint's frames, or `GDRT_LINK_NONE` after an error.
+ */
+gdrt_link gdrt_endpoint_link(struct gdrt_endpoint *endpoint);
+
+/**
+ * Closes the endpoint, but keeps its handle valid. What was sent is still delivered.
+ *
+ * Unfinished sends get `GDRT_CLOSE_TIMEOUT` to find their receives; past that they fail, and so does this call.
+ * Receives that have not matched fail with `GDRT_ERROR_CLOSED`.
+ */
+gdrt_status gdrt_endpoint_close(struct gdrt_endpoint *endpoint);
+
+/**
+ * Closes the endpoint and frees its handle, for a context that outlives many peers.
+ *
+ * Its requests still have to be waited for. NULL and the any-source endpoint are ignored.
+ */
+void gdrt_endpoint_destroy(struct gdrt_endpoint *endpoint);
+
+/**
+ * Listens at "host:port". Port 0 picks a free one; see `gdrt_listener_address`.
+ */
+gdrt_status gdrt_listen(struct gdrt_context *context, const char *host_port, struct gdrt_listener **out);
+
+/**
+ * The "host:port" that it listens at, or NULL if `listener` is. The text lives as long as the listener.
+ */
+const char *gdrt_listener_address(struct gdrt_listener *listener);
+
+/**
+ * Waits for the next peer. Handshakes run in the background, so the peer's `gdrt_connect` does not wait for this.
+ */
+gdrt_status gdrt_accept(struct gdrt_listener *listener, struct gdrt_endpoint **out);
+
+/**
+ * Like `gdrt_accept`, but gives up with `GDRT_ERROR_TIMEOUT` after `timeout_ns`.
+ */
+gdrt_status gdrt_accept_timeout(struct gdrt_listener *listener, uint64_t timeout_ns, struct gdrt_endpoint **out);
+
+/**
+ * Stops listening, and closes the peers that were never accepted. NULL is ignored.
+ */
+void gdrt_listener_destroy(struct gdrt_listener *listener);
+
+/**
+ * Joins the job that a launcher started: by PMIx, by PMI-1 or through a root address. Every rank must call it.
+ *
+ * A process that no launcher started is rank 0 of 1.
+ */
+gdrt_status gdrt_world_join(struct gdrt_context *context, struct gdrt_world **out);
+
+/**
+ * Makes a world through the caller's own all-gather, which is called once, on this thread, with `user`.
+ */
+gdrt_status gdrt_world_create(struct gdrt_context *context,
+                              int rank,
+                              int size,
+                              gdrt_all_gather all_gather,
+                              void *user,
+                              struct gdrt_world **out);
+
+/**
+ * This process's rank, or -1 if `world` is NULL.
+ */
+int gdrt_world_rank(struct gdrt_world *world);
+
+/**
+ * The number of ranks, or -1 if `world` is NULL.
+ */
+int gdrt_world_size(struct gdrt_world *world);
+
+/**
+ * This process's place among the ranks on its host, for choosing a GPU, or -1 if `world` is NULL.
+ */
+int gdrt_world_local_rank(struct gdrt_world *world);
+
+/**
+ * How the ranks found each other, or NULL if `world` is. The text lives as long as the world.
+ */
+const char *gdrt_world_launcher(struct gdrt_world *world);
+
+/**
+ * Gives the endpoint for a rank, which may be this one, connecting on first use. The context owns it.
+ */
+gdrt_status gdrt_world_endpoint(struct gdrt_world *world, int rank, struct gdrt_endpoint **out);
+
+/**
+ * The rank of a peer, such as a transfer's, or -1 if it is not of this world or an argument is NULL.
+ */
+int gdrt_world_rank_of(struct gdrt_world *world, struct gdrt_endpoint *endpoint);
+
+/**
+ * Waits until every rank has called it.
+ */
+gdrt_status gdrt_world_barrier(struct gdrt_world *world);
+
+/**
+ * Frees the world. The endpoints that it gave stay open. NULL is ignored.
+ */
+void gdrt_world_destroy(struct gdrt_world *world);
+
+/**
+ * Sends `len` bytes. On return the buffer may be reused; the peer need not have the bytes yet.
+ *
+ * A send of any size may wait for its receive, so two peers that both send first should use `gdrt_sendrecv`.
+ */
+gdrt_status gdrt_send(struct gdrt_endpoint *endpoint,
+                      const void *buf,
+                      size_t len,
+                      uint64_t tag,
+                      const struct gdrt_options *options,
+                      struct gdrt_transfer *transfer);
+
+/**
+ * Receives the earliest matching message. On return its bytes are visible to the CPU and to every stream.
+ */
+gdrt_status gdrt_recv(struct gdrt_endpoint *endpoint,
+                      void *buf,
+                      size_t capacity,
+                      uint64_t tag,
+                      const struct gdrt_options *options,
+                      struct gdrt_transfer *transfer);
+
+/**
+ * Sends to `to` and receives from `from` at once, so that a pair or a ring of peers can all call it.
+ *
+ * The options apply to both halves, and `transfer` reports the receive. If the send fails, the receive is cancelled
+ * and the call returns the send's status; `transfer->status` then tells whether a message had been received.
+ */
+gdrt_status gdrt_sendrecv(struct gdrt_endpoint *to,
+                          const void *send_buf,
+                          size_t len,
+                          uint64_t send_tag,
+                          struct gdrt_endpoint *from,
+                          void *recv_buf,
+                          size_t capacity,
+                          uint64_t recv_tag,
+                          const struct gdrt_options *options,
+                          struct gdrt_transfer *transfer);
+
+/**
+ * Waits until a matching message has arrived and reports its peer, length, tag and word, leaving it for a receive.
+ */
+gdrt_status gdrt_probe(struct gdrt_endpoint *endpoint,
+                       uint64_t tag,
+                       const struct gdrt_options *options,
+                       struct gdrt_transfer *transfer);
+
+/**
+ * Like `gdrt_probe`, but clears `found` rather than wait.
+ */
+gdrt_status gdrt_try_probe(struct gdrt_endpoint *endpoint,
+                           uint64_t tag,
+                           const struct gdrt_options *options,
+                           bool *found,
+                           struct gdrt_transfer *transfer);
+
+/**
+ * A matched probe: like `gdrt_probe`, but takes the message, so that no other receive can.
+ *
+ * Pass it to `gdrt_message_recv`, `gdrt_message_irecv` or `gdrt_message_discard`.
+ */
+gdrt_status gdrt_claim(struct gdrt_endpoint *endpoint,
+                       uint64_t tag,
+                       const struct gdrt_options *options,
+                       gdrt_message *out,
+                       struct gdrt_transfer *transfer);
+
+/**
+ * Like `gdrt_claim`, but gives `GDRT_MESSAGE_NULL` rather than wait.
+ */
+gdrt_status gdrt_try_claim(struct gdrt_endpoint *endpoint,
+                           uint64_t tag,
+                           const struct gdrt_options *options,
+                           gdrt_message *out,
+                           struct gdrt_transfer *transfer);
+
+/**
+ * Receives a claimed message, and sets the caller's variable to `GDRT_MESSAGE_NULL`.
+ *
+ * It has already matched, so of the options only the stream applies.
+ */
+gdrt_status gdrt_message_recv(gdrt_message *message,
+                              void *buf,
+                              size_t capacity,
+                              const struct gdrt_options *options,
+                              struct gdrt_transfer *transfer);
+
+/**
+ * Starts what `gdrt_message_recv` does.
+ */
+gdrt_status gdrt_message_irecv(gdrt_message *message,
+                               void *buf,
+                               size_t capacity,
+                               const struct gdrt_options *options,
+                               gdrt_request *out);
+
+/**
+ * Drops a claimed message unread, and sets the caller's variable to `GDRT_MESSAGE_NULL`.
+ */
+gdrt_status gdrt_message_discard(gdrt_message *message);
+
+/**
+ * Makes a completion queue.
+ */
+gdrt_status gdrt_queue_create(struct gdrt_context *context, struct gdrt_queue **out);
+
+/**
+ * Gives a request of the same context to the queue, which will report it once, with `user_context`, and free it.
+ *
+ * Until then it can be cancelled, but not tested or waited for.
+ */
+gdrt_status gdrt_queue_add(struct gdrt_queue *queue, gdrt_request request, uint64_t user_context);
+
+/**
+ * Takes the oldest request that has ended, waiting at most `timeout_ns` for one: 0 polls, `GDRT_FOREVER` blocks.
+ *
+ * If `found` is set, so is `user_context`, and the call returns that request's outcome. An empty queue is no error.
+ */
+gdrt_status gdrt_queue_next(struct gdrt_queue *queue,
+                            uint64_t timeout_ns,
+                            bool *found,
+                            uint64_t *user_context,
+                            struct gdrt_transfer *transfer);
+
+/**
+ * A descriptor for `poll` or `epoll` that is readable while the queue holds a request, or -1 if `queue` is NULL.
+ *
+ * Do not read or close it: call `gdrt_queue_next` until that finds nothing.
+ */
+int gdrt_queue_fd(struct gdrt_queue *queue);
+
+/**
+ * Frees the queue. Requests that it had not reported can be tested and waited for again. NULL is ignored.
+ */
+void gdrt_queue_destroy(struct gdrt_queue *queue);
+
+/**
+ * Starts a send. The buffer must stay unchanged until the request has ended.
+ *
+ * Only a malformed call fails here; whatever goes wrong with the transfer is the request's outcome.
+ */
+gdrt_status gdrt_isend(struct gdrt_endpoint *endpoint,
+                       const void *buf,
+                       size_t len,
+                       uint64_t tag,
+                       const struct gdrt_options *options,
+                       gdrt_request *out);
+
+/**
+ * Starts a receive. The buffer must stay allocated and unused until the request has ended.
+ */
+gdrt_status gdrt_irecv(struct gdrt_endpoint *endpoint,
+                       void *buf,
+                       size_t capacity,
+                       uint64_t tag,
+                       const struct gdrt_options *options,
+                       gdrt_request *out);
+
+/**
+ * Makes progress and sets `done`. If the request has ended, it does what `gdrt_wait` would.
+ */
+gdrt_status gdrt_test(gdrt_request *request, bool *done, struct gdrt_transfer *transfer);
+
+/**
+ * Waits until the request has ended, frees it, and returns its outcome. One thread at a time may wait for it.
+ */
+gdrt_status gdrt_wait(gdrt_request *request, struct gdrt_transfer *transfer);
+
+/**
+ * Waits until one of `count` requests has ended, sets `index` to its place, and does what `gdrt_wait` would.
+ *
+ * If none was freed, because all are null or the call itself failed, `index` is `count`.
+ */
+gdrt_status gdrt_wait_any(gdrt_request *requests, size_t count, size_t *index, struct gdrt_transfer *transfer);
+
+/**
+ * Waits until all of `count` requests have ended, even if some fail, and returns the first failure in the array.
+ *
+ * `transfers` is NULL or has `count` elements, of which only the first needs `GDRT_INIT`; each gets its own status.
+ * If a request is stale, none is waited for.
+ */
+gdrt_status gdrt_wait_all(gdrt_request *requests, size_t count, struct gdrt_transfer *transfers);
+
+/**
+ * Asks for the request to end with `GDRT_ERROR_CANCELLED`. Another thread may be waiting for it.
+ *
+ * It still has to be waited for. After a match it runs to its end as if nothing had been asked, so look at its outcome.
+ */
+gdrt_status gdrt_cancel(gdrt_request request);
+
+/**
+ * Sends the whole process's log to `callback`, or to standard error again if that is NULL.
+ *
+ * On return the previous callback is no longer running.
+ */
+gdrt_status gdrt_set_log_callback(gdrt_log_callback callback, void *user);
+
+/**
+ * Sets the whole process's log level, overriding the `GDRT_LOG` variable.
+ */
+gdrt_status gdrt_set_log_level(gdrt_log_level level);
+
+/**
+ * Allocates `len` bytes, on `device` or `GDRT_HOST`, that peers and network cards can always reach in one copy.
+ *
+ * Host memory starts as zeros; device memory's contents are unspecified.
+ */
+gdrt_status gdrt_alloc(struct gdrt_context *context, int device, size_t len, void **out);
+
+/**
+ * Frees what `gdrt_alloc` gave, after peers have unmapped it. No transfer may be using it. A NULL `buf` is ignored.
+ */
+gdrt_status gdrt_free(struct gdrt_context *context, void *buf);
+
+/**
+ * Promises that the buffer stays allocated until `gdrt_release`, so that it can stay registered between messages.
+ *
+ * It is never required.
+ */
+gdrt_status gdrt_register(struct gdrt_context *context, const void *buf, size_t len);
+
+/**
+ * Undoes `gdrt_register`, has every peer unmap the allocations that the buffer lies in, and waits until they have.
+ *
+ * Call it before freeing device memory that was sent or received. Without it the library notices the free within a
+ * quarter of a second, and the memory returns then. It fails while a transfer is using such a mapping.
+ */
+gdrt_status gdrt_release(struct gdrt_context *context, const void *buf, size_t len);
+
+/**
+ * Pays now what the first message between `device`, or `GDRT_HOST`, and this peer would pay.
+ *
+ * The peer need not call anything.
+ */
+gdrt_status gdrt_warm_up(struct gdrt_endpoint *endpoint, int device);
+
+/**
+ * A path's name, such as "cuda-ipc"; else "none" or "unknown". The text of this and the next calls is static.
+ */
+const char *gdrt_path_name(gdrt_path path);
+
+/**
+ * A link's name, such as "shm"; else "none" or "unknown".
+ */
+const char *gdrt_link_name(gdrt_link link);
+
+/**
+ * A method's name, such as "eager"; else "none" or "unknown".
+ */
+const char *gdrt_method_name(gdrt_method method);
+
+/**
+ * A copier's name, such as "copy-engine"; else "none" or "unknown".
+ */
+const char *gdrt_copier_name(gdrt_copier copier);
+
+/**
+ * A reason's name, such as "shared-gpu"; else "none" or "unknown".
+ */
+const char *gdrt_reason_name(gdrt_reason reason);
+
+/**
+ * A reason in words, to follow "because"; else "".
+ */
+const char *gdrt_reason_cause(gdrt_reason reason);
+
+/**
+ * What to change to get the path that was passed over; "" if nothing can be.
+ */
+const char *gdrt_reason_remedy(gdrt_reason reason);
+
+/**
+ * Tells which path the buffer would take to one of the same kind at the peer, and why not the others.
+ *
+ * `explanation` may be NULL. `text` gets the same in several lines, with remedies, cut to `capacity` as by
+ * `snprintf`. For a device buffer the call first settles what `gdrt_warm_up` would, giving the peer a second to answer.
+ */
+gdrt_status gdrt_explain(struct gdrt_endpoint *endpoint,
+                         const void *buf,
+                         size_t len,
+                         struct gdrt_explanation *explanation,
+                         char *text,
+                         size_t capacity);
+
+/**
+ * Gives a snapshot of the context's counters.
+ */
+gdrt_status gdrt_context_counters(struct gdrt_context *context, struct gdrt_counters *out);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* GDRTRANSPORT_H */
