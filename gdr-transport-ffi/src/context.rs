@@ -122,9 +122,8 @@ pub unsafe extern "C" fn gdrt_context_create(
     call(|| {
         let out = output(out, "out", ptr::null_mut())?;
         // SAFETY: the C contract.
-        let mut settings = unsafe { growable::read(config)?.pairs() }?;
-        let log_level = settings.extract_if(.., |(name, _)| log::is_its_setting(name)).last();
-        log::configure(log_level.map(|(_, value)| value))?;
+        let settings = unsafe { growable::read(config)?.pairs() }?;
+        log::configure(settings.iter().rfind(|(name, _)| log::is_its_setting(name)).map(|(_, value)| *value))?;
         let context = settings.iter().fold(Context::builder(), |it, (name, value)| it.set(name, value)).build()?;
 
         let in_force = context.settings().iter().map(|it| one_line(&format!("{}={}", it.name(), it.value()))).collect();

@@ -56,9 +56,10 @@ pub extern "C" fn gdrt_free(context: Option<&gdrt_context>, buf: *mut c_void) ->
     })
 }
 
-/// Promises that the buffer stays allocated until `gdrt_release`, so that it can stay registered between messages.
+/// Lets network cards keep the buffer registered between messages. It is never required.
 ///
-/// It is never required.
+/// Host memory must then stay mapped until `gdrt_release` or the context's end. Device memory stays registered anyway;
+/// for it this only pays the cost ahead of time.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrt_register(context: Option<&gdrt_context>, buf: *const c_void, len: usize) -> gdrt_status {
     // SAFETY: the C contract, and the caller's promise.

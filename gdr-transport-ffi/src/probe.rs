@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use gdr_transport::{Envelope, Message, RawBuffer};
+use gdr_transport::{Envelope, Message, RawBuffer, Request};
 
 use crate::arguments::{buffer, output, required};
 use crate::boundary::{Result, call};
@@ -114,13 +114,9 @@ pub unsafe extern "C" fn gdrt_message_recv(
 ) -> gdrt_status {
     let body = |transfer: &mut Output<'_, _>| {
         // SAFETY: the C contract.
-        let (terms, mut buffer) = unsafe { (Terms::read(options)?, buffer(buf, capacity)?) };
+        let (terms, buffer) = unsafe { (Terms::read(options)?, buffer(buf, capacity)?) };
         let (origin, message) = take(message)?;
-        let received = match terms.stream {
-            Some(stream) => message.stream(stream).recv(&mut buffer),
-            None => message.recv(&mut buffer),
-        };
-        transfer.report(0, received, |peer| origin.handle(peer))
+        transfer.report(0, start(message, buffer, &terms).wait().0, |peer| origin.handle(peer))
     };
     // SAFETY: the C contract.
     unsafe { call_reporting(transfer, body) }
@@ -138,13 +134,9 @@ pub unsafe extern "C" fn gdrt_message_irecv(
     call(|| {
         let out = output(out, "out", GDRT_REQUEST_NULL)?;
         // SAFETY: the C contract.
-        let (terms, buffer): (_, RawBuffer) = unsafe { (Terms::read(options)?, buffer(buf, capacity)?) };
+        let (terms, buffer) = unsafe { (Terms::read(options)?, buffer(buf, capacity)?) };
         let (origin, message) = take(message)?;
-        let request = match terms.stream {
-            Some(stream) => message.stream(stream).recv_owned(buffer),
-            None => message.recv_owned(buffer),
-        };
-        *out = table::add_request(origin, request);
+        *out = table::add_request(origin, start(message, buffer, &terms));
         Ok(())
     })
 }
@@ -159,6 +151,13 @@ fn keep(endpoint: &gdrt_endpoint, message: Message, out: &mut gdrt_message) -> E
     let envelope = message.envelope();
     *out = table::add_message(Origin::of(endpoint), message);
     envelope
+}
+
+fn start(message: Message, buffer: RawBuffer, terms: &Terms<'_>) -> Request<RawBuffer> {
+    match terms.stream {
+        Some(stream) => message.recv_owned_after(buffer, stream),
+        None => message.recv_owned(buffer),
+    }
 }
 
 fn take(message: Option<&mut gdrt_message>) -> Result<(Origin, Message)> {

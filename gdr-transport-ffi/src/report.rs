@@ -10,7 +10,7 @@ use crate::boundary::call;
 use crate::context::gdrt_context;
 use crate::endpoint::gdrt_endpoint;
 use crate::growable::{Growable, Output};
-use crate::names::{Choice, GDRT_MAX_CHOICES, gdrt_link, gdrt_method, gdrt_path, gdrt_reason, number};
+use crate::names::{Choice, GDRT_MAX_CHOICES, gdrt_copier, gdrt_link, gdrt_method, gdrt_path, gdrt_reason, number};
 use crate::status::gdrt_status;
 
 /// Which path a buffer would take to a peer, and why not the others.
@@ -27,8 +27,8 @@ pub struct gdrt_explanation {
     pub link: gdrt_link,
     /// How the path would move the bytes.
     pub method: gdrt_method,
-    /// Zero.
-    pub reserved: u32,
+    /// What would stage the bytes on this side.
+    pub copier: gdrt_copier,
     /// By path: why it would not be taken.
     pub why_not: [gdrt_reason; GDRT_MAX_CHOICES],
 }
@@ -92,7 +92,7 @@ fn by_number<C: Choice, T: Copy + Default>(value: impl Fn(C) -> T) -> [T; GDRT_M
 /// Tells which path the buffer would take to one of the same kind at the peer, and why not the others.
 ///
 /// `explanation` may be NULL. `text` gets the same in several lines, with remedies, cut to `capacity` as by
-/// `snprintf`. For a device buffer the call first settles what `gdrt_warm_up` would, giving the peer a second to answer.
+/// `snprintf`. For a device buffer it first settles what `gdrt_warm_up` would, giving the peer a second to answer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrt_explain(
     endpoint: Option<&gdrt_endpoint>,
@@ -110,12 +110,13 @@ pub unsafe extern "C" fn gdrt_explain(
         let words = explained.to_string();
         copy_cut(&words, room);
         out.write(0, || gdrt_explanation {
+            size: 0,
             text_len: words.len(),
             path: explained.path().map_or(0, number),
             link: number(explained.link()),
             method: explained.method().map_or(0, number),
+            copier: explained.copier().map_or(0, number),
             why_not: by_number(|path: Path| explained.why_not(path).map_or(0, number)),
-            ..Growable::zeroed()
         });
         Ok(())
     })

@@ -155,7 +155,7 @@ pub unsafe extern "C" fn gdrt_wait_all(
 
 /// Asks for the request to end with `GDRT_ERROR_CANCELLED`. Another thread may be waiting for it.
 ///
-/// It still has to be waited for. After a match it runs to its end as if nothing had been asked, so look at its outcome.
+/// It still has to be waited for. After a match it runs to its end regardless, so look at its outcome.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrt_cancel(request: gdrt_request) -> gdrt_status {
     call(|| {

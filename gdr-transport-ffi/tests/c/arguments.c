@@ -102,7 +102,8 @@ static void an_option_is_never_silently_ignored(struct pair *pair) {
 }
 
 static void every_number_has_a_name(struct pair *pair) {
-    CHECK(strcmp(gdrt_link_name(gdrt_endpoint_link(pair->to_b)), "shm") == 0);
+    const char *link = getenv("GDRT_LINKS");
+    CHECK(strcmp(gdrt_link_name(gdrt_endpoint_link(pair->to_b)), link ? link : "shm") == 0);
     CHECK(strcmp(gdrt_path_name(GDRT_PATH_CUDA_IPC), "cuda-ipc") == 0 && strcmp(gdrt_path_name(0), "none") == 0);
     CHECK(strcmp(gdrt_method_name(GDRT_METHOD_DEVICE_RING), "device-ring") == 0);
     CHECK(strcmp(gdrt_copier_name(GDRT_COPIER_COPY_ENGINE), "copy-engine") == 0);

@@ -16,7 +16,8 @@ SIGNATURE(gdrt_context_create, gdrt_status(const gdrt_config *, gdrt_context **)
 SIGNATURE(gdrt_listen, gdrt_status(gdrt_context *, const char *, gdrt_listener **));
 SIGNATURE(gdrt_accept, gdrt_status(gdrt_listener *, gdrt_endpoint **));
 SIGNATURE(gdrt_connect, gdrt_status(gdrt_context *, const char *, gdrt_endpoint **));
-SIGNATURE(gdrt_send, gdrt_status(gdrt_endpoint *, const void *, size_t, uint64_t, const gdrt_options *, gdrt_transfer *));
+SIGNATURE(gdrt_send,
+          gdrt_status(gdrt_endpoint *, const void *, size_t, uint64_t, const gdrt_options *, gdrt_transfer *));
 SIGNATURE(gdrt_recv, gdrt_status(gdrt_endpoint *, void *, size_t, uint64_t, const gdrt_options *, gdrt_transfer *));
 SIGNATURE(gdrt_last_error, const char *());
 SIGNATURE(gdrt_context_destroy, void(gdrt_context *));

@@ -11,7 +11,7 @@ static void a_transfer_reports_the_message(struct pair *pair) {
     OK(gdrt_recv(gdrt_any_source(pair->b), inbox, sizeof inbox, 0x10, &masked, &got));
     CHECK(strcmp(inbox, "hello") == 0 && got.len == 6 && got.tag == 0x17 && got.word == UINT64_MAX);
     CHECK(got.peer == pair->to_a && got.status == GDRT_OK && got.size == sizeof got);
-    CHECK(got.path == GDRT_PATH_HOST && got.link == GDRT_LINK_SHM && got.method == GDRT_METHOD_EAGER);
+    CHECK(got.path == GDRT_PATH_HOST && got.link == gdrt_endpoint_link(got.peer) && got.method == GDRT_METHOD_EAGER);
     masked.mask = 0;
     OK(gdrt_recv(pair->to_a, NULL, 0, 0, &masked, &got));
     CHECK(got.len == 0 && got.tag == 0x21);
