@@ -2,12 +2,15 @@
 
 use std::fmt;
 use std::io::{self, Write};
+use std::sync::{Mutex, PoisonError};
 
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::{Format, Full, Writer};
 use tracing_subscriber::fmt::time::Uptime;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
+
+static PROCESS: Mutex<&str> = Mutex::new("");
 
 /// Tells the user something. Unlike `eprintln!`, it survives a closed standard error.
 pub fn note(text: impl fmt::Display) {
@@ -21,13 +24,19 @@ pub fn start(verbosity: u8, process: &'static str) {
         1 => Level::DEBUG,
         _ => Level::TRACE,
     };
-    let format = Labelled { process, format: Format::default().with_timer(Uptime::default()) };
+    rename(process);
+    let format = Labelled { format: Format::default().with_timer(Uptime::default()) };
     tracing_subscriber::fmt()
         .with_max_level(level)
         .with_writer(io::stderr)
         .log_internal_errors(false)
         .event_format(format)
         .init();
+}
+
+/// For a process that learns late which it is.
+pub fn rename(process: &'static str) {
+    *PROCESS.lock().unwrap_or_else(PoisonError::into_inner) = process;
 }
 
 /// Runs `body` with this thread's events discarded.
@@ -41,7 +50,6 @@ pub fn printable(text: &str) -> String {
 }
 
 struct Labelled {
-    process: &'static str,
     format: Format<Full, Uptime>,
 }
 
@@ -51,7 +59,7 @@ where
     N: for<'a> FormatFields<'a> + 'static,
 {
     fn format_event(&self, context: &FmtContext<'_, S, N>, mut writer: Writer<'_>, event: &Event<'_>) -> fmt::Result {
-        write!(writer, "[{}]", self.process)?;
+        write!(writer, "[{}]", PROCESS.lock().unwrap_or_else(PoisonError::into_inner))?;
         self.format.format_event(context, writer, event)
     }
 }

@@ -16,8 +16,8 @@ mod storage;
 
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow};
-use gdr_transport::{Context, ErrorKind};
+use anyhow::{Result, anyhow, ensure};
+use gdr_transport::{Context, ErrorKind, World};
 
 pub use args::Args;
 use control::Control;
@@ -36,7 +36,10 @@ pub fn run(args: &Args, verbosity: u8) -> Result<ExitCode> {
     match (&args.listen, &args.connect) {
         (Some(address), _) => listen(&context, address),
         (_, Some(address)) => connect(&context, address, args),
-        _ => with_second_process(&context, args, verbosity),
+        _ => match World::join(&context)? {
+            alone if alone.launcher() == "none" => with_second_process(&context, args, verbosity),
+            world => as_rank(&world, args),
+        },
     }?;
     Ok(ExitCode::SUCCESS)
 }
@@ -52,6 +55,24 @@ fn with_second_process(context: &Context, args: &Args, verbosity: u8) -> Result<
     match ours {
         Err(error) if !blames_peer(&error) => Err(error),
         ours => theirs.and(ours).and(closed.map_err(Into::into)),
+    }
+}
+
+/// Rank 0 is the source, and its options count.
+fn as_rank(world: &World, args: &Args) -> Result<()> {
+    ensure!(
+        world.size() == 2,
+        "gdrt bench needs 2 ranks, and this job has {}; start it with 2, or alone with GDRT_LAUNCHER=none",
+        world.size()
+    );
+    let peer = world.endpoint(1 - world.rank())?;
+    if world.rank() == 0 {
+        sharing_errors(Control { peer: &peer, rank: Rank::Source }, |control| {
+            roles::lead(control, &Side::new(args.wish(Rank::Source))?, args)
+        })
+    } else {
+        log::rename("DST");
+        sharing_errors(Control { peer: &peer, rank: Rank::Destination }, |control| roles::follow(control, |_| ()))
     }
 }
 

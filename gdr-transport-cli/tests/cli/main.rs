@@ -4,3 +4,4 @@ mod device;
 mod host;
 mod processes;
 mod rig;
+mod run;

@@ -4,8 +4,8 @@ mod values;
 
 use std::time::Duration;
 
-pub(crate) use values::Size;
 use values::{Hidden, Names, Value, tidy};
+pub(crate) use values::{LauncherChoice, Size};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::route::{Allowed, Copier, CostModel, Link, Path};
@@ -50,7 +50,7 @@ macro_rules! settings {
         const NAMES: &[&str] = &[$($name),*];
 
         impl Settings {
-            fn from_lookup(lookup: impl Fn(&str) -> Result<Option<String>>) -> Result<Self> {
+            pub fn from_lookup(lookup: impl Fn(&str) -> Result<Option<String>>) -> Result<Self> {
                 Ok(Self {$($field: {
                     let text = lookup($name)?.filter(|text| !text.trim().is_empty());
                     let text = text.as_deref().unwrap_or($default);
@@ -98,6 +98,8 @@ settings! {
     "GDRT_ROOT" root: String = "";
     "GDRT_RANK" rank: Option<usize> = "";
     "GDRT_WORLD_SIZE" world_size: Option<usize> = "";
+    "GDRT_LAUNCHER" launcher: LauncherChoice = "auto";
+    "GDRT_PMIX_LIBRARY" pmix_library: String = "";
 }
 
 // These also bound what a peer may claim.

@@ -163,6 +163,35 @@ impl Value for Option<usize> {
     }
 }
 
+/// How the ranks of a job are to find each other.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum LauncherChoice {
+    Auto,
+    Pmix,
+    Pmi,
+    Torchrun,
+    Root,
+    None,
+}
+
+impl Value for LauncherChoice {
+    fn parse(text: &str) -> Result<Self, String> {
+        match &*tidy(text) {
+            "auto" => Ok(Self::Auto),
+            "pmix" => Ok(Self::Pmix),
+            "pmi-1" | "pmi1" | "pmi" => Ok(Self::Pmi),
+            "torchrun" => Ok(Self::Torchrun),
+            "root" => Ok(Self::Root),
+            "none" => Ok(Self::None),
+            _ => Err("one of auto, pmix, pmi-1, torchrun, root and none".into()),
+        }
+    }
+
+    fn show(&self) -> String {
+        if matches!(self, Self::Pmi) { "pmi-1".into() } else { format!("{self:?}").to_lowercase() }
+    }
+}
+
 impl Value for Distance {
     fn parse(text: &str) -> Result<Self, String> {
         tidy(text).to_uppercase().parse().map_err(|_| "one of PIX, PXB, PHB, NODE and SYS".into())

@@ -3,15 +3,20 @@
 //! A launcher tells a process its [`Seat`] and carries one [`Ticket`] for each rank. A rank collects only those of its
 //! neighbours in a tree, so the launcher's work grows with the job, and not with its square.
 
+mod at_exit;
 mod callback;
 mod detect;
+mod pmi;
+mod pmix;
 mod root;
 mod seat;
 mod ticket;
 mod venue;
 
 use std::fmt;
+use std::time::Duration;
 
+use at_exit::at_exit;
 pub(crate) use callback::introduce_by_callback;
 use detect::Plan;
 pub(crate) use seat::Seat;
@@ -21,9 +26,16 @@ use super::Address;
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
 
+/// For a process that has only inherited a launcher's variables.
+const IF_NOT_A_RANK: &str = "if this process is not one of the job's ranks, set GDRT_LAUNCHER=none";
+/// After a time-out, a launcher is asked about each rank only in a job up to this size, since every rank asks.
+const MAX_ROLL_CALL: usize = 4096;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Launcher {
     None,
+    Pmix,
+    Pmi,
     Root,
     Torchrun,
     Callback,
@@ -33,6 +45,8 @@ impl Launcher {
     pub fn name(self) -> &'static str {
         match self {
             Self::None => "none",
+            Self::Pmix => "pmix",
+            Self::Pmi => "pmi-1",
             Self::Root => "root",
             Self::Torchrun => "torchrun",
             Self::Callback => "callback",
@@ -54,8 +68,16 @@ pub(crate) fn introduce(settings: &Settings, ours: &Address) -> Result<Introduct
         Plan::Alone => {
             Ok(Introduction { launcher: Launcher::None, seat: Seat { rank: 0, size: 1 }, neighbours: vec![] })
         }
+        Plan::Pmix => pmix::introduce(settings, ours),
+        Plan::Pmi => pmi::introduce(settings, &variable, ours),
         Plan::Meet(meeting) => root::introduce(settings, &meeting, ours),
     }
+}
+
+/// `missing` is empty if the launcher cannot tell.
+fn describe_absence(missing: &[usize], size: usize, timeout: Duration) -> String {
+    let who = if missing.is_empty() { "some rank".into() } else { seat::name_ranks(missing) };
+    format!("{who} of {size} did not join within {timeout:?} (GDRT_CONNECT_TIMEOUT)")
 }
 
 fn cannot_join(kind: ErrorKind, why: impl fmt::Display) -> Error {

@@ -10,9 +10,8 @@ use std::{io, thread};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 
-use super::seat::name_ranks;
 use super::venue::Venue;
-use super::{Introduction, Launcher, Seat, Ticket, cannot_join};
+use super::{Introduction, Launcher, Seat, Ticket, cannot_join, describe_absence};
 use crate::bootstrap::Address;
 use crate::bootstrap::acceptor::{Acceptor, Stranger};
 use crate::bootstrap::handshake::{self, Failure};
@@ -190,9 +189,8 @@ impl Register {
 
     fn give_up(&mut self, refusal: Option<Error>) {
         let missing: Vec<usize> = (0..self.tickets.len()).filter(|rank| self.tickets[*rank].is_none()).collect();
-        let (missing, size, timeout) = (name_ranks(&missing), self.tickets.len(), self.timeout);
         let refusal = refusal.map(|error| format!("; rank 0 refused a caller: {error}")).unwrap_or_default();
-        let text = format!("{missing} of {size} did not join within {timeout:?} (GDRT_CONNECT_TIMEOUT){refusal}");
+        let text = describe_absence(&missing, self.tickets.len(), self.timeout) + &refusal;
         self.problem.get_or_insert((Reply::MISSING, text));
     }
 

@@ -1,4 +1,4 @@
-//! Where rank 0 waits for the others.
+//! Where rank 0, or a launcher, waits for the ranks.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::OwnedFd;
@@ -24,8 +24,7 @@ pub(super) enum Venue {
 }
 
 impl Venue {
-    /// Reads `GDRT_ROOT`.
-    pub fn parse(text: &str) -> Result<Self> {
+    pub fn parse(variable: &str, text: &str) -> Result<Self> {
         let venue = match text.trim().strip_prefix('@') {
             Some(name) => (1..=MAX_NAME_LEN).contains(&name.len()).then(|| Self::Local(name.into())),
             None => text.trim().rsplit_once(':').and_then(|(host, port)| {
@@ -34,8 +33,8 @@ impl Venue {
             }),
         };
         venue.ok_or_else(|| {
-            let expected = "rank 0's host:port, or @name for a job on one host";
-            cannot_join(ErrorKind::Config, format_args!("GDRT_ROOT is {text:?}; expected {expected}"))
+            let expected = "host:port, or @name for a job on one host";
+            cannot_join(ErrorKind::Config, format_args!("{variable} is {text:?}; expected {expected}"))
         })
     }
 

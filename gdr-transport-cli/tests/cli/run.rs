@@ -1,0 +1,90 @@
+//! `gdrt run`, with shell scripts for ranks.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::rig::{Running, first_line, run, turn};
+
+const GDRT: &str = env!("CARGO_BIN_EXE_gdrt");
+
+fn job(ranks: &str, program: &[&str]) -> Command {
+    let mut command = Command::new(GDRT);
+    command.args(["run", "-n", ranks]).args(program);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+fn script(ranks: &str, text: &str) -> Command {
+    job(ranks, &["sh", "-c", text])
+}
+
+/// A zombie has no `exe`.
+fn is_alive(pid: &str) -> bool {
+    Path::new(&format!("/proc/{pid}/exe")).exists()
+}
+
+#[test]
+fn output_and_arguments_pass_through() {
+    let outcome = run(&mut script("3", "echo $GDRT_RANK/$GDRT_WORLD_SIZE; echo aside >&2")).succeeded();
+    let mut lines: Vec<_> = outcome.stdout.lines().collect();
+    lines.sort_unstable();
+    assert_eq!((lines, &*outcome.stderr), (vec!["0/3", "1/3", "2/3"], "aside\naside\naside\n"));
+    assert_eq!(run(&mut job("1", &["echo", "-v", "--help", "-n", "a  b"])).stdout, "-v --help -n a  b\n");
+}
+
+#[test]
+fn each_job_has_its_own_secret() {
+    let secrets = || run(script("2", "echo $GDRT_SECRET").env("GDRT_SECRET", "inherited")).succeeded().stdout;
+    let first = secrets();
+    assert!(matches!(first.lines().collect::<Vec<_>>()[..], [a, b] if a == b && a.len() == 32), "{first}");
+    assert_ne!(first, secrets());
+}
+
+#[test]
+fn a_failed_rank_stops_the_job_with_its_status() {
+    for (failure, status) in [("exit 7", 7), ("kill -KILL $$", 137)] {
+        let outcome = run(&mut script("3", &format!("[ $GDRT_RANK = 1 ] && {failure}; exec sleep 600")));
+        assert!(outcome.code == Some(status) && outcome.stderr.contains("rank 1 ended"), "{outcome:?}");
+    }
+}
+
+#[test]
+fn a_program_that_cannot_start_is_named() {
+    let outcome = run(&mut job("2", &["/no/such/program"]));
+    assert!(outcome.code == Some(127) && outcome.stderr.contains("/no/such/program"), "{outcome:?}");
+    run(&mut job("0", &["true"])).failed_with("--ranks");
+}
+
+#[test]
+fn nothing_outlives_the_job() {
+    let outcome = run(&mut script("2", "trap '' TERM; setsid sleep 600 >/dev/null 2>&1 & echo $!")).succeeded();
+    assert_eq!(outcome.stdout.lines().map(is_alive).collect::<Vec<_>>(), [false; 2]);
+}
+
+#[test]
+fn a_signal_ends_the_ranks() {
+    for (signal, status) in [(Signal::TERM, Some(143)), (Signal::KILL, None)] {
+        let mut running = Running::start(&mut script("2", "echo $$; exec sleep 600 >/dev/null 2>&1"));
+        let ranks = [(); 2].map(|()| first_line(running.0.stdout.as_mut().unwrap()));
+        kill_process(Pid::from_child(&running.0), signal).unwrap();
+        assert_eq!(running.finish().code, status);
+        let have_ended = |_| {
+            thread::sleep(Duration::from_millis(10));
+            !ranks.iter().any(|rank| is_alive(rank))
+        };
+        assert!((0..3000).any(have_ended));
+    }
+}
+
+#[test]
+fn bench_takes_two_ranks() {
+    let _turn = turn();
+    let bench = [GDRT, "bench", "--mem", "H", "--sizes", "8", "--format", "json"];
+    assert_eq!(run(&mut job("2", &bench)).rows().len(), 1);
+    let outcome = run(&mut job("3", &bench));
+    assert!(outcome.code == Some(1) && outcome.stderr.contains("needs 2 ranks, and this job has 3"), "{outcome:?}");
+}

@@ -1,0 +1,50 @@
+//! Introductions through PMIx: Open MPI's `mpirun`, and `srun --mpi=pmix`.
+
+mod abi;
+mod client;
+mod library;
+
+use std::ffi::{CStr, CString};
+use std::time::{Duration, Instant};
+
+use client::Client;
+use parking_lot::Mutex;
+use zerocopy::IntoBytes;
+
+use super::{Introduction, Launcher, MAX_ROLL_CALL, Seat, Ticket, cannot_join, describe_absence};
+use crate::bootstrap::Address;
+use crate::config::Settings;
+use crate::error::{ErrorKind, Result};
+
+const ROLL_CALL_TIME: Duration = Duration::from_secs(2);
+
+/// How many worlds this process has joined. Each has its own key, since libpmix caches values.
+static JOINS: Mutex<u64> = Mutex::new(0);
+
+pub(super) fn introduce(settings: &Settings, ours: &Address) -> Result<Introduction> {
+    let mut joins = JOINS.lock();
+    *joins += 1;
+    let key = CString::new(format!("gdr-transport-{joins}")).expect("it has no NUL");
+
+    let client = Client::start(&settings.pmix_library)?;
+    let seat = Seat::new(client.rank(), client.size()?).map_err(|why| cannot_join(ErrorKind::Protocol, why))?;
+    client.publish(&key, Ticket::new(seat, ours).as_bytes())?;
+    if !client.fence(settings.connect_timeout)? {
+        let why = describe_absence(&roll_call(&client, seat, &key), seat.size, settings.connect_timeout);
+        return Err(cannot_join(ErrorKind::Timeout, why));
+    }
+    let fetch = |rank| client.fetch::<Ticket>(rank, &key)?.redeem(Seat { rank, ..seat });
+    let neighbours = seat.neighbours().map(fetch).collect::<Result<_>>()?;
+    client.finish();
+    Ok(Introduction { launcher: Launcher::Pmix, seat, neighbours })
+}
+
+/// The ranks that have not published `key`.
+fn roll_call(client: &Client, seat: Seat, key: &CStr) -> Vec<usize> {
+    let others = (0..seat.size).filter(|rank| *rank != seat.rank && seat.size <= MAX_ROLL_CALL);
+    let questions: Vec<_> = others.map(|rank| (rank, client.start_asking(rank, key))).collect();
+    let deadline = Instant::now() + ROLL_CALL_TIME;
+    let left = || deadline.saturating_duration_since(Instant::now());
+    let unanswered = questions.into_iter().filter(|(_, answer)| answer.recv_timeout(left()) != Ok(abi::SUCCESS));
+    unanswered.map(|(rank, _)| rank).collect()
+}
