@@ -1,10 +1,11 @@
-//! `beside-mpi LIBMPI STEP...` takes each step in turn: `init` and `finalize` are MPI's, and `join` is ours.
+//! `beside-mpi LIBMPI STEP...` takes each step in turn: `init` and `finalize` are MPI's, `join` is ours, and `hang`
+//! never ends.
 //!
 //! Both use the process's one session with its launcher, so the order matters.
 
 use std::error::Error;
 use std::ffi::{c_int, c_void};
-use std::{env, mem, ptr};
+use std::{env, mem, ptr, thread};
 
 use gdr_transport::{Context, World};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
@@ -23,6 +24,9 @@ fn main() -> Result<(), Box<dyn Error>> {
             // SAFETY: this is its signature.
             "finalize" => assert_eq!(unsafe { mpi.get::<Finalize>("MPI_Finalize")?() }, 0),
             "join" => worlds.push(World::join(&Context::new()?)?),
+            "hang" => loop {
+                thread::park();
+            },
             _ => return Err(format!("{step:?} is not a step").into()),
         }
     }

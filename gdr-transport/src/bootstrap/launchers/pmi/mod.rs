@@ -1,5 +1,6 @@
 //! Introductions through PMI-1: MPICH's `mpiexec`, and `srun --mpi=pmi2`.
 
+mod at_exit;
 mod session;
 mod wire;
 
@@ -7,13 +8,14 @@ use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use at_exit::at_successful_exit;
 use parking_lot::Mutex;
 use session::Session;
 use wire::Wire;
 
 use super::detect::{Variables, number, seat_from};
 use super::venue::Venue;
-use super::{IF_NOT_A_RANK, Introduction, Launcher, MAX_ROLL_CALL, at_exit, cannot_join, describe_absence};
+use super::{IF_NOT_A_RANK, Introduction, Launcher, MAX_ROLL_CALL, cannot_join, describe_absence};
 use crate::bootstrap::Address;
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
@@ -36,7 +38,7 @@ pub(super) fn introduce(settings: &Settings, variables: Variables<'_>, ours: &Ad
     let mut state = STATE.lock();
     if let State::Fresh = *state {
         *state = State::Open(begin(variables, Instant::now() + settings.connect_timeout)?, 0);
-        at_exit(|| {
+        at_successful_exit(|| {
             if let Some(State::Open(session, _)) = STATE.try_lock().as_deref_mut() {
                 session.end();
             }

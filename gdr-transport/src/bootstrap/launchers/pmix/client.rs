@@ -9,15 +9,13 @@ use zerocopy::{FromBytes, FromZeros};
 
 use super::abi::{self, Bytes, Data, Functions, Info, Proc, Status, Value};
 use super::library;
-use crate::bootstrap::launchers::{IF_NOT_A_RANK, at_exit, cannot_join};
+use crate::bootstrap::launchers::{IF_NOT_A_RANK, cannot_join};
 use crate::error::{Error, ErrorKind, Result};
 
 /// One count on the process's session, which libpmix ends when the last count is given back.
 pub struct Client {
     functions: &'static Functions,
     us: Proc,
-    /// Whether the session began with this count, and not with MPI's or an earlier one of ours.
-    is_first: bool,
 }
 
 /// What a non-blocking call reads, which must last until its callback.
@@ -32,23 +30,21 @@ impl Client {
     pub fn start(library_path: &str) -> Result<Self> {
         let functions = library::load(library_path)?;
         let mut us = Proc::new_zeroed();
-        // SAFETY: both may be called at any time, and `us` is writable.
-        let (is_first, status) =
-            unsafe { ((functions.initialized)() == 0, (functions.init)(&mut us, ptr::null_mut(), 0)) };
-        let client = Self { functions, us, is_first };
+        // SAFETY: `us` is writable.
+        let status = unsafe { (functions.init)(&mut us, ptr::null_mut(), 0) };
+        let client = Self { functions, us };
         client
             .check("reach the launcher", status)
             .map_err(|error| Error::new(error.kind(), format_args!("{error}; {IF_NOT_A_RANK}")))?;
         Ok(client)
     }
 
-    /// After a failure, don't call it: the launcher then stops the job when this process exits.
-    pub fn finish(self) {
-        fn give_back() {
-            // SAFETY: it matches one successful `PMIx_Init`.
-            _ = library::loaded().map(|functions| unsafe { (functions.finalize)(ptr::null(), 0) });
-        }
-        if self.is_first { at_exit(give_back) } else { give_back() }
+    /// Gives the count back now, because Open MPI 5 cannot start inside a session that is already open.
+    ///
+    /// After a failure, don't call it: calls may be outstanding, and the launcher should stop the job.
+    pub fn finish(self) -> Result<()> {
+        // SAFETY: it matches one successful `PMIx_Init`.
+        self.check("end the session", unsafe { (self.functions.finalize)(ptr::null(), 0) })
     }
 
     pub fn rank(&self) -> usize {

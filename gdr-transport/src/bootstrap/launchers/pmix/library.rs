@@ -41,10 +41,6 @@ pub fn load(named: &str) -> Result<&'static Functions> {
     Err(cannot_join(ErrorKind::Config, why))
 }
 
-pub fn loaded() -> Option<&'static Functions> {
-    LOADED.get()
-}
-
 fn open(path: &str) -> Result<Functions, libloading::Error> {
     // SAFETY: loading libpmix has no preconditions. It is global because its plug-ins may not be linked to it.
     let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL) }?;
