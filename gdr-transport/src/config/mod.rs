@@ -100,6 +100,7 @@ settings! {
     "GDRT_WORLD_SIZE" world_size: Option<usize> = "";
     "GDRT_LAUNCHER" launcher: LauncherChoice = "auto";
     "GDRT_PMIX_LIBRARY" pmix_library: String = "";
+    "GDRT_LOG" _log: String = "";
 }
 
 // These also bound what a peer may claim.
@@ -130,8 +131,8 @@ impl Settings {
         CostModel {
             gpu_switch: self.gpu_switch_time,
             staging_rate: self.staging_rate.0 as u64,
-            // At least two chunks must fit, or nothing overlaps.
-            max_chunk: self.chunk_size.0.min(self.staging_size.0 / 2) / 4096 * 4096,
+            gdr_min: self.gdr_min_size.0,
+            max_chunk: self.chunk_size.0 / 4096 * 4096,
         }
     }
 }

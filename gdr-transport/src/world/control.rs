@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::bootstrap::Address;
 use crate::bootstrap::launchers::Seat;
-use crate::config::Size;
+use crate::config::{Settings, Size};
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::error::{Error, ErrorKind, Result};
@@ -21,7 +21,7 @@ const NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Reaches peers as `context` does, but with small buffers, and whatever limits `context` puts on messages.
 pub(super) fn private_context(context: &Context) -> Result<Context> {
-    let mut settings = context.engine().settings().clone();
+    let mut settings = Settings::clone(context.engine().settings());
     if settings.links.contains(Link::Tcp) {
         settings.links = [Link::Shm, Link::Tcp].into_iter().filter(|link| settings.links.contains(*link)).collect();
     }
