@@ -289,9 +289,9 @@ typedef struct gdrt_explanation {
      */
     gdrt_method method;
     /**
-     * Zero.
+     * What would stage the bytes on this side.
      */
-    uint32_t reserved;
+    gdrt_copier copier;
     /**
      * By path: why it would not be taken.
      */
@@ -955,7 +955,7 @@ gdrt_status gdrt_wait_all(gdrt_request *requests, size_t count, struct gdrt_tran
 /**
  * Asks for the request to end with `GDRT_ERROR_CANCELLED`. Another thread may be waiting for it.
  *
- * It still has to be waited for. After a match it runs to its end as if nothing had been asked, so look at its outcome.
+ * It still has to be waited for. After a match it runs to its end regardless, so look at its outcome.
  */
 gdrt_status gdrt_cancel(gdrt_request request);
 
@@ -984,9 +984,10 @@ gdrt_status gdrt_alloc(struct gdrt_context *context, int device, size_t len, voi
 gdrt_status gdrt_free(struct gdrt_context *context, void *buf);
 
 /**
- * Promises that the buffer stays allocated until `gdrt_release`, so that it can stay registered between messages.
+ * Lets network cards keep the buffer registered between messages. It is never required.
  *
- * It is never required.
+ * Host memory must then stay mapped until `gdrt_release` or the context's end. Device memory stays registered anyway;
+ * for it this only pays the cost ahead of time.
  */
 gdrt_status gdrt_register(struct gdrt_context *context, const void *buf, size_t len);
 
@@ -1044,7 +1045,7 @@ const char *gdrt_reason_remedy(gdrt_reason reason);
  * Tells which path the buffer would take to one of the same kind at the peer, and why not the others.
  *
  * `explanation` may be NULL. `text` gets the same in several lines, with remedies, cut to `capacity` as by
- * `snprintf`. For a device buffer the call first settles what `gdrt_warm_up` would, giving the peer a second to answer.
+ * `snprintf`. For a device buffer it first settles what `gdrt_warm_up` would, giving the peer a second to answer.
  */
 gdrt_status gdrt_explain(struct gdrt_endpoint *endpoint,
                          const void *buf,

@@ -24,9 +24,9 @@ mod probe;
 mod queue;
 mod request;
 
-mod log;
+pub mod log;
 mod memory;
-mod names;
+pub mod names;
 mod report;
 
 mod arguments;
