@@ -70,7 +70,8 @@ impl Error {
         self.0.peer
     }
 
-    /// For [`ErrorKind::Truncated`], the message that did not fit, with its whole length.
+    /// For [`ErrorKind::Truncated`], the message that did not fit, with its whole length. For a `sendrecv` whose
+    /// send failed, the message that it had received, if any.
     pub fn envelope(&self) -> Option<Envelope> {
         self.0.envelope
     }
@@ -101,11 +102,15 @@ impl Error {
             envelope.len(),
             envelope.tag()
         );
-        Self::new(ErrorKind::Truncated, text).about(envelope.peer()).edit(|it| it.envelope = Some(envelope))
+        Self::new(ErrorKind::Truncated, text).about(envelope.peer()).with_envelope(Some(envelope))
     }
 
     pub(crate) fn no_path(reason: Reason, text: impl fmt::Display) -> Self {
         Self::new(ErrorKind::NoPath, text).edit(|it| it.reason = Some(reason))
+    }
+
+    pub(crate) fn with_envelope(self, envelope: Option<Envelope>) -> Self {
+        self.edit(|it| it.envelope = envelope)
     }
 
     pub(crate) fn about(self, peer: PeerId) -> Self {

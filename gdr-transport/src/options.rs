@@ -177,9 +177,9 @@ impl Options<'_, Endpoint> {
     /// A send of any size may wait for its receive, so two peers that both send first should use
     /// [`sendrecv`](Self::sendrecv).
     pub fn send<B: SendBuffer + ?Sized>(self, buffer: &B) -> Result<Transfer> {
-        // SAFETY: `buffer` stays borrowed until the operation has ended.
-        let op = unsafe { self.post_send(buffer) }?;
-        self.party.context().engine().wait(op)
+        let engine = self.party.context().engine();
+        // SAFETY: `buffer` stays borrowed during the call.
+        buffer.describe(|it| unsafe { engine.send_and_wait(self.party.id(), it.after(self.stream), self.terms) })
     }
 
     /// Starts a send from a borrowed buffer. See [`Context::scope`].
@@ -199,19 +199,22 @@ impl Options<'_, Endpoint> {
     }
 
     /// Sends and receives at once, so that two peers can both call it. Returns the receive's report.
+    ///
+    /// If the send fails, the receive is cancelled. If a message had come by then, [`Error::envelope`](crate::Error::envelope) describes it.
     pub fn sendrecv<S, R>(self, outgoing: &S, incoming: &mut R) -> Result<Transfer>
     where
         S: SendBuffer + ?Sized,
         R: RecvBuffer + ?Sized,
     {
         let engine = self.party.context().engine();
-        // SAFETY: both buffers stay borrowed until `Running` has seen their operations end, on every way out.
-        let (send, recv) = unsafe {
-            let send = Running::new(engine, self.post_send(outgoing)?);
-            (send, Running::new(engine, self.post_recv(incoming)?))
-        };
-        send.wait()?;
-        recv.wait()
+        // SAFETY: `incoming` stays borrowed until `Running` has seen the operation end, on every way out.
+        let recv = Running::new(engine, unsafe { self.post_recv(incoming) }?);
+        match self.send(outgoing) {
+            Ok(_) => recv.wait(),
+            Err(error) => {
+                Err(error.with_envelope(recv.cancel().map_or_else(|it| it.envelope(), |it| Some(it.envelope))))
+            }
+        }
     }
 
     /// # Safety

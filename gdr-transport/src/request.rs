@@ -38,6 +38,11 @@ impl<'a> Running<'a> {
         Self { engine, op }
     }
 
+    pub(crate) fn cancel(self) -> Result<Transfer> {
+        self.engine.cancel(self.op);
+        self.wait()
+    }
+
     pub(crate) fn wait(self) -> Result<Transfer> {
         let this = mem::ManuallyDrop::new(self);
         this.engine.wait(this.op)

@@ -7,7 +7,7 @@ use slab::Slab;
 
 use crate::context::Context;
 use crate::engine::OpId;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::report::Transfer;
 use crate::request::Owner;
 
@@ -47,6 +47,14 @@ impl Context {
     /// # }
     /// ```
     pub fn scope<'env, T>(&self, body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T>) -> Result<T> {
+        self.try_scope(body)
+    }
+
+    /// [`scope`](Self::scope) for a body with an error type of its own, such as one that also launches kernels.
+    pub fn try_scope<'env, T, E: From<Error>>(
+        &self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T, E>,
+    ) -> Result<T, E> {
         let scope = Scope { requests: Requests::default(), _scope: PhantomData, _env: PhantomData };
         let value = body(&scope)?;
         scope.requests.wait_all()?;
@@ -67,13 +75,15 @@ impl Requests {
     }
 
     fn wait_all(&self) -> Result<()> {
-        let mut keys = Vec::new();
-        for (key, (_, op)) in self.0.lock().iter() {
-            // One that never started may be what the others are waiting for.
-            op.clone()?;
-            keys.push(key);
+        let entry = |(key, (owner, op)): (usize, &(Owner, Result<OpId>))| Ok((key, owner.clone(), op.clone()?));
+        let started = self.0.lock().iter().map(entry).collect::<Result<Vec<_>>>()?;
+        for group in started.chunk_by(|(_, one, _), (_, other, _)| std::ptr::eq(one.engine(), other.engine())) {
+            // One that has failed may be what the others are waiting for.
+            let ops: Vec<OpId> = group.iter().map(|(_, _, op)| *op).collect();
+            let failed = group[0].1.engine().wait_for_all(&ops)?.map(|position| &group[position]);
+            failed.into_iter().chain(group).try_for_each(|(key, ..)| self.wait(*key).map(drop))?;
         }
-        keys.into_iter().try_for_each(|key| self.wait(key).map(drop))
+        Ok(())
     }
 }
 

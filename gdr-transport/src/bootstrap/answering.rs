@@ -34,6 +34,8 @@ impl Host {
         let mut ours = Hello::new(settings, self.id, door);
         ours.admission = match self.engine.check_room_for_peer() {
             Err(error) if error.kind() == ErrorKind::Limit => Hello::FULL,
+            // Those that have left again count too, until they are accepted.
+            Ok(()) if lobby.as_ref().is_some_and(|lobby| lobby.waiting() >= settings.max_peers) => Hello::FULL,
             Ok(()) if by_address && !self.directory.begin_answering(&self.engine, self.id, theirs.context) => {
                 Hello::CROSSED
             }

@@ -31,6 +31,10 @@ impl Lobby {
         self.inner.lock().acceptor = Some(acceptor);
     }
 
+    pub fn waiting(&self) -> usize {
+        self.inner.lock().waiting.len()
+    }
+
     /// False if it has closed.
     pub fn admit(&self, attachment: Attachment) -> bool {
         let mut inner = self.inner.lock();

@@ -106,6 +106,7 @@ entry_points! {
     fn cuCtxGetCurrent(context: &mut Handle);
     fn cuCtxPushCurrent_v2(context: Handle);
     fn cuCtxPopCurrent_v2(context: &mut Handle);
+    fn cuThreadExchangeStreamCaptureMode(mode: &mut c_uint);
     fn cuCtxGetDevice(device: &mut c_int);
     fn cuCtxGetId(context: Handle, id: &mut u64);
     fn cuCtxGetStreamPriorityRange(least: &mut c_int, greatest: &mut c_int);

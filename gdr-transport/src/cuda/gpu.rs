@@ -6,11 +6,16 @@ use std::sync::Arc;
 
 use super::driver::*;
 
+const CAPTURE_MODE_RELAXED: c_uint = 2;
 const ATTRIBUTE_MPS_ENABLED: c_uint = 133;
 
 /// Keeps a context current on this thread, and then puts back what was there.
+///
+/// It also relaxes the thread's capture mode. Otherwise, while any thread captures a graph in global mode, our queries
+/// and allocations would fail and spoil that capture.
 pub(crate) struct Current {
     pushed: bool,
+    capture_mode: Option<c_uint>,
     _this_thread: PhantomData<*const ()>,
 }
 
@@ -21,12 +26,19 @@ impl Current {
             // SAFETY: callers pass a context that the driver or cudarc gave them.
             unsafe { cuCtxPushCurrent_v2(context) }?;
         }
-        Ok(Self { pushed, _this_thread: PhantomData })
+        let mut mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: it only swaps a setting of this thread.
+        let capture_mode = unsafe { cuThreadExchangeStreamCaptureMode(&mut mode) }.ok().map(|()| mode);
+        Ok(Self { pushed, capture_mode, _this_thread: PhantomData })
     }
 }
 
 impl Drop for Current {
     fn drop(&mut self) {
+        if let Some(mode) = &mut self.capture_mode {
+            // SAFETY: as in `enter`.
+            _ = unsafe { cuThreadExchangeStreamCaptureMode(mode) };
+        }
         if self.pushed {
             // SAFETY: undoes our own push.
             _ = unsafe { cuCtxPopCurrent_v2(&mut 0) };

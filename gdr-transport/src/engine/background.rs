@@ -119,6 +119,7 @@ struct Worker {
 
 impl Worker {
     fn run(&mut self, stop: &AtomicBool) {
+        self.engine.background_thread.get_or_init(|| thread::current().id());
         let (mut ready, mut last_look) = (Vec::new(), Instant::now());
         let mut timeout = Some(Duration::ZERO);
         loop {
@@ -173,7 +174,7 @@ impl Worker {
                     return Some((idle / 8).clamp(LINGER, LONGEST_NAP));
                 }
                 let until = state.next_timer();
-                state.parked = Some(Parked { until });
+                (state.parked, state.needs_arming) = (Some(Parked { until }), false);
                 return Some(until?.saturating_duration_since(now));
             }
             drop(state);

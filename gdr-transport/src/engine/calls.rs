@@ -21,6 +21,19 @@ impl Engine {
     }
 
     /// # Safety
+    /// The buffer must be valid, and stay unchanged, during the call.
+    pub unsafe fn send_and_wait(&self, to: PeerId, buffer: Described, terms: Terms) -> Result<Transfer> {
+        let mut state = self.lock()?;
+        let buffer = state.locate(buffer)?;
+        if let Some(transfer) = state.send_at_once(to, &buffer, terms) {
+            return Ok(transfer);
+        }
+        let id = state.post_send(to, buffer, terms)?;
+        drop(state);
+        self.wait(id)
+    }
+
+    /// # Safety
     /// The buffer must stay valid and otherwise unused until the operation has finished.
     pub unsafe fn recv(&self, filter: Filter, buffer: Described, timeout: Option<Duration>) -> Result<OpId> {
         let mut state = self.lock()?;
@@ -69,6 +82,19 @@ impl Engine {
 
     pub fn wait(&self, id: OpId) -> Result<Transfer> {
         self.wait_until(None, |state| state.take_result(id))?.expect("there is no deadline")
+    }
+
+    /// Waits until all have finished, or one has failed, whose position is then returned. It takes no result.
+    pub fn wait_for_all(&self, ids: &[OpId]) -> Result<Option<usize>> {
+        let (mut finished, mut failures_seen) = (0, None);
+        let over = self.wait_until(None, |state| {
+            finished += ids[finished..].iter().take_while(|id| state.ops[**id].is_done()).count();
+            let has_failed = |id: &OpId| state.ops[*id].is_done() && matches!(state.ops[*id].outcome, Some(Err(_)));
+            let failed = (failures_seen.replace(state.failures) != Some(state.failures))
+                .then(|| ids.iter().position(has_failed));
+            failed.flatten().map(Some).or((finished == ids.len()).then_some(None))
+        })?;
+        Ok(over.flatten())
     }
 
     /// Whether it has finished. If not, `waker` is woken when it has.

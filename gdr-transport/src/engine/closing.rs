@@ -91,18 +91,15 @@ impl Engine {
         let mut state = self.lock()?;
         peers.iter().for_each(|id| state.peers.get_mut(*id).into_iter().for_each(|peer| peer.closing = true));
         drop(state);
-        self.wait_until(Some(deadline), |state| peers.iter().all(|id| state.has_delivered(*id)).then_some(()))?;
+        let delivered =
+            self.wait_until(Some(deadline), |state| peers.iter().all(|id| state.has_delivered(*id)).then_some(()))?;
 
         let mut state = self.lock()?;
-        let undelivered: usize = peers.iter().map(|id| state.say_goodbye(*id, deadline)).sum();
+        peers.iter().for_each(|id| state.say_goodbye(*id, deadline));
         drop(state);
         self.wait_until(None, |state| peers.iter().all(|id| state.peers.get_mut(*id).is_none()).then_some(()))?;
-        if undelivered > 0 {
-            let text =
-                format!("{undelivered} sends had not finished when GDRT_CLOSE_TIMEOUT passed, and were given up");
-            return Err(Error::new(ErrorKind::Timeout, text));
-        }
-        Ok(())
+        let text = "GDRT_CLOSE_TIMEOUT passed with messages to or from a peer still under way, and they were given up";
+        delivered.ok_or_else(|| Error::new(ErrorKind::Timeout, text))
     }
 }
 
@@ -125,20 +122,20 @@ impl State {
         self.matcher.messages_from(peer).next().is_some()
     }
 
+    /// With room for the goodbye, too.
     fn has_delivered(&mut self, id: PeerId) -> bool {
-        self.peers.live(id).map_or(true, |peer| peer.is_flushed() && self.ops.bound_to(id).next().is_none())
+        self.peers.live(id).map_or(true, |peer| {
+            peer.is_flushed() && peer.carrier.has_room(0) && self.ops.bound_to(id).next().is_none()
+        })
     }
 
-    /// Returns how many sends this gave up.
-    fn say_goodbye(&mut self, id: PeerId, linger_until: Instant) -> usize {
-        let mut undelivered = 0;
+    fn say_goodbye(&mut self, id: PeerId, linger_until: Instant) {
         if let Ok(peer) = self.peers.live(id) {
             // CUDA calls it undefined to free memory that a peer still maps, and the application may be about to.
             let has_shared = !peer.exports.is_empty() || !peer.introduced.is_empty();
             peer.linger_until = (has_shared || peer.carrier.neighbour().is_none()).then_some(linger_until);
             let sends = self.ops.bound_to(id).filter(|(_, op)| op.role == Role::Send && op.outcome.is_none());
             let sends: Vec<OpId> = sends.map(|(send, _)| send).collect();
-            undelivered = sends.len();
             sends.into_iter().for_each(|send| self.interrupt(send, closed(id)));
             self.peers[id].send(Frame::Goodbye);
             self.end_peer(id, closed(id));
@@ -146,7 +143,6 @@ impl State {
         self.drop_waiting(id, true);
         self.losses.retain(|loss| loss.peer() != Some(id));
         self.forget_if_unreachable(id);
-        undelivered
     }
 
     pub fn on_goodbye(&mut self, from: PeerId) {

@@ -52,6 +52,7 @@ impl State {
                 self.on_announce(Envelope { peer: from, tag, word, len }, announcement)?;
             }
             Frame::Withdraw { id } => self.on_withdraw(from, id),
+            Frame::Matched { id } => self.on_matched(from, id)?,
             Frame::Accept { id, len, route, gpu } => {
                 self.on_accept(from, Accepted { message: id, len, route, gpu }, Window::parse_list(payload)?)?;
             }

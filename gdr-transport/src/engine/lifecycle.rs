@@ -89,15 +89,10 @@ impl State {
 
     /// Takes a finished operation out, with its report.
     pub fn take_result(&mut self, id: OpId) -> Option<Result<Transfer>> {
-        self.ops[id].is_done().then(|| {
-            let op = self.ops.remove(id);
-            op.outcome.expect("it is done").map(|()| Transfer {
-                envelope: op.envelope,
-                route: op.route,
-                link: op.link,
-                copier: op.copier,
-            })
-        })
+        let op = Some(&mut self.ops[id]).filter(|op| op.is_done())?;
+        let result = op.outcome.take()?.map(|()| op.report());
+        self.ops.remove(id);
+        Some(result)
     }
 
     /// Gives back what an operation holds only because of where it stood.
@@ -135,22 +130,29 @@ impl State {
         }
     }
 
+    pub fn count(&mut self, role: Role, transfer: &Transfer) {
+        let totals = if role == Role::Send { &mut self.counters.sent } else { &mut self.counters.received };
+        totals[transfer.path() as usize].add(transfer.len());
+        transfer.copier.into_iter().for_each(|copier| self.counters.copied[copier as usize].add(transfer.len()));
+        self.counters.fallbacks += u64::from(transfer.reason().is_some_and(Reason::is_failure));
+        tracing::trace!(
+            ?role, peer = transfer.peer().serial, tag = transfer.tag(), bytes = transfer.len(), path = %transfer.path(),
+            method = %transfer.method(), reason = transfer.reason().map(Reason::name), "transfer"
+        );
+    }
+
     fn finish(&mut self, id: OpId) {
         let op = &mut self.ops[id];
         if op.role != Role::Barrier && matches!(op.outcome, Some(Ok(()))) {
             if op.role == Role::Recv && op.len < op.envelope.len {
                 op.outcome = Some(Err(Error::truncated(op.envelope, op.len)));
             } else {
-                let totals = if op.role == Role::Send { &mut self.counters.sent } else { &mut self.counters.received };
-                totals[op.route.path as usize].add(op.len);
-                op.copier.into_iter().for_each(|copier| self.counters.copied[copier as usize].add(op.len));
-                self.counters.fallbacks += u64::from(op.route.reason.is_some_and(Reason::is_failure));
-                tracing::trace!(
-                    role = ?op.role, peer = op.peer().serial, tag = op.envelope.tag, bytes = op.len, path = %op.route.path,
-                    method = %op.route.plan.method(), reason = op.route.reason.map(Reason::name), "transfer"
-                );
+                let (role, transfer) = (op.role, op.report());
+                self.count(role, &transfer);
             }
         }
+        let op = &mut self.ops[id];
+        self.failures += u64::from(matches!(op.outcome, Some(Err(_))));
         op.buffer.gates.clear();
         if let Some(deadline) = op.deadline {
             self.deadlines.remove(&(deadline, id));

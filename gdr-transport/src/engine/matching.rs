@@ -111,9 +111,14 @@ impl State {
     }
 
     pub fn on_withdraw(&mut self, from: PeerId, message: MessageId) {
-        if let Some(Place::Unexpected(key)) = self.peers[from].inbox.get(message) {
-            self.matcher.take_message(key);
-            self.confirm_withdrawal(from, message);
+        match self.peers[from].inbox.get(message) {
+            Some(Place::Unexpected(key)) => {
+                self.matcher.take_message(key);
+                self.confirm_withdrawal(from, message);
+            }
+            // It may be long before its buffer is ready, and the sender would take the silence for death.
+            Some(Place::Op(_)) => self.peers[from].send(Frame::Matched { id: message }),
+            None => {}
         }
     }
 

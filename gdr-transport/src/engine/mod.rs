@@ -23,8 +23,9 @@ mod state;
 mod waiting;
 mod warming;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::thread::ThreadId;
 
 pub(crate) use background::ProgressThread;
 pub(crate) use completions::Completions;
@@ -57,6 +58,7 @@ pub(crate) struct Engine {
     /// Tells the background thread to take over at once, whatever `activity` says.
     handed_over: AtomicBool,
     poller: background::Poller,
+    background_thread: OnceLock<ThreadId>,
     fork: ForkWatch,
 }
 
@@ -78,6 +80,7 @@ impl Engine {
             activity: CachePadded::default(),
             handed_over: AtomicBool::new(false),
             poller: background::Poller::new().map_err(Error::system("create the context's event queue"))?,
+            background_thread: OnceLock::new(),
             fork: ForkWatch::new().map_err(Error::system("allocate memory"))?,
         })
     }

@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::link::{Direct, Slot};
 use crate::path::lending::{Borrowed, Loan};
 use crate::protocol::{Envelope, GpuId, MessageId, PeerId, PostedKey};
+use crate::report::Transfer;
 use crate::route::{Copier, Failures, Link, Route};
 
 /// Queues hold these lazily: one whose operation has gone is skipped when it comes up.
@@ -141,6 +142,10 @@ impl Op {
         self.envelope.peer
     }
 
+    pub fn report(&self) -> Transfer {
+        Transfer { envelope: self.envelope, route: self.route, link: self.link, copier: self.copier }
+    }
+
     pub fn is_done(&self) -> bool {
         matches!(self.stage, Stage::Done)
     }
@@ -174,8 +179,8 @@ impl Ops {
         self.unfinished -= 1;
     }
 
-    pub fn remove(&mut self, id: OpId) -> Op {
-        self.all.remove(id.index).1
+    pub fn remove(&mut self, id: OpId) {
+        self.all.remove(id.index);
     }
 
     pub fn unfinished(&self) -> usize {

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
@@ -155,14 +157,14 @@ pub(super) struct Peers {
     connected: Slab<Peer>,
     roll: Vec<PeerId>,
     pub standings: FxHashMap<PeerId, Standing>,
-    serial: u32,
 }
 
 impl Peers {
     pub fn add(&mut self, mut carrier: Box<dyn Carrier>, terms: PeerTerms, settings: &Settings) -> &mut Peer {
-        self.serial = self.serial % u32::MAX + 1;
+        // For the whole process, so that one context's id means nothing in another.
+        static SERIAL: AtomicU32 = AtomicU32::new(1);
         let entry = self.connected.vacant_entry();
-        let id = PeerId { serial: self.serial, index: entry.key() as u32 };
+        let id = PeerId { serial: SERIAL.fetch_add(1, Relaxed), index: entry.key() as u32 };
         self.roll.push(id);
         entry.insert(Peer {
             id,

@@ -13,6 +13,7 @@ use super::state::State;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Direction, INLINE_LIMIT, Payload};
 use crate::protocol::{Ending, Envelope, Frame, GpuId, MAX_OPEN_MESSAGES, MessageId, PeerId, Violation, Window};
+use crate::report::Transfer;
 use crate::route::{Link, Plan, Reason, Route};
 
 /// What a caller can say about a send.
@@ -50,6 +51,31 @@ impl State {
         self.send_queued(to);
         self.set_timeout(id, terms.timeout);
         Ok(id)
+    }
+
+    /// Sends a short message from host memory there and then, with no operation to keep, if nothing stands in its way.
+    pub fn send_at_once(&mut self, to: PeerId, buffer: &Located, terms: Terms) -> Option<Transfer> {
+        let (len, Terms { tag, word, .. }) = (buffer.span.len, terms);
+        let is_ready = buffer.gpu.is_none() && buffer.gates.is_empty() && len <= INLINE_LIMIT && !terms.synchronous;
+        self.peers
+            .get_mut(to)
+            .filter(|peer| is_ready && peer.ended.is_none() && !peer.closing && peer.queued.is_empty())?;
+        let route = self.eager_route(to, buffer)?;
+        let peer = &mut self.peers[to];
+        if !(peer.carrier.has_room(len) && peer.credit.try_spend(len)) {
+            return None;
+        }
+        // SAFETY: the buffer is host memory, valid during this call.
+        let payload = Payload::Inline(unsafe { buffer.span.bytes() });
+        peer.carrier.send(&Frame::Eager { tag, word, on_device: false, staged: None }, payload);
+        let transfer = Transfer {
+            envelope: Envelope { peer: to, tag, word, len },
+            route,
+            link: peer.carrier.link(),
+            copier: None,
+        };
+        self.count(Role::Send, &transfer);
+        Some(transfer)
     }
 
     /// False if credit or room is short.
@@ -134,6 +160,14 @@ impl State {
                 self.set_timeout(id, Some(self.settings.peer_timeout));
             }
         }
+    }
+
+    pub fn on_matched(&mut self, from: PeerId, message: MessageId) -> Result<(), Violation> {
+        let id = self.peers[from].outbox.get(message)?;
+        if let Some(op) = self.ops.undecided(id).filter(|op| matches!(op.stage, Stage::Announced { .. })) {
+            op.stage = Stage::Moving;
+        }
+        Ok(())
     }
 
     pub fn on_accept(&mut self, from: PeerId, accept: Accepted, windows: &[Window]) -> Result<(), Violation> {

@@ -40,6 +40,8 @@ pub(super) struct State {
     /// When to look next for shared allocations that the application has freed.
     pub next_sweep: Option<Instant>,
     pub counters: Counters,
+    /// How many operations have ended with an error.
+    pub failures: u64,
     pub closed: bool,
 
     /// To be woken once the lock has been released, since a waker may run anything.
@@ -74,6 +76,7 @@ impl State {
             shared_host: SharedHostMemory::default(),
             next_sweep: None,
             counters: Counters::default(),
+            failures: 0,
             closed: false,
             wakers: Vec::new(),
             news: false,
@@ -103,38 +106,43 @@ impl State {
         if self.peers[id].ended.is_some() {
             return self.wind_down(id);
         }
-        let (mut worked, unfinished) = (false, self.ops.unfinished());
-        for _ in 0..FRAMES_PER_ROUND {
-            let handled = match self.peers[id].carrier.receive() {
-                Ok(Some((frame, payload))) => self.dispatch(id, frame, payload).map_err(Error::from),
-                Ok(None) => break,
-                Err(error) => Err(error),
-            };
-            worked = true;
-            if let Err(error) = handled {
-                self.lose_peer(id, &error);
-            }
-            if self.peers[id].ended.is_some() {
-                return true;
-            }
-            // Someone may be waiting for that request, and looking for another frame costs a cache miss.
-            if self.ops.unfinished() < unfinished {
-                break;
-            }
-        }
-        if !self.peers[id].is_flushed() {
+        let mut worked = self.receive_frames(id);
+        if self.peers[id].ended.is_none() && !self.peers[id].is_flushed() {
             worked |= self.take_back_pieces(id);
             worked |= self.send_queued(id);
             worked |= self.stream_one_step(id);
         }
+        // A close waits for queues to empty, which finishes no operation.
+        self.news |= self.peers[id].closing;
         worked
+    }
+
+    fn receive_frames(&mut self, id: PeerId) -> bool {
+        let unfinished = self.ops.unfinished();
+        for count in 0..FRAMES_PER_ROUND {
+            let handled = match self.peers[id].carrier.receive() {
+                Ok(Some((frame, payload))) => self.dispatch(id, frame, payload).map_err(Error::from),
+                Ok(None) => return count > 0,
+                Err(error) => Err(error),
+            };
+            if let Err(error) = handled {
+                self.lose_peer(id, &error);
+            }
+            // Someone may be waiting for a request that has finished, and looking for another frame costs a cache miss.
+            if self.peers[id].ended.is_some() || self.ops.unfinished() < unfinished {
+                break;
+            }
+        }
+        // The link may hold frames that it has taken off its descriptor, which will not signal them.
+        self.needs_arming = true;
+        true
     }
 
     /// Whether something is under way that no descriptor will announce the end of.
     pub fn needs_polling(&mut self) -> bool {
         !self.gated.is_empty()
             || self.devices.iter().any(Device::is_busy)
-            || self.peers.iter_mut().any(|peer| peer.ended.is_some() || !peer.is_flushed())
+            || self.peers.iter_mut().any(|peer| peer.ended.is_some() || peer.closing || !peer.is_flushed())
     }
 
     /// Whether any operation is more than a receive that waits for its message.

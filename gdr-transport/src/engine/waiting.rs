@@ -2,9 +2,8 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Waker;
 use std::time::{Duration, Instant};
-use std::{hint, mem, thread};
+use std::{hint, mem, panic, thread};
 
 use parking_lot::MutexGuard;
 
@@ -22,6 +21,7 @@ const ROUNDS_PER_CLOCK_READING: u32 = 16;
 pub(super) struct Locked<'a> {
     engine: &'a Engine,
     guard: Option<MutexGuard<'a, State>>,
+    was_panicking: bool,
 }
 
 impl Engine {
@@ -33,7 +33,7 @@ impl Engine {
             self.callers.fetch_sub(1, Relaxed);
             guard
         });
-        Ok(Locked { engine: self, guard: Some(guard) })
+        Ok(Locked::new(self, guard))
     }
 
     /// For a thread that only polls. It never queues for the lock, so it cannot hold up a call.
@@ -42,7 +42,7 @@ impl Engine {
             if self.callers.load(Relaxed) == 0
                 && let Some(guard) = self.state.try_lock()
             {
-                return Locked { engine: self, guard: Some(guard) };
+                return Locked::new(self, guard);
             }
             match attempt {
                 0..64 => hint::spin_loop(),
@@ -51,7 +51,7 @@ impl Engine {
                 _ => break,
             }
         }
-        Locked { engine: self, guard: Some(self.state.lock()) }
+        Locked::new(self, self.state.lock())
     }
 
     pub(super) fn lock_and_progress(&self) -> Result<Locked<'_>> {
@@ -84,13 +84,21 @@ impl Engine {
         if let Some(value) = self.spin_until(deadline, &mut ready)? {
             return Ok(Some(value));
         }
+        let is_background = self.background_thread.get() == Some(&thread::current().id());
         let mut state = self.lock()?;
         loop {
             let value = ready(&mut state);
             if value.is_some() || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 return Ok(value);
             }
-            state.sleep(deadline);
+            if is_background {
+                // A waker is waiting on the very thread that would make the news.
+                state.sleep(Some(Instant::now() + Duration::from_millis(1)));
+                state.peers.iter_mut().for_each(|peer| peer.carrier.on_readable());
+                while state.progress() {}
+            } else {
+                state.sleep(deadline);
+            }
         }
     }
 
@@ -134,7 +142,11 @@ impl Engine {
     }
 }
 
-impl Locked<'_> {
+impl<'a> Locked<'a> {
+    fn new(engine: &'a Engine, guard: MutexGuard<'a, State>) -> Self {
+        Self { engine, guard: Some(guard), was_panicking: thread::panicking() }
+    }
+
     /// Until there is news. The background thread, or another waiter, makes it.
     fn sleep(&mut self, deadline: Option<Instant>) {
         let (news, guard) = (&self.engine.news, self.guard.as_mut().expect("held until dropped"));
@@ -150,6 +162,10 @@ impl Locked<'_> {
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
         let Some(mut state) = self.guard.take() else { return };
+        if thread::panicking() && !self.was_panicking {
+            // Unwinding further would free buffers that posted operations, the GPU and peers still point at.
+            std::process::abort();
+        }
         if mem::take(&mut state.news) && state.sleepers > 0 {
             self.engine.news.notify_all();
         }
@@ -165,7 +181,8 @@ impl Drop for Locked<'_> {
         if !state.wakers.is_empty() {
             let wakers = mem::take(&mut state.wakers);
             drop(state);
-            wakers.into_iter().for_each(Waker::wake);
+            // A waker's panic is not the business of whichever call happens to run it, whose own buffer may be in use.
+            wakers.into_iter().for_each(|waker| drop(panic::catch_unwind(|| waker.wake())));
         }
     }
 }

@@ -105,6 +105,8 @@ wire_enum! {
         19 Unmappable { export: ExportId },
         /// S. Across a network, tells a receiver with a host buffer which way the bytes leave the GPU.
         20 Serving { id: MessageId, route: Route },
+        /// R. Answers a `Withdraw` that came after the match.
+        21 Matched { id: MessageId },
     }
 }
 

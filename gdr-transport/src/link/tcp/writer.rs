@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 
 use rustix::io::Errno;
+use rustix::net::{Shutdown, shutdown};
 use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
@@ -126,5 +127,9 @@ impl Writer {
 fn write(socket: &Socket, parts: &[IoSlice<'_>], is_broken: &mut bool) -> usize {
     let written = socket.try_write_parts(parts, &[]);
     *is_broken |= !matches!(written, Ok(_) | Err(Errno::AGAIN | Errno::INTR));
+    if *is_broken {
+        // Some errors leave the connection up, and then neither side would ever hear of them.
+        _ = shutdown(socket, Shutdown::Both);
+    }
     written.unwrap_or(0)
 }

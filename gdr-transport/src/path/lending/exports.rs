@@ -46,16 +46,17 @@ impl Shareable {
 
     fn key(&self, their_gpu: Option<GpuId>) -> Key {
         match self {
-            Self::Device(block, _) => Key { block: block.buffer_id, their_gpu },
-            Self::Host(block) => Key { block: block.id, their_gpu: None },
+            Self::Device(block, _) => Key { block: block.buffer_id, on_device: true, their_gpu },
+            Self::Host(block) => Key { block: block.id, on_device: false, their_gpu: None },
         }
     }
 }
 
-/// Never the address, which comes back after a free. Host blocks are those with no GPU.
+/// Never the address, which comes back after a free.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 struct Key {
     block: u64,
+    on_device: bool,
     their_gpu: Option<GpuId>,
 }
 
@@ -132,8 +133,8 @@ impl Exports {
     /// Has the peer unmap device memory that the application has freed, which only then returns to the GPU. True if
     /// any device memory is still shared.
     pub fn revoke_freed(&mut self, carrier: &mut dyn Carrier) -> bool {
-        self.revoke(carrier, |key, entry| key.their_gpu.is_some() && !Block::exists(key.block, entry.span.address));
-        self.entries.keys().any(|key| key.their_gpu.is_some())
+        self.revoke(carrier, |key, entry| key.on_device && !Block::exists(key.block, entry.span.address));
+        self.entries.keys().any(|key| key.on_device)
     }
 
     pub fn is_in_use(&self, span: Span) -> bool {

@@ -13,12 +13,14 @@ mod layouts;
 mod mappings;
 mod matching;
 mod pairings;
+mod partial_failures;
 mod requests;
 mod routing;
 mod secrets;
 mod settings;
 mod streams;
 mod teardown;
+mod wakers;
 
 use crate::harness::Scenario;
 
@@ -30,6 +32,8 @@ pub fn all() -> Vec<Scenario> {
         matching::scenarios,
         cancelling::scenarios,
         requests::scenarios,
+        wakers::scenarios,
+        partial_failures::scenarios,
         flow::scenarios,
         buffers::scenarios,
         pairings::scenarios,

@@ -1,0 +1,86 @@
+//! Being woken, and wakers that do more than wake.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, mpsc};
+use std::task::{self, Wake, Waker};
+use std::thread;
+use std::time::Duration;
+
+use gdr_transport::{ErrorKind, Request};
+
+use crate::harness::{RIG, Rank, Scenario};
+use crate::kit::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![
+        Scenario::new(a_panicking_waker_disturbs_no_other_call),
+        Scenario::new(a_waker_may_close_the_endpoint),
+        Scenario::new(a_message_behind_one_that_was_received_still_wakes),
+    ]
+}
+
+struct Action(Mutex<Option<Box<dyn FnOnce() + Send>>>);
+
+impl Wake for Action {
+    fn wake(self: Arc<Self>) {
+        self.0.lock().unwrap().take().into_iter().for_each(|action| action());
+    }
+}
+
+fn when_finished<B>(request: &mut Request<B>, action: impl FnOnce() + Send + 'static) {
+    let waker = Waker::from(Arc::new(Action(Mutex::new(Some(Box::new(action))))));
+    assert!(Pin::new(request).poll(&mut task::Context::from_waker(&waker)).is_pending());
+}
+
+fn a_panicking_waker_disturbs_no_other_call(rank: &Rank) {
+    let pair = Pair::with(rank, &[("GDRT_SPIN_TIME", "1 s")]);
+    if !rank.leads() {
+        rank.meet();
+        thread::sleep(MOMENT);
+        [1u8, 2].into_iter().for_each(|tag| _ = pair.peer.tag(tag.into()).send(&[tag]).unwrap());
+        return;
+    }
+    let mut first = pair.peer.tag(1).recv_owned([0u8]);
+    // Unwinds as a panic does, without the harness's hook.
+    when_finished(&mut first, || std::panic::resume_unwind(Box::new(())));
+    rank.meet();
+    let mut second = [0u8];
+    pair.peer.tag(2).recv(&mut second).unwrap();
+    assert_eq!((first.wait().1, second), ([1], [2]));
+}
+
+fn a_waker_may_close_the_endpoint(rank: &Rank) {
+    let pair = Pair::new(rank);
+    if !rank.leads() {
+        // Keeps the close waiting for long enough to have to sleep.
+        thread::sleep(4 * MOMENT);
+        assert_eq!(pair.peer.recv(&mut vec![0u8; LARGE]).unwrap().len(), LARGE);
+        return;
+    }
+    let send = pair.peer.options().send_owned(vec![1u8; LARGE]);
+    let mut expiring = pair.peer.timeout(MOMENT).recv_owned([0u8]);
+    let (peer, (tell, closed)) = (pair.peer.clone(), mpsc::channel());
+    when_finished(&mut expiring, move || tell.send(peer.close()).unwrap());
+    closed.recv().unwrap().unwrap();
+    finish(send).unwrap();
+    fails_with(ErrorKind::Timeout, finish(expiring));
+}
+
+fn a_message_behind_one_that_was_received_still_wakes(rank: &Rank) {
+    let pair = Pair::new(rank);
+    for _ in 0..40 {
+        if !rank.leads() {
+            rank.meet();
+            [1, 2].into_iter().for_each(|tag| _ = pair.peer.tag(tag).send(&[0u8]).unwrap());
+            continue;
+        }
+        let (tell, woken) = mpsc::channel();
+        let mut second = pair.peer.tag(2).recv_owned([0u8]);
+        when_finished(&mut second, move || tell.send(()).unwrap());
+        // Lets the background thread fall asleep.
+        thread::sleep(MOMENT / 10);
+        rank.meet();
+        pair.peer.tag(1).recv(&mut [0u8]).unwrap();
+        woken.recv_timeout(RIG.allow(Duration::from_secs(10))).unwrap();
+    }
+}
