@@ -2,6 +2,7 @@
 
 mod affinity;
 mod bench;
+mod doctor;
 mod gpu;
 mod log;
 
@@ -25,12 +26,15 @@ struct Cli {
 enum Command {
     /// Measure latency and bandwidth between two processes, and show the path taken
     Bench(bench::Args),
+    /// Try CUDA IPC, GPUDirect RDMA and GDRCopy on this host, and say what is in their way
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
     let Cli { command, verbose } = Cli::parse();
     let outcome = match command {
         Command::Bench(args) => bench::run(&args, verbose),
+        Command::Doctor(args) => doctor::run(&args, verbose),
     };
     outcome.unwrap_or_else(|error| {
         log::note(format_args!("error: {error:#}"));

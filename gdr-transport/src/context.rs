@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::bootstrap::{Address, Bootstrap};
 use crate::buffer::{Buffer, Memory, SendBuffer};
 use crate::config::{Setting, Settings};
+use crate::diagnosis::Diagnosis;
 use crate::endpoint::{Endpoint, Listener};
 use crate::engine::{Engine, ProgressThread};
 use crate::error::Result;
@@ -111,6 +112,15 @@ impl Context {
     /// Every setting, with the value in force.
     pub fn settings(&self) -> Vec<Setting> {
         self.engine().settings().list()
+    }
+
+    /// Lists this host's GPUs and network cards, and tries each way into each GPU's memory under these settings.
+    ///
+    /// What is missing or broken is a finding, not an error. It is meant for start-up and for tools: for its duration
+    /// it has a CUDA context on every visible GPU, and it may wait for running kernels.
+    pub fn diagnose(&self) -> Result<Diagnosis> {
+        self.engine().check_process()?;
+        Ok(Diagnosis::run(self.engine().settings()))
     }
 
     /// Stops accepting and closes every endpoint as [`Endpoint::close`] does, whatever handles remain.

@@ -29,6 +29,7 @@
 mod buffer;
 mod config;
 mod context;
+mod diagnosis;
 mod endpoint;
 mod error;
 mod options;
@@ -52,6 +53,7 @@ pub use bootstrap::Address;
 pub use buffer::{Buffer, Memory, RawBuffer, RecvBuffer, SendBuffer, Stream};
 pub use config::Setting;
 pub use context::{Context, ContextBuilder};
+pub use diagnosis::{Check, Component, Diagnosis};
 pub use endpoint::{Endpoint, Listener};
 pub use error::{Error, ErrorKind, Result};
 pub use options::{Message, Options};

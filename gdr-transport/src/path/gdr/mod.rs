@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use cache::Cache;
 use host::KeptRanges;
-pub(crate) use placement::check_topology_file;
+pub(crate) use placement::{bus_id, check_topology_file};
 pub(crate) use registrar::Registrar;
 pub(crate) use small::SMALL_COPY_LIMIT;
 use trial::Workbench;

@@ -1,0 +1,161 @@
+//! Everything that the doctor found, in the shape of its JSON.
+
+use anyhow::Result;
+use gdr_transport::{Check, Component, Diagnosis, Path, Setting};
+use serde::{Serialize, Serializer};
+
+use super::memory::Allocator;
+use super::survey::Survey;
+use crate::gpu::Kind;
+
+const CUDA_IPC: &str = "cuda-ipc";
+const GDR: &str = "gdr";
+pub const FEATURES: [&str; 4] = [CUDA_IPC, GDR, "gdrcopy", "loopback"];
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub version: &'static str,
+    pub host: Part,
+    pub gpus: Vec<Part>,
+    pub nics: Vec<Part>,
+    /// By GPU, then by NIC.
+    pub distances: Vec<Vec<String>>,
+    pub features: Named<Verdict>,
+    pub paths: Option<Survey>,
+    pub peer: Option<Survey>,
+    pub settings: Named<Value>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Part {
+    pub name: String,
+    pub facts: Named<String>,
+    pub checks: Named<Verdict>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Verdict {
+    pub available: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Value {
+    pub value: String,
+    pub is_default: bool,
+}
+
+/// A JSON object that keeps its order.
+#[derive(Debug)]
+pub struct Named<T>(pub Vec<(String, T)>);
+
+impl<T> Named<T> {
+    fn new<'a>(entries: impl IntoIterator<Item = (&'a str, T)>) -> Self {
+        Self(entries.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
+    }
+
+    pub fn get(&self, name: &str) -> Option<&T> {
+        self.0.iter().find(|(other, _)| other == name).map(|(_, value)| value)
+    }
+}
+
+impl<T: Serialize> Serialize for Named<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, value)| (name, value)))
+    }
+}
+
+impl Verdict {
+    const WORKS: Self = Self { available: true, reason: None, remedy: None };
+
+    fn fails(reason: impl ToString, remedy: Option<&str>) -> Self {
+        Self { available: false, reason: Some(reason.to_string()), remedy: remedy.map(str::to_owned) }
+    }
+
+    fn of(check: &Check) -> Self {
+        check.failure().map_or(Self::WORKS, |cause| Self::fails(cause, check.remedy()))
+    }
+}
+
+impl Part {
+    fn of(component: &Component) -> Self {
+        Self {
+            name: component.name().to_owned(),
+            facts: Named::new(component.facts().map(|(name, value)| (name, value.to_owned()))),
+            checks: Named::new(component.checks().iter().map(|check| (check.name(), Verdict::of(check)))),
+        }
+    }
+}
+
+impl Report {
+    pub fn new(diagnosis: &Diagnosis, local: Result<Survey>, peer: Option<Survey>, settings: &[Setting]) -> Self {
+        let host = Part::of(diagnosis.host());
+        let [gpus, nics] = [diagnosis.gpus(), diagnosis.nics()].map(|all| all.iter().map(Part::of).collect::<Vec<_>>());
+        let distances = |gpu| (0..nics.len()).map(|nic| diagnosis.distance(gpu, nic).to_owned()).collect();
+        let feature = |name| match host.checks.get("cuda").filter(|cuda| !cuda.available) {
+            Some(no_gpu) => no_gpu.clone(),
+            None if name == CUDA_IPC => cuda_ipc(&local),
+            None => on_every_gpu(&gpus, name),
+        };
+        let value = |setting: &Setting| Value { value: setting.value().to_owned(), is_default: setting.is_default() };
+        Self {
+            version: env!("CARGO_PKG_VERSION"),
+            distances: (0..gpus.len()).map(distances).collect(),
+            features: Named::new(FEATURES.map(|name| (name, feature(name)))),
+            settings: Named::new(settings.iter().map(|setting| (setting.name(), value(setting)))),
+            paths: local.inspect_err(|error| tracing::warn!("no table of paths on this host: {error:#}")).ok(),
+            host,
+            gpus,
+            nics,
+            peer,
+        }
+    }
+
+    /// What should make the command fail: a message that went wrong, or the lack of a `required` feature.
+    pub fn complaints(&self, required: &[String]) -> Vec<String> {
+        let mut complaints = Vec::new();
+        for name in required {
+            if let Some(Verdict { reason: Some(reason), .. }) = self.features.get(name) {
+                complaints.push(format!("{name} is required, but unavailable: {reason}"));
+            } else if name == GDR && self.peer.as_ref().is_some_and(|peer| !peer.has_checked(Path::Gdr)) {
+                complaints.push(format!("{name} is required, but no message to the other doctor took it"));
+            }
+        }
+        for survey in self.paths.iter().chain(&self.peer) {
+            if let Some((row, error)) = survey.rows.iter().find_map(|row| Some((row, row.error.as_ref()?))) {
+                complaints.push(format!("a message in {} memory to {} failed: {error}", row.memory, survey.to));
+            }
+        }
+        complaints
+    }
+}
+
+fn on_every_gpu(gpus: &[Part], name: &str) -> Verdict {
+    let mut verdicts = gpus.iter().filter_map(|gpu| Some((&gpu.name, gpu.checks.get(name)?)));
+    match verdicts.find(|(_, verdict)| !verdict.available) {
+        Some((gpu, Verdict { reason: Some(reason), remedy, .. })) if gpus.len() > 1 => {
+            Verdict::fails(format_args!("{gpu}: {reason}"), remedy.as_deref())
+        }
+        failed => failed.map_or(Verdict::WORKS, |(_, verdict)| verdict.clone()),
+    }
+}
+
+/// It works if a message took it. If not, the longest plain device buffer had the best chance.
+fn cuda_ipc(local: &Result<Survey>) -> Verdict {
+    let survey = match local {
+        Ok(survey) if survey.has_checked(Path::CudaIpc) => return Verdict::WORKS,
+        Ok(survey) => survey,
+        Err(error) => return Verdict::fails(format_args!("{error:#}"), None),
+    };
+    let Some(row) = survey.rows.iter().rfind(|row| row.memory == Allocator::Cuda(Kind::Plain).name()) else {
+        return Verdict::fails(survey.notes.join(". "), Some("check the GPUs' free memory and compute mode"));
+    };
+    match (row.route.why_not_ipc, &row.error) {
+        (Some(reason), _) => Verdict::fails(reason, reason.remedy()),
+        (None, Some(error)) => Verdict::fails(error, None),
+        (None, None) => Verdict::fails("a message fell back to another path", Some("run with -v to see why")),
+    }
+}
