@@ -69,7 +69,6 @@ pub(super) struct RemoteBuffer {
     pub lendable: bool,
 }
 
-#[derive(Debug)]
 pub(super) struct Op {
     pub role: Role,
     pub stage: Stage,
@@ -147,7 +146,7 @@ impl Op {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(super) struct Ops {
     all: Slab<(u64, Op)>,
     serial: u64,

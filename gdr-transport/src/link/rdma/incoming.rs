@@ -125,7 +125,7 @@ impl Incoming {
     /// The next frame, and the cell to free once its payload is no longer needed.
     pub fn deliver(&mut self, rails: &Rails) -> Option<(Frame, Received, Option<Cell>)> {
         let Delivery { frame, place, cell } = self.is_ready(rails).then(|| self.deliveries.pop_front())??;
-        if let Frame::Abort { id } = frame {
+        if let Frame::Abort { id, .. } = frame {
             self.expected.remove(&id);
         }
         let received = match place {

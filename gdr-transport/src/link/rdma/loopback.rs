@@ -7,7 +7,7 @@ use super::Nic;
 use crate::os::{Mapping, Span};
 use crate::verbs::{
     self, Access, Completion, CompletionChannel, CompletionFailure, CompletionQueue, MemoryRegion, PathConfig,
-    QueuePair, QueuePairConfig, Receives, RemoteSegment, Segment,
+    QueuePair, QueuePairConfig, RemoteSegment, Segment,
 };
 
 /// Longer than the card's own retries take.
@@ -49,7 +49,7 @@ impl Loopback {
             send_completions: &completions,
             receive_completions: &completions,
             send_depth: 1,
-            receives: Receives::Own { depth: 1 },
+            receive_depth: 1,
             max_inline: 0,
         };
         let queue_pair = QueuePair::new(&nic.domain, config)?;
