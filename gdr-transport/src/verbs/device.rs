@@ -138,6 +138,8 @@ fn c_text(field: &[c_char]) -> &OsStr {
 #[derive(Clone, Debug)]
 pub(crate) struct DeviceAttributes {
     pub(crate) firmware: String,
+    pub(crate) vendor_id: u32,
+    pub(crate) part_id: u32,
     pub(crate) port_count: u8,
     /// How many RDMA reads one queue pair can be serving at once.
     pub(crate) max_reads_served: u8,
@@ -150,6 +152,8 @@ impl DeviceAttributes {
         let small_count = |value: c_int| value.clamp(0, u8::MAX.into()) as u8;
         Self {
             firmware: c_text(&raw.fw_ver).to_string_lossy().into_owned(),
+            vendor_id: raw.vendor_id,
+            part_id: raw.vendor_part_id,
             port_count: raw.phys_port_cnt,
             max_reads_served: small_count(raw.max_qp_rd_atom),
             max_reads_issued: small_count(raw.max_qp_init_rd_atom),
