@@ -18,7 +18,8 @@ impl Display for Report {
         if !self.gpus.is_empty() && !self.nics.is_empty() {
             writeln!(page.f, "\nDistances")?;
             let header = [String::new()].into_iter().chain(self.nics.iter().map(|nic| nic.name.clone())).collect();
-            let rows = self.gpus.iter().zip(&self.distances).map(|(gpu, row)| [&[gpu.name.clone()], &row[..]].concat());
+            let rows =
+                self.gpus.iter().zip(&self.distances).map(|(gpu, row)| [std::slice::from_ref(&gpu.name), row].concat());
             page.table(&[header].into_iter().chain(rows).collect::<Vec<_>>())?;
         }
         writeln!(page.f, "\nFeatures")?;

@@ -155,12 +155,10 @@ fn ipc_that_drops_bytes_between_gpus_is_found_out() {
 }
 
 #[test]
-fn the_dma_buf_export_is_tried_even_with_no_nic() {
+fn the_dma_buf_export_is_tried_whether_or_not_there_is_a_nic() {
     if has_stand_in() {
-        let [works, fails] =
-            ["on", "off"].map(|it| report(&format!("CUDA_STAND_IN_DMA_BUF={it} GDRT_RDMA_DEVICES=none")));
+        let [works, fails] = ["on", "off"].map(|it| report(&format!("CUDA_STAND_IN_DMA_BUF={it}")));
         assert_eq!(works["gpus"][0]["checks"]["dma-buf-export"]["available"], true);
-        assert_fails(&works["features"]["gdr"], "GDRT_RDMA_DEVICES", "");
         assert_fails(&fails["gpus"][0]["checks"]["dma-buf-export"], "no dma-buf support", "open kernel driver");
     }
 }

@@ -74,10 +74,10 @@ fn a_full_bar1_evicts_what_is_idle_then_narrows_then_gives_up() {
         let [first, second] = [(); 2].map(|()| rig.alloc(Kind::Device, 3 * MIB));
         drop(rig.register(span(&first)).unwrap());
         let busy = rig.register(span(&second).part(0, 1)).unwrap();
-        assert_eq!(busy.0[0].1.len(), 3 * MIB);
+        assert!(covers(&busy, span(&second)));
 
         let narrowed = rig.register(span(&first).part(5, MIB)).unwrap();
-        assert_eq!(narrowed.0[0].1.len(), MIB);
+        assert!(covers(&narrowed, span(&first).part(5, MIB)) && !covers(&narrowed, span(&first)));
         assert_setback(rig.register(span(&first)), Reason::RegistrationFailed, &["3 MiB", "BAR1"]);
         drop((busy, narrowed));
         rig.register(span(&first)).unwrap();

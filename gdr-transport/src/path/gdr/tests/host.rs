@@ -51,11 +51,11 @@ fn a_low_memlock_limit_evicts_then_narrows_then_gives_up() {
         set_capabilities(None, allowed).unwrap();
 
         let buffers = [2 * MIB, 2 * MIB, 4 * MIB].map(Buffer::pageable);
-        let registered = buffers.each_ref().map(|buffer| {
+        let is_whole = buffers.each_ref().map(|buffer| {
             rig.gdr.keep_host(span(buffer));
-            rig.gdr.register_host(span(buffer).part(0, 4096), true).unwrap().0[0].1.len()
+            covers(&rig.gdr.register_host(span(buffer).part(0, 4096), true).unwrap(), span(buffer))
         });
-        assert_eq!(registered, [2 * MIB, 2 * MIB, 4096]);
+        assert_eq!(is_whole, [true, true, false]);
         assert!(rig.gdr.register_host(span(&buffers[2]), true).is_none());
     });
 }

@@ -71,6 +71,10 @@ fn writable(bytes: &mut [u8]) -> Span {
     Span { address: bytes.as_mut_ptr().expose_provenance(), len: bytes.len() }
 }
 
+fn covers(registration: &Registration, span: Span) -> bool {
+    registration.0.iter().all(|(_, region)| region.contains(span.address as u64, span.len))
+}
+
 #[track_caller]
 fn assert_setback<T>(outcome: Result<T, Setback>, reason: Reason, phrases: &[&str]) {
     let setback = outcome.err().expect("a setback");
