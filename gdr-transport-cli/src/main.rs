@@ -2,6 +2,7 @@
 
 mod affinity;
 mod bench;
+mod doctor;
 mod gpu;
 mod log;
 mod run;
@@ -28,6 +29,8 @@ enum Command {
     Bench(bench::Args),
     /// Start the ranks of a job on this machine
     Run(run::Args),
+    /// Try CUDA IPC, GPUDirect RDMA and GDRCopy on this host, and say what is in their way
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
@@ -35,6 +38,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Bench(args) => bench::run(&args, verbose),
         Command::Run(args) => run::run(&args),
+        Command::Doctor(args) => doctor::run(&args, verbose),
     };
     outcome.unwrap_or_else(|error| {
         log::note(format_args!("error: {error:#}"));
