@@ -69,7 +69,7 @@ macro_rules! entry_points {
         }
 
         impl Table {
-            fn find(library: &'static Library) -> Self {
+            fn find(library: &Library) -> Self {
                 // SAFETY: each signature is the one in cuda.h.
                 Self { $($name: unsafe { library.get(stringify!($name)) }.ok().map(|symbol| *symbol),)* }
             }
@@ -152,7 +152,7 @@ fn table() -> CudaResult<&'static Table> {
         // SAFETY: loading the driver runs only its own constructors. It is never unloaded.
         let library = unsafe { Library::new("libcuda.so.1") };
         let cause = |error: libloading::Error| std::error::Error::source(&error).unwrap_or(&error).to_string();
-        Ok(Table::find(Box::leak(Box::new(library.map_err(cause)?))))
+        Ok(Table::find(&std::mem::ManuallyDrop::new(library.map_err(cause)?)))
     };
     TABLE.get_or_init(load).as_ref().map_err(|cause| CudaError::NoDriver(cause))
 }
