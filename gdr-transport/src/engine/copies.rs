@@ -1,10 +1,9 @@
-//! Moving an operation's bytes, and what follows each copy. Every access to a caller's buffer starts here, except the
-//! inline payload of an eager send.
+//! Moving an operation's bytes, and what follows each copy.
 //!
 //! The copies rest on one invariant: an operation is not finished while `copies` counts anything, and neither its
 //! buffer, nor its peer's link, nor a mapping that it borrowed goes before it is.
 
-use super::op::{OpId, Role, Stage};
+use super::op::{OpId, Role};
 use super::peer::RingPart;
 use super::state::State;
 use crate::cuda::CudaError;
@@ -13,18 +12,17 @@ use crate::link::{Direction, Payload, Received, Slot};
 use crate::os::Span;
 use crate::path::Setback;
 use crate::path::gdr::SMALL_COPY_LIMIT;
-use crate::path::host::COPY_STEP;
 use crate::path::lending::Borrowed;
-use crate::protocol::{Frame, GpuId, PeerId};
+use crate::protocol::{Frame, GpuId};
 use crate::route::{Copier, Plan};
 
 /// What to do when a copy has ended.
 pub(super) struct Then {
-    op: OpId,
-    action: Action,
+    pub op: OpId,
+    pub action: Action,
 }
 
-enum Action {
+pub(super) enum Action {
     SendQueued,
     SendChunk(Slot),
     SendRingChunk(RingPart),
@@ -34,62 +32,7 @@ enum Action {
     Unborrow(Borrowed, Option<Frame>),
 }
 
-impl Then {
-    pub fn eager_staged(op: OpId) -> Self {
-        Self { op, action: Action::SendQueued }
-    }
-}
-
-enum Step {
-    Last,
-    More,
-    NoRoom,
-}
-
 impl State {
-    /// Goes on with a matched operation now, or once the work on its buffer's streams has finished.
-    pub fn when_buffer_is_ready(&mut self, id: OpId) {
-        self.ops[id].stage = Stage::Gated;
-        if !self.pass_gates(id) {
-            self.gated.push(id);
-        }
-    }
-
-    pub fn open_gates(&mut self) -> bool {
-        let mut gated = std::mem::take(&mut self.gated);
-        let before = gated.len();
-        gated.retain(|id| !self.pass_gates(*id));
-        let worked = gated.len() < before;
-        gated.append(&mut self.gated);
-        self.gated = gated;
-        worked
-    }
-
-    /// True if the operation no longer waits.
-    fn pass_gates(&mut self, id: OpId) -> bool {
-        let Some(op) = self.ops.undecided(id) else { return true };
-        while let Some(gate) = op.buffer.gates.last() {
-            match gate.is_open() {
-                Ok(true) => drop(op.buffer.gates.pop()),
-                Ok(false) => return false,
-                Err(error) => {
-                    let text = format!("the work on the buffer's stream failed: {error}");
-                    self.decide(id, Err(Error::new(ErrorKind::Cuda, text)));
-                    return true;
-                }
-            }
-        }
-        match (&op.stage, op.role) {
-            (Stage::Landing(_), _) => return self.land(id),
-            (Stage::Gated, role) => {
-                op.stage = Stage::Moving;
-                if role == Role::Send { self.serve_accepted(id) } else { self.choose_route(id, None) }
-            }
-            _ => {}
-        }
-        true
-    }
-
     /// Copies `source`, a part of the send buffer, into a slot of the link.
     pub fn copy_out(&mut self, id: OpId, staging: Span, source: Span, then: Then) {
         self.ops[id].copies += 1;
@@ -220,7 +163,7 @@ impl State {
     }
 
     /// Counts a copy of the buffer's next `len` bytes, and returns its GPU and that part.
-    fn begin_device_copy(&mut self, id: OpId, len: usize) -> (usize, Span) {
+    pub fn begin_device_copy(&mut self, id: OpId, len: usize) -> (usize, Span) {
         let op = &mut self.ops[id];
         let part = op.buffer.span.part(op.moved, len);
         op.moved += len;
@@ -238,80 +181,6 @@ impl State {
         } else {
             self.settle(id);
         }
-    }
-
-    /// Has the operation take turns with the peer's other transfers, starting now.
-    pub fn stream(&mut self, id: OpId) {
-        let peer = self.ops[id].peer();
-        self.peers[peer].streaming.push_back(id);
-        self.stream_one_step(peer);
-    }
-
-    /// One chunk at a time, so that finished chunks are passed on while later ones are being issued.
-    pub fn stream_one_step(&mut self, peer: PeerId) -> bool {
-        let Some(id) = self.peers[peer].streaming.pop_front() else { return false };
-        let is_moving = self.ops.undecided(id).filter(|op| matches!(op.stage, Stage::Moving) && op.moved < op.len);
-        let step = match is_moving.map(|op| op.route.plan) {
-            Some(Plan::Chunks | Plan::Wire) => self.next_chunk(id),
-            Some(Plan::Ring) => self.next_ring_chunk(id),
-            Some(Plan::Pull | Plan::Push) => self.next_host_copy(id),
-            Some(Plan::Eager) | None => Step::Last,
-        };
-        match step {
-            Step::Last => {}
-            Step::More => self.peers[peer].streaming.push_back(id),
-            Step::NoRoom => self.peers[peer].streaming.push_front(id),
-        }
-        !matches!(step, Step::NoRoom)
-    }
-
-    fn next_chunk(&mut self, id: OpId) -> Step {
-        let op = &mut self.ops[id];
-        if op.direct.is_some() {
-            return if self.send_next_piece(id) { self.step_after(id) } else { Step::NoRoom };
-        }
-        let carrier = &mut self.peers[op.peer()].carrier;
-        let len = self.model.chunk_len(op.len, op.route.path).min(carrier.max_slot()).min(op.len - op.moved);
-        let Some(slot) = carrier.reserve(len) else { return Step::NoRoom };
-        let (staging, source) = (slot.span(), op.buffer.span.part(op.moved, len));
-        op.moved += len;
-        self.copy_out(id, staging, source, Then { op: id, action: Action::SendChunk(slot) });
-        self.step_after(id)
-    }
-
-    fn next_ring_chunk(&mut self, id: OpId) -> Step {
-        let op = &self.ops[id];
-        let (Some(gpu), Some(ring)) = (op.buffer.gpu, op.loans.first()) else { return Step::Last };
-        let Some((target, offset)) = self.devices[usize::from(gpu)].take_ring_part(op.len - op.moved) else {
-            return Step::NoRoom;
-        };
-        let part = RingPart { gpu, export: ring.export, offset, len: target.len };
-        let (gpu, source) = self.begin_device_copy(id, target.len);
-        // SAFETY: by the module's invariant; the ring lives as long as its device.
-        unsafe {
-            self.devices[gpu].copy_on_device(target, source, true, Then { op: id, action: Action::SendRingChunk(part) })
-        };
-        self.step_after(id)
-    }
-
-    fn next_host_copy(&mut self, id: OpId) -> Step {
-        let op = &mut self.ops[id];
-        let Some(part) = op.borrowed.last_mut().filter(|_| op.buffer.gpu.is_none()) else { return Step::Last };
-        let len = part.span.len.min(COPY_STEP);
-        let (theirs, ours) = (part.span.part(0, len), op.buffer.span.part(op.moved, len));
-        // SAFETY: both are valid host memory, and the peer keeps its buffer until our last word.
-        unsafe { if op.role == Role::Send { theirs.copy_from(ours) } else { ours.copy_from(theirs) } };
-        part.span = part.span.part(len, part.span.len - len);
-        if part.span.len == 0 {
-            op.borrowed.pop();
-        }
-        op.moved += len;
-        self.end_if_all_moved(id);
-        self.step_after(id)
-    }
-
-    fn step_after(&self, id: OpId) -> Step {
-        if self.ops[id].moved < self.ops[id].len { Step::More } else { Step::Last }
     }
 
     pub fn finish_copies(&mut self) -> bool {

@@ -9,6 +9,7 @@ mod closing;
 mod completions;
 mod copies;
 mod dispatch;
+mod gates;
 mod lending;
 mod lifecycle;
 mod locating;
@@ -20,6 +21,7 @@ mod receiving;
 mod routing;
 mod sending;
 mod state;
+mod streaming;
 mod waiting;
 mod warming;
 

@@ -13,7 +13,7 @@ use crate::os::Span;
 use crate::protocol::{Frame, GpuId, PeerId, Violation};
 use crate::route::{self, Link, Path, Plan, Reason};
 
-/// From this length, pinning a host buffer for one message costs less than copying it.
+/// From this length, pinning a host buffer with one card for one message costs less than copying it.
 const REGISTER_ONCE_FROM: usize = 1 << 20;
 
 impl Engine {
@@ -74,7 +74,7 @@ impl State {
     }
 
     pub fn is_worth_registering(&self, host: Span) -> bool {
-        host.len >= REGISTER_ONCE_FROM || self.gdr.is_kept(host)
+        host.len >= REGISTER_ONCE_FROM * self.nics.get().map_or(1, <[_]>::len) || self.gdr.is_kept(host)
     }
 
     pub fn register_device(&mut self, gpu: GpuId, span: Span) -> Result<Direct, crate::path::Setback> {

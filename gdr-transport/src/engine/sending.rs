@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use zerocopy::IntoBytes;
 
-use super::copies::Then;
+use super::copies::{Action, Then};
 use super::locating::Located;
 use super::op::{Cargo, Op, OpId, Role, Stage};
 use super::peer::closed;
@@ -96,7 +96,7 @@ impl State {
         };
         let staging = slot.span();
         op.stage = Stage::Queued(Cargo::Slot(slot));
-        self.copy_out(id, staging, source, Then::eager_staged(id));
+        self.copy_out(id, staging, source, Then { op: id, action: Action::SendQueued });
         true
     }
 

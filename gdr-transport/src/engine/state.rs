@@ -30,6 +30,7 @@ pub(super) struct State {
     pub ops: Ops,
     pub peers: Peers,
     pub gdr: Gdr,
+    pub nics: Arc<Nics>,
     pub matcher: Matcher<OpId, Arrival>,
     /// Operations that wait for one of the application's streams, or for room to bounce through.
     pub gated: Vec<OpId>,
@@ -64,7 +65,8 @@ impl State {
     pub fn new(settings: Arc<Settings>, nics: Arc<Nics>) -> Self {
         Self {
             model: settings.cost_model(),
-            gdr: Gdr::new(Arc::clone(&settings), nics),
+            gdr: Gdr::new(Arc::clone(&settings), Arc::clone(&nics)),
+            nics,
             settings,
             devices: Vec::new(),
             ops: Ops::default(),
