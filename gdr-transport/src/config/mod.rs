@@ -95,6 +95,7 @@ settings! {
     "GDRT_GDR_MIN_SIZE" gdr_min_size: Size = "8 KiB";
     "GDRT_REGISTRATION_CACHE" registration_cache: usize = "256", 0..=1 << 16;
     "GDRT_COPIERS" copiers: Allowed<Copier> = "gdrcopy,loopback,copy-engine";
+    "GDRT_LOG" _log: String = "";
     "GDRT_ROOT" root: String = "";
     "GDRT_RANK" rank: Option<usize> = "";
     "GDRT_WORLD_SIZE" world_size: Option<usize> = "";
@@ -130,8 +131,8 @@ impl Settings {
         CostModel {
             gpu_switch: self.gpu_switch_time,
             staging_rate: self.staging_rate.0 as u64,
-            // At least two chunks must fit, or nothing overlaps.
-            max_chunk: self.chunk_size.0.min(self.staging_size.0 / 2) / 4096 * 4096,
+            gdr_min: self.gdr_min_size.0,
+            max_chunk: self.chunk_size.0 / 4096 * 4096,
         }
     }
 }

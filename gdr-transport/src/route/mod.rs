@@ -23,21 +23,28 @@ pub(crate) enum Plan {
     /// The sender copies into the receive buffer.
     Push,
     Ring,
+    /// As `Chunks`, but the link reads or writes the buffer itself.
+    Wire,
 }
 
 impl Plan {
+    /// Whether the bytes travel on the link, after their envelope.
+    pub fn is_chunked(self) -> bool {
+        matches!(self, Self::Chunks | Self::Wire)
+    }
+
     pub fn method(self) -> Method {
         match self {
             Self::Eager => Method::Eager,
             Self::Chunks => Method::Pipelined,
-            Self::Pull | Self::Push => Method::Direct,
+            Self::Pull | Self::Push | Self::Wire => Method::Direct,
             Self::Ring => Method::DeviceRing,
         }
     }
 }
 
 impl Named for Plan {
-    const EVERY: &'static [Self] = &[Self::Eager, Self::Chunks, Self::Pull, Self::Push, Self::Ring];
+    const EVERY: &'static [Self] = &[Self::Eager, Self::Chunks, Self::Pull, Self::Push, Self::Ring, Self::Wire];
 
     fn label(self) -> &'static str {
         self.method().name()
@@ -105,8 +112,8 @@ pub(crate) struct Facts {
 /// A plan, and why it is not a more direct one.
 type Offer = Result<(Plan, Option<Reason>), Reason>;
 
-/// The first path that can carry the message, in order of preference; else the reason against the one that fits the
-/// buffers best.
+/// The first path that can carry the message, in order of preference; else the reason against the best allowed one
+/// that is meant for such buffers.
 pub(crate) fn choose(facts: &Facts, model: &CostModel) -> Result<Route, Reason> {
     let mut passed_over = None;
     for &path in Path::ALL {
@@ -116,7 +123,9 @@ pub(crate) fn choose(facts: &Facts, model: &CostModel) -> Result<Route, Reason> 
             Err(_) => {}
         }
     }
-    Err(passed_over.unwrap_or(Reason::Forbidden))
+    let allowed = Path::ALL.iter().filter(|path| facts.allowed.contains(**path));
+    let mut reasons = allowed.filter_map(|path| offer(*path, facts, model).err());
+    Err(reasons.find(|it| !matches!(it, Reason::HostMemory | Reason::DeviceMemory)).unwrap_or(Reason::Forbidden))
 }
 
 /// Why each path other than the chosen one is not taken.
@@ -126,9 +135,9 @@ pub(crate) fn passed_over(facts: &Facts, model: &CostModel) -> Vec<(Path, Reason
     others.map(|&path| (path, offer(path, facts, model).err().unwrap_or(Reason::Slower))).collect()
 }
 
-/// Whether `path` is meant for these buffers and this link, so that a user would ask why it was not taken.
+/// Whether `path` is meant for these buffers and this link, or for a better link to the same host, so that a user would ask why it was not taken.
 fn is_candidate(path: Path, facts: &Facts) -> bool {
-    fits(path, facts).is_ok()
+    fits(path, facts).map_or_else(|reason| reason == Reason::NotRdma && facts.link == Link::Tcp, |()| true)
 }
 
 fn fits(path: Path, facts: &Facts) -> Result<(), Reason> {
@@ -150,7 +159,7 @@ fn offer(path: Path, facts: &Facts, model: &CostModel) -> Offer {
     }
     match path {
         Path::CudaIpc => cuda_ipc(facts, model),
-        Path::Gdr => Err(Reason::NotRdma),
+        Path::Gdr => gdr(facts, model),
         Path::Staged => Ok((Plan::Chunks, None)),
         // Ordinary host memory cannot be shared, which is not worth a remark.
         Path::Host => Ok(one_copy(facts).map_or_else(
@@ -158,6 +167,14 @@ fn offer(path: Path, facts: &Facts, model: &CostModel) -> Offer {
             |plan| (plan, None),
         )),
     }
+}
+
+fn gdr(facts: &Facts, model: &CostModel) -> Offer {
+    facts.failures.check(Plan::Wire)?;
+    if facts.len < model.gdr_min && facts.allowed.contains(Path::Staged) {
+        return Err(Reason::Short);
+    }
+    Ok((Plan::Wire, None))
 }
 
 fn cuda_ipc(facts: &Facts, model: &CostModel) -> Offer {
