@@ -77,8 +77,9 @@ fn map_one_chunk(gpu: &Gpu, len: &mut usize) -> Result<u64, DriverError> {
     let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
     properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.requestedHandleTypes = sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-    properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
-    properties.location.id = gpu.context().cu_device();
+    let location = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, gpu.context().cu_device()];
+    // SAFETY: it is a type and an ordinal in every release, though the newest put the ordinal in a union.
+    properties.location = unsafe { std::mem::transmute::<[i32; 2], sys::CUmemLocation>(location) };
     let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     let access = sys::CUmemAccessDesc { location: properties.location, flags };
     let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;

@@ -177,7 +177,8 @@ mod tests {
 
     #[test]
     fn the_manual_lists_every_setting_with_its_default() {
-        let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/settings.md")).unwrap();
+        // A link to docs/settings.md, so that the packaged crate has it too.
+        let manual = include_str!("../../tests/settings.md");
         let cell = |text: &str| text.trim().trim_matches('`').to_owned();
         let rows = manual.lines().filter(|line| line.starts_with("| `GDRT_"));
         let documented: Vec<Vec<_>> = rows.map(|row| row.split('|').skip(1).take(2).map(cell).collect()).collect();

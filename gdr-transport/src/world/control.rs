@@ -9,11 +9,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::bootstrap::Address;
 use crate::bootstrap::launchers::Seat;
-use crate::config::Size;
+use crate::config::{Settings, Size};
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::error::{Error, ErrorKind, Result};
-use crate::route::{Allowed, Link};
+use crate::route::{Allowed, Link, Named};
 
 /// The tag of a message that carries a collective on. Any other is one more than the rank that broke it.
 const PROCEED: u64 = 0;
@@ -21,10 +21,10 @@ const NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Reaches peers as `context` does, but with small buffers, and whatever limits `context` puts on messages.
 pub(super) fn private_context(context: &Context) -> Result<Context> {
-    let mut settings = context.engine().settings().clone();
-    if settings.links.contains(Link::Tcp) {
-        settings.links = [Link::Shm, Link::Tcp].into_iter().filter(|link| settings.links.contains(*link)).collect();
-    }
+    let mut settings = Settings::clone(context.engine().settings());
+    // Queue pairs would be wasted on it, and whoever can be reached by rdma can be by tcp, which sets that up.
+    let allowed = Link::EVERY.iter().copied().filter(|link| settings.links.contains(*link));
+    settings.links = allowed.map(|link| if link == Link::Rdma { Link::Tcp } else { link }).collect();
     settings.paths = Allowed::all();
     settings.max_peers = 2 * Seat::MAX_NEIGHBOURS;
     (settings.eager_limit, settings.eager_credit) = (Size(4 << 10), Size(64 << 10));

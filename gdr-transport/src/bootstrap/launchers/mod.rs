@@ -3,6 +3,7 @@
 //! A launcher tells a process its [`Seat`] and carries one [`Ticket`] for each rank. A rank collects only those of its
 //! neighbours in a tree, so the launcher's work grows with the job, and not with its square.
 
+mod at_exit;
 mod callback;
 mod detect;
 mod pmi;
@@ -15,6 +16,7 @@ mod venue;
 use std::fmt;
 use std::time::Duration;
 
+use at_exit::at_successful_exit;
 pub(crate) use callback::introduce_by_callback;
 use detect::Plan;
 pub(crate) use seat::Seat;

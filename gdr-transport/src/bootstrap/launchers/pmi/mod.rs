@@ -1,6 +1,5 @@
 //! Introductions through PMI-1: MPICH's `mpiexec`, and `srun --mpi=pmi2`.
 
-mod at_exit;
 mod session;
 mod wire;
 
@@ -8,14 +7,13 @@ use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use at_exit::at_successful_exit;
 use parking_lot::Mutex;
 use session::Session;
 use wire::Wire;
 
 use super::detect::{Variables, number, seat_from};
 use super::venue::Venue;
-use super::{IF_NOT_A_RANK, Introduction, Launcher, MAX_ROLL_CALL, cannot_join, describe_absence};
+use super::{IF_NOT_A_RANK, Introduction, Launcher, MAX_ROLL_CALL, at_successful_exit, cannot_join, describe_absence};
 use crate::bootstrap::Address;
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};

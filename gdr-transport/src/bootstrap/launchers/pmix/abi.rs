@@ -84,6 +84,8 @@ macro_rules! functions {
 }
 
 functions! {
+    "PMIx_Get_version" version() -> *const c_char;
+    "PMIx_Initialized" initialized() -> c_int;
     "PMIx_Init" init(*mut Proc, *mut Info, usize) -> Status;
     "PMIx_Finalize" finalize(*const Info, usize) -> Status;
     "PMIx_Put" put(u8, *const c_char, *mut Value) -> Status;

@@ -9,13 +9,15 @@ use zerocopy::{FromBytes, FromZeros};
 
 use super::abi::{self, Bytes, Data, Functions, Info, Proc, Status, Value};
 use super::library;
-use crate::bootstrap::launchers::{IF_NOT_A_RANK, cannot_join};
+use crate::bootstrap::launchers::{IF_NOT_A_RANK, at_successful_exit, cannot_join};
 use crate::error::{Error, ErrorKind, Result};
 
 /// One count on the process's session, which libpmix ends when the last count is given back.
 pub struct Client {
     functions: &'static Functions,
     us: Proc,
+    /// Whether the session began with this count, and not with MPI's or an earlier one of ours.
+    is_first: bool,
 }
 
 /// What a non-blocking call reads, which must last until its callback.
@@ -30,21 +32,35 @@ impl Client {
     pub fn start(library_path: &str) -> Result<Self> {
         let functions = library::load(library_path)?;
         let mut us = Proc::new_zeroed();
+        // SAFETY: it may be called at any time.
+        let is_first = unsafe { (functions.initialized)() } == 0;
         // SAFETY: `us` is writable.
         let status = unsafe { (functions.init)(&mut us, ptr::null_mut(), 0) };
-        let client = Self { functions, us };
+        let client = Self { functions, us, is_first };
         client
             .check("reach the launcher", status)
             .map_err(|error| Error::new(error.kind(), format_args!("{error}; {IF_NOT_A_RANK}")))?;
         Ok(client)
     }
 
-    /// Gives the count back now, because Open MPI 5 cannot start inside a session that is already open.
+    /// Gives the count back, which for the first waits until the process exits: second sessions are unreliable, and MPI
+    /// may want this one. But with libpmix 5, Open MPI cannot start inside an open session, so there it must end now.
     ///
     /// After a failure, don't call it: calls may be outstanding, and the launcher should stop the job.
-    pub fn finish(self) -> Result<()> {
-        // SAFETY: it matches one successful `PMIx_Init`.
-        self.check("end the session", unsafe { (self.functions.finalize)(ptr::null(), 0) })
+    pub fn finish(self) {
+        fn give_back() {
+            // SAFETY: it matches one successful `PMIx_Init`.
+            _ = library::loaded().map(|functions| unsafe { (functions.finalize)(ptr::null(), 0) });
+        }
+        let blocks_mpi = || self.release() >= 5 && library::mapped_by(std::process::id(), "libmpi.so").is_some();
+        if self.is_first && !blocks_mpi() { at_successful_exit(give_back) } else { give_back() }
+    }
+
+    /// The first number in a text such as "OpenPMIx 5.0.8".
+    fn release(&self) -> u32 {
+        // SAFETY: it returns a static string.
+        let version = unsafe { CStr::from_ptr((self.functions.version)()) }.to_string_lossy();
+        version.split(|it: char| !it.is_ascii_digit()).find_map(|digits| digits.parse().ok()).unwrap_or(0)
     }
 
     pub fn rank(&self) -> usize {

@@ -23,7 +23,7 @@ pub fn load(named: &str) -> Result<&'static Functions> {
     }
     let lineage = iter::successors(Some(std::process::id()), |pid| parent_of(*pid)).take(MAX_ANCESTORS + 1);
     let candidates: Vec<String> = match named {
-        "" => lineage.filter_map(mapped_by).chain(["libpmix.so.2".into()]).collect(),
+        "" => lineage.filter_map(|pid| mapped_by(pid, "libpmix.so")).chain(["libpmix.so.2".into()]).collect(),
         _ => vec![named.into()],
     };
     let mut failure = String::new();
@@ -41,6 +41,10 @@ pub fn load(named: &str) -> Result<&'static Functions> {
     Err(cannot_join(ErrorKind::Config, why))
 }
 
+pub fn loaded() -> Option<&'static Functions> {
+    LOADED.get()
+}
+
 fn open(path: &str) -> Result<Functions, libloading::Error> {
     // SAFETY: loading libpmix has no preconditions. It is global because its plug-ins may not be linked to it.
     let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL) }?;
@@ -50,11 +54,12 @@ fn open(path: &str) -> Result<Functions, libloading::Error> {
     Ok(functions)
 }
 
-fn mapped_by(pid: u32) -> Option<String> {
+/// The path of the library that a process has loaded under a name that starts with `prefix`.
+pub fn mapped_by(pid: u32, prefix: &str) -> Option<String> {
     let maps = fs::read(format!("/proc/{pid}/maps")).ok()?;
     let maps = String::from_utf8_lossy(&maps);
     let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
-    paths.find(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with("libpmix.so"))).map(Into::into)
+    paths.find(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with(prefix))).map(Into::into)
 }
 
 fn parent_of(pid: u32) -> Option<u32> {

@@ -35,7 +35,7 @@ pub(super) fn introduce(settings: &Settings, ours: &Address) -> Result<Introduct
     }
     let fetch = |rank| client.fetch::<Ticket>(rank, &key)?.redeem(Seat { rank, ..seat });
     let neighbours = seat.neighbours().map(fetch).collect::<Result<_>>()?;
-    client.finish()?;
+    client.finish();
     Ok(Introduction { launcher: Launcher::Pmix, seat, neighbours })
 }
 

@@ -1,7 +1,7 @@
 //! Saying goodbye to the launcher as the process exits.
 //!
-//! The launcher stops the job when a rank exits without a goodbye, so a rank that fails says none. It cannot be said
-//! any sooner, because it closes the socket, which MPI may want later.
+//! The launcher stops the job when a rank exits without a goodbye, so a rank that fails says none. It waits for the
+//! exit because MPI may want the same session later.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
@@ -15,8 +15,8 @@ unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
-/// Only the first call counts.
-pub fn at_successful_exit(goodbye: fn()) {
+/// A process has one launcher, so only the first call counts.
+pub(super) fn at_successful_exit(goodbye: fn()) {
     extern "C" fn run(status: c_int, _: *mut c_void) {
         if let Some((_, goodbye)) = GOODBYE.get().filter(|(pid, _)| status == 0 && *pid == process::id()) {
             goodbye();
