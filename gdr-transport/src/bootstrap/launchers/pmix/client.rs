@@ -68,8 +68,11 @@ impl Client {
     }
 
     pub fn size(&self) -> Result<usize> {
-        // SAFETY: the kind names the member.
-        let read = |value: &Value| (value.kind == abi::TYPE_UINT32).then(|| unsafe { value.data.uint32 } as usize);
+        let read = |value: &Value| match value.kind {
+            // SAFETY: the kind names the member.
+            abi::TYPE_UINT32 => Some(unsafe { value.data.uint32 } as usize),
+            _ => None,
+        };
         self.get("tell the size of the job", abi::RANK_WILDCARD, c"pmix.job.size", read)
     }
 
@@ -84,8 +87,11 @@ impl Client {
 
     pub fn fetch<T: FromBytes>(&self, rank: usize, key: &CStr) -> Result<T> {
         self.get(&format!("fetch the address of rank {rank}"), rank as u32, key, |value| {
+            if value.kind != abi::TYPE_BYTES {
+                return None;
+            }
             // SAFETY: the kind names the member.
-            let bytes = (value.kind == abi::TYPE_BYTES).then(|| unsafe { value.data.bytes })?;
+            let bytes = unsafe { value.data.bytes };
             // SAFETY: libpmix allocated that many bytes there.
             let bytes = (!bytes.start.is_null()).then(|| unsafe { slice::from_raw_parts(bytes.start, bytes.len) })?;
             T::read_from_bytes(bytes).ok()
