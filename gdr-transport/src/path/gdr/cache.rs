@@ -66,6 +66,11 @@ impl<T> Cache<T> {
         value
     }
 
+    /// Whether an entry had to settle for a part of `piece`. Another try at all of it would evict every entry in vain.
+    pub fn has_narrowed(&self, piece: Piece) -> bool {
+        self.entries.get(&piece.buffer_id).is_some_and(|entries| entries.iter().any(|it| !it.span.contains(piece.span)))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }

@@ -70,7 +70,7 @@ impl Gdr {
         let nics = nics.get().ok()?;
         if let Some(kept) = kept {
             // Only for writing: a page that was pinned for reading may be left behind by its first write.
-            for covered in [kept.span, span] {
+            for covered in [kept.span, span].into_iter().skip(self.host_registrations.has_narrowed(kept).into()) {
                 if let Ok(registration) = self.register_making_room(nics, covered, true) {
                     return Some(self.host_registrations.insert(&[kept], covered, registration));
                 }

@@ -17,6 +17,7 @@ use cache::Cache;
 use host::KeptRanges;
 pub(crate) use placement::{bus_id, check_topology_file};
 pub(crate) use registrar::Registrar;
+use small::Refusals;
 pub(crate) use small::SMALL_COPY_LIMIT;
 use trial::Workbench;
 
@@ -41,6 +42,7 @@ pub(crate) struct Gdr {
     device_registrations: Cache<Registration>,
     host_registrations: Cache<Registration>,
     mappings: Cache<gdrcopy::Mapping>,
+    refusals: Refusals,
     kept: KeptRanges,
     has_warned_of_host_failure: bool,
     gpus: Vec<Known>,
@@ -68,6 +70,7 @@ impl Gdr {
             device_registrations: Cache::new(settings.registration_cache),
             host_registrations: Cache::new(settings.registration_cache),
             mappings: Cache::new(settings.registration_cache),
+            refusals: Refusals::default(),
             kept: KeptRanges::default(),
             has_warned_of_host_failure: false,
             gpus: Vec::new(),

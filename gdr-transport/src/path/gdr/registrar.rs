@@ -77,15 +77,16 @@ impl Gdr {
         // Memory that was freed and replaced should not wait for the next sweep.
         self.sweep();
 
-        let (whole, is_offered) = (backing.span(), backing.pinning == Pinning::Offered);
-        let mut outcome = self.register_uncached(gpu, whole);
+        let widest = if self.device_registrations.has_narrowed(backing.pieces[0]) { span } else { backing.span() };
+        let is_offered = backing.pinning == Pinning::Offered;
+        let mut outcome = self.register_uncached(gpu, widest);
         // Room is no help to memory of the wrong kind, which would otherwise empty the cache at every message.
         if outcome.is_err() && is_offered && self.evict_idle_device_memory() {
-            outcome = self.register_uncached(gpu, whole);
+            outcome = self.register_uncached(gpu, widest);
         }
         let (covered, outcome) = match outcome {
-            Err(_) if span != whole => (span, self.register_uncached(gpu, span)),
-            outcome => (whole, outcome),
+            Err(_) if span != widest => (span, self.register_uncached(gpu, span)),
+            outcome => (widest, outcome),
         };
         match outcome {
             Ok(registration) => Ok(self.device_registrations.insert(&backing.pieces, covered, registration)),

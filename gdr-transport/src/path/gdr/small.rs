@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use super::registrar::pinnable;
 use super::{Gdr, nic_at};
 use crate::cuda::Gpu;
@@ -20,6 +22,35 @@ const WINDOW: usize = 256 << 10;
 
 /// In order of preference.
 const SHORT_CUTS: [Copier; 2] = [Copier::Gdrcopy, Copier::Loopback];
+
+/// Short cuts that are not tried again while the copy engine is allowed, since failing costs far more than it does.
+#[derive(Default)]
+pub(super) struct Refusals {
+    /// With the buffer id.
+    buffers: FxHashSet<(Copier, u64)>,
+    /// A loopback copy has failed, which takes seconds once a port is down.
+    loopback: bool,
+}
+
+impl Refusals {
+    const MAX_BUFFERS: usize = 4096;
+
+    fn contains(&self, copier: Copier, gpu: &Gpu, device: Span) -> bool {
+        let is_listed = || buffer_id(gpu, device).is_some_and(|id| self.buffers.contains(&(copier, id)));
+        (copier == Copier::Loopback && self.loopback) || (!self.buffers.is_empty() && is_listed())
+    }
+
+    fn insert(&mut self, copier: Copier, gpu: &Gpu, device: Span) {
+        if self.buffers.len() == Self::MAX_BUFFERS {
+            self.buffers.clear();
+        }
+        self.buffers.extend(buffer_id(gpu, device).map(|id| (copier, id)));
+    }
+}
+
+fn buffer_id(gpu: &Gpu, device: Span) -> Option<u64> {
+    pinnable(gpu, device).ok().map(|backing| backing.pieces[0].buffer_id)
+}
 
 impl Gdr {
     /// What [`copy_small`](Self::copy_small) uses for memory that can be pinned.
@@ -40,13 +71,20 @@ impl Gdr {
         host: Span,
     ) -> Result<Copier, Setback> {
         assert!(device.len == host.len && device.len <= SMALL_COPY_LIMIT);
-        // SAFETY: passed on to the caller.
-        self.first_copier(gpu, |gdr, copier| unsafe {
-            match copier {
-                _ if device.len == 0 => Ok(()),
-                Copier::Gdrcopy => gdr.copy_by_cpu(gpu, direction, device, host),
-                _ => gdr.copy_by_nic(gpu, direction, device, host),
+        let has_fallback = self.settings.copiers.contains(Copier::CopyEngine);
+        self.first_copier(gpu, |gdr, copier| {
+            if has_fallback && gdr.refusals.contains(copier, gpu, device) {
+                return Err(Setback::of(Reason::NoCopier)("it has failed before"));
             }
+            // SAFETY: passed on to the caller.
+            let copied = unsafe {
+                match copier {
+                    _ if device.len == 0 => Ok(()),
+                    Copier::Gdrcopy => gdr.copy_by_cpu(gpu, direction, device, host),
+                    _ => gdr.copy_by_nic(gpu, direction, device, host),
+                }
+            };
+            copied.inspect_err(|_| gdr.refusals.insert(copier, gpu, device))
         })
     }
 
@@ -151,6 +189,7 @@ impl Gdr {
                 Direction::Incoming => loopback.write(region, device, host),
             }
         };
+        self.refusals.loopback |= copied.is_err();
         copied.map_err(Setback::of(Reason::NoCopier))?;
         self.loopbacks[nic] = Some(loopback);
         if direction == Direction::Incoming {

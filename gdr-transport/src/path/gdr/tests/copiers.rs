@@ -60,6 +60,22 @@ fn gdrcopy_comes_first_and_managed_memory_is_left_to_the_copy_engine() {
 }
 
 #[test]
+fn a_buffer_that_was_refused_stays_with_the_copy_engine() {
+    with(&["CUDA_STAND_IN_BAR1_MIB=5"], |rig| {
+        rig.gdr.check(&rig.gpu).unwrap();
+        rig.gdr.copier_for(&rig.gpu).unwrap();
+        let [filler, refused, other] = [6 * MIB, 2 * MIB, 2 * MIB].map(|len| rig.alloc(Kind::Device, len));
+        let pages = (0..6 * MIB).step_by(64 << 10).map(|at| span(&filler).part(at, 64 << 10));
+        let busy: Vec<_> = pages.map_while(|page| rig.register(page).ok()).collect();
+        let mut copier = |buffer| copy(rig, Direction::Outgoing, span(buffer).part(0, 1), &mut [0]).unwrap();
+        assert_eq!(copier(&refused), Copier::CopyEngine);
+        drop(busy);
+        assert_ne!(copier(&other), Copier::CopyEngine);
+        assert_eq!(copier(&refused), Copier::CopyEngine);
+    });
+}
+
+#[test]
 fn loopback_does_not_open_the_nics_for_itself() {
     with_each(&[&[NO_GDRCOPY], &["GPUDIRECT_STAND_IN_CPU_WRITES=drop"]], |rig| {
         assert_eq!(rig.gdr.copier_for(&rig.gpu).unwrap(), Copier::CopyEngine);

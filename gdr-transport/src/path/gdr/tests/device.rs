@@ -85,6 +85,15 @@ fn a_full_bar1_evicts_what_is_idle_then_narrows_then_gives_up() {
 }
 
 #[test]
+fn parts_of_an_allocation_larger_than_bar1_do_not_evict_each_other() {
+    with_each(EACH_WITH_SMALL_BAR1, |rig| {
+        let large = rig.alloc(Kind::Device, 16 * MIB);
+        let parts = [0, 8 * MIB].map(|at| Arc::downgrade(&rig.register(span(&large).part(at, MIB / 2)).unwrap()));
+        assert_eq!(parts.map(|part| part.strong_count()), [1, 1]);
+    });
+}
+
+#[test]
 fn a_sweep_or_a_release_lets_go() {
     with(&[], |rig| {
         let [freed, released] = [(); 2].map(|()| rig.alloc(Kind::Device, 2 * MIB));
