@@ -6,6 +6,8 @@ mod doctor;
 mod gpu;
 mod log;
 mod run;
+mod second_process;
+mod storage;
 
 use std::process::ExitCode;
 

@@ -14,7 +14,7 @@ use super::plan::Rank;
 use crate::log::printable;
 
 /// The longest value or error text that a side accepts, in bytes.
-pub const MAX_LEN: usize = 4096;
+const MAX_LEN: usize = 4096;
 const WORD: usize = size_of::<u64>();
 const NOTHING: [u8; 0] = [];
 const FAILURE_TIMEOUT: Duration = Duration::from_secs(1);

@@ -11,7 +11,7 @@ use super::route::Route;
 use super::samples::{MAX_ROUNDS, MIN_ROUNDS, Samples, WARM_UP_ROUNDS, rounds_for};
 use super::side::Side;
 use super::slots::Slots;
-use super::storage::Storage;
+use crate::storage::Storage;
 
 /// A check of more bytes than this runs once, not three times.
 const LONG_CHECK: usize = 16 << 20;

@@ -9,10 +9,8 @@ mod plan;
 mod roles;
 mod route;
 mod samples;
-mod second_process;
 mod side;
 mod slots;
-mod storage;
 
 use std::process::ExitCode;
 
@@ -22,10 +20,10 @@ use gdr_transport::{Context, ErrorKind, World};
 pub use args::Args;
 use control::Control;
 use plan::Rank;
-use second_process::SecondProcess;
 use side::Side;
 
 use crate::log::{self, note};
+use crate::second_process::{self, SecondProcess};
 
 pub fn run(args: &Args, verbosity: u8) -> Result<ExitCode> {
     log::start(verbosity, if args.second_process || args.listen.is_some() { "DST" } else { "SRC" });
@@ -46,10 +44,9 @@ pub fn run(args: &Args, verbosity: u8) -> Result<ExitCode> {
 
 fn with_second_process(context: &Context, args: &Args, verbosity: u8) -> Result<()> {
     let side = Side::new(args.wish(Rank::Source))?;
-    let mut second = SecondProcess::start(verbosity)?;
+    let mut second = SecondProcess::start(&["bench"], verbosity)?;
     let peer = second.connect(context)?;
     let ours = roles::lead(Control { peer: &peer, rank: Rank::Source }, &side, args);
-    // Closing lets it end by itself, where a kill could take other clients of MPS down with it.
     let closed = peer.close();
     let theirs = second.finish();
     match ours {

@@ -1,11 +1,12 @@
 //! One side's memory and GPU, chosen from what was asked and what is there.
 
 use anyhow::{Context as _, Result};
-use gdr_transport::Memory;
+use gdr_transport::{Context, Memory};
 use serde::{Deserialize, Serialize};
 
-use super::plan::{Allocator, HostAllocator, Place, Wish};
-use crate::gpu::{self, Gpu, Spinner};
+use super::plan::{Allocator, DeviceAllocator, HostAllocator, Place, Wish};
+use crate::gpu::{self, Gpu, Kind, Spinner};
+use crate::storage::{Origin, Storage};
 
 /// What a side tells the user and the other side about itself.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -56,6 +57,21 @@ impl Side {
             Place::Device => Memory::Device(self.gpu().ordinal()),
             Place::Host => Memory::Host,
         }
+    }
+
+    pub fn allocate(&self, context: &Context, len: usize) -> Result<Storage> {
+        let origin = match self.summary.allocator {
+            Allocator::Host(HostAllocator::Pageable) => Origin::Pageable,
+            Allocator::Host(HostAllocator::Pinned) => Origin::Driver(Kind::Pinned),
+            Allocator::Host(HostAllocator::Library) | Allocator::Device(DeviceAllocator::Library) => {
+                Origin::Library(self.memory())
+            }
+            Allocator::Device(DeviceAllocator::CuMemAlloc) => Origin::Driver(Kind::Plain),
+            Allocator::Device(DeviceAllocator::Pool) => Origin::Driver(Kind::Pool),
+            Allocator::Device(DeviceAllocator::Vmm) => Origin::Driver(Kind::Vmm),
+            Allocator::Device(DeviceAllocator::Managed) => Origin::Driver(Kind::Managed),
+        };
+        Storage::new(context, self.gpu.as_ref(), origin, len)
     }
 
     /// # Panics

@@ -6,7 +6,7 @@ use gdr_transport::{Context, Options, Pending, RecvBuffer, SendBuffer, Transfer}
 use super::pattern;
 use super::plan::Size;
 use super::side::Side;
-use super::storage::Storage;
+use crate::storage::Storage;
 
 /// Contents are written and compared in pieces of this length, which bounds the memory that a check needs.
 const PIECE: usize = 4 << 20;
@@ -23,7 +23,7 @@ impl<'a> Slots<'a> {
     pub fn new(context: &'a Context, side: &Side, size: Size) -> Result<Self> {
         let (len, count) = (size.bytes(), size.window());
         let total = len.max(1) * count;
-        let storage = Storage::new(context, side, total).with_context(|| {
+        let storage = side.allocate(context, total).with_context(|| {
             let memory = &side.summary.description;
             format!("cannot allocate {total} bytes of {memory} (smaller --sizes need less)")
         })?;
@@ -108,10 +108,7 @@ impl<'a> Slots<'a> {
     ///
     /// Left to itself the peer would unmap during a later measurement, and unmapping waits for running kernels.
     pub fn free(self) -> Result<()> {
-        match &self.storage {
-            Storage::Host(_) => Ok(()),
-            Storage::Cuda(block) => block.release(self.context),
-        }
+        self.storage.free(self.context)
     }
 
     fn offsets(&self) -> impl Iterator<Item = usize> + use<> {

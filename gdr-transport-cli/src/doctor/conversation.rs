@@ -7,9 +7,10 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail, ensure};
 use gdr_transport::{Endpoint, Options, Transfer};
 
-use super::memory::{Allocator, Block};
+use super::memory::Allocator;
 use crate::gpu::Gpu;
 use crate::log::note;
+use crate::storage::Storage;
 
 /// The longest message that is explained or checked.
 pub const MAX_LEN: usize = 64 << 20;
@@ -42,10 +43,10 @@ impl<'a> Conversation<'a> {
     }
 
     /// Sends `len` bytes of `block` to memory of the same kind, and succeeds if they arrived unchanged.
-    pub fn check(&self, block: &mut Block, allocator: Allocator, len: usize) -> Result<Transfer> {
+    pub fn check(&self, block: &mut Storage, allocator: Allocator, len: usize) -> Result<Transfer> {
         let position = Allocator::ALL.iter().position(|other| *other == allocator).expect("all are listed");
         let request = (position as u64) << 32 | len as u64;
-        block.write(&pattern(request, len))?;
+        block.write(0, &pattern(request, len))?;
         say(self.peer, request)?;
         ensure!(hear(self.peer)? == YES, "the other side cannot allocate such memory");
         let sent = block.lend(len, |part| on(self.peer, PAYLOAD).send(part));
@@ -81,11 +82,13 @@ pub fn answer(peer: &Endpoint, gpu: Option<&Gpu>) -> Result<()> {
 }
 
 fn receive(peer: &Endpoint, gpu: Option<&Gpu>, allocator: Allocator, len: usize) -> Result<Vec<u8>> {
-    let mut block = Block::new(peer.context(), gpu, allocator, len)?;
-    block.write(&vec![0; len])?;
+    let (mut block, mut bytes) = (Storage::new(peer.context(), gpu, allocator.origin, len)?, vec![0; len]);
+    block.write(0, &bytes)?;
     say(peer, YES)?;
-    block.lend(len, |part| on(peer, PAYLOAD).recv(part))?;
-    block.read(len)
+    let received = block.lend(len, |part| on(peer, PAYLOAD).recv(part));
+    let (read, freed) = (block.read(0, &mut bytes), block.free(peer.context()));
+    received?;
+    read.and(freed).map(|()| bytes)
 }
 
 /// It has no zero, and its period is prime, so that missing and misplaced bytes both show.

@@ -3,7 +3,6 @@
 mod conversation;
 mod memory;
 mod report;
-mod second_process;
 mod survey;
 mod text;
 
@@ -15,11 +14,11 @@ use clap::builder::PossibleValuesParser;
 use gdr_transport::Context;
 
 use report::{FEATURES, Report};
-use second_process::SecondProcess;
 use survey::Survey;
 
 use crate::gpu::{self, Gpu};
 use crate::log::{self, note};
+use crate::second_process::{self, SecondProcess};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -52,7 +51,7 @@ pub fn run(args: &Args, verbosity: u8) -> Result<ExitCode> {
     // Having no GPU is a finding, but lacking the one that was asked for is a mistake.
     let gpu = args.device.map_or_else(|| Ok(Gpu::open(0).ok()), |ordinal| Gpu::open(ordinal).map(Some));
     if args.second_process {
-        return second_process::serve(gpu.ok().flatten().as_ref()).map(|()| ExitCode::SUCCESS);
+        return Ok(second_process::serve(|peer| conversation::answer(peer, gpu.ok().flatten().as_ref())));
     }
     let (gpu, context) = (gpu?, Context::new()?);
     let remote = survey_other_host(&context, gpu.as_ref(), args)?;
@@ -94,6 +93,12 @@ fn survey_other_host(context: &Context, gpu: Option<&Gpu>, args: &Args) -> Resul
 fn survey_this_host(context: &Context, gpu: Option<&Gpu>, verbosity: u8) -> Result<Survey> {
     let theirs = gpu.map(|gpu| gpu::count().map(|count| (gpu.ordinal() + 1) % count)).transpose()?;
     let place = theirs.map(|ordinal| format!(" on GPU {ordinal}")).unwrap_or_default();
-    let second = SecondProcess::start(context, theirs, verbosity)?;
-    Survey::take(second.peer(), gpu, &format!("a second process{place}"))
+    let mut second = SecondProcess::start(&["doctor", &format!("--device={}", theirs.unwrap_or(0))], verbosity)?;
+    let peer = second.connect(context).context("cannot connect to a second process")?;
+    let survey = Survey::take(&peer, gpu, &format!("a second process{place}"));
+    let (closed, finished) = (peer.close(), second.finish());
+    if let Err(error) = finished.and(closed.map_err(Into::into)) {
+        tracing::warn!("{error:#}");
+    }
+    survey
 }

@@ -6,7 +6,6 @@ use serde::{Serialize, Serializer};
 
 use super::memory::Allocator;
 use super::survey::Survey;
-use crate::gpu::Kind;
 
 const CUDA_IPC: &str = "cuda-ipc";
 const GDR: &str = "gdr";
@@ -150,7 +149,7 @@ fn cuda_ipc(local: &Result<Survey>) -> Verdict {
         Ok(survey) => survey,
         Err(error) => return Verdict::fails(format_args!("{error:#}"), None),
     };
-    let Some(row) = survey.rows.iter().rfind(|row| row.memory == Allocator::Cuda(Kind::Plain).name()) else {
+    let Some(row) = survey.rows.iter().rfind(|row| row.memory == Allocator::PLAIN.name) else {
         return Verdict::fails(survey.notes.join(". "), Some("check the GPUs' free memory and compute mode"));
     };
     match (row.route.why_not_ipc, &row.error) {

@@ -5,9 +5,10 @@ use gdr_transport::{Endpoint, Explanation, Link, Path, Reason};
 use serde::Serialize;
 
 use super::conversation::{Conversation, MAX_LEN};
-use super::memory::{Allocator, Block};
+use super::memory::Allocator;
 use crate::gpu::Gpu;
 use crate::log::printable;
+use crate::storage::Storage;
 
 /// A range is checked with the size nearest to this, which is odd and has several pages.
 const USUAL_CHECK: usize = 100_001;
@@ -76,9 +77,12 @@ impl Survey {
         survey.notes.extend(without_gpu.map(|who| format!("CUDA memory is left out: {who} has no GPU")));
 
         for allocator in Allocator::ALL.into_iter().filter(|it| without_gpu.is_none() || !it.needs_gpu()) {
-            match Block::new(peer.context(), gpu, allocator, MAX_LEN) {
-                Ok(mut block) => survey.rows.extend(rows(peer, &conversation, &mut block, allocator)),
-                Err(error) => survey.notes.push(format!("{} memory is left out: {error:#}", allocator.name())),
+            match Storage::new(peer.context(), gpu, allocator.origin, MAX_LEN) {
+                Ok(mut block) => {
+                    survey.rows.extend(rows(peer, &conversation, &mut block, allocator));
+                    block.free(peer.context())?;
+                }
+                Err(error) => survey.notes.push(format!("{} memory is left out: {error:#}", allocator.name)),
             }
         }
         conversation.close().map(|()| survey)
@@ -89,7 +93,7 @@ impl Survey {
     }
 }
 
-fn rows(peer: &Endpoint, conversation: &Conversation<'_>, block: &mut Block, allocator: Allocator) -> Vec<Row> {
+fn rows(peer: &Endpoint, conversation: &Conversation<'_>, block: &mut Storage, allocator: Allocator) -> Vec<Row> {
     let ranges = ranges(MAX_LEN, |len| Route::of(&block.lend(len, |part| peer.explain(part)), allocator));
     let row = |(min_bytes, last, route): (usize, usize, Route)| {
         let checked = route.path.map(|_| conversation.check(block, allocator, USUAL_CHECK.clamp(min_bytes, last)));
@@ -98,7 +102,7 @@ fn rows(peer: &Endpoint, conversation: &Conversation<'_>, block: &mut Block, all
             Err(error) => (None, Some(printable(&format!("{error:#}")))),
         };
         let max_bytes = (last < MAX_LEN).then_some(last);
-        Row { memory: allocator.name(), min_bytes, max_bytes, route, checked_path, error }
+        Row { memory: allocator.name, min_bytes, max_bytes, route, checked_path, error }
     };
     ranges.into_iter().map(row).collect()
 }

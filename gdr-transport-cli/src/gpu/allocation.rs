@@ -80,6 +80,9 @@ fn map_one_chunk(gpu: &Gpu, len: &mut usize) -> Result<u64, DriverError> {
     let location = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, gpu.context().cu_device()];
     // SAFETY: it is a type and an ordinal in every release, though the newest put the ordinal in a union.
     properties.location = unsafe { std::mem::transmute::<[i32; 2], sys::CUmemLocation>(location) };
+    let rdma = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+    // Without it no network card may register the memory.
+    properties.allocFlags.gpuDirectRDMACapable = (gpu.context().attribute(rdma) == Ok(1)).into();
     let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     let access = sys::CUmemAccessDesc { location: properties.location, flags };
     let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;

@@ -2,13 +2,18 @@
 
 use std::ptr;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use gdr_transport::{Buffer, Context, Memory, RawBuffer};
 use memmap2::MmapMut;
 
-use super::plan::{Allocator, DeviceAllocator, HostAllocator};
-use super::side::Side;
 use crate::gpu::{Allocation, Gpu, Kind};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Pageable,
+    Library(Memory),
+    Driver(Kind),
+}
 
 #[derive(Debug)]
 pub enum Storage {
@@ -19,30 +24,44 @@ pub enum Storage {
 }
 
 impl Storage {
-    pub fn new(context: &Context, side: &Side, len: usize) -> Result<Self> {
-        let cuda = |address, owner| Self::Cuda(CudaBlock { address, len, _owner: owner, gpu: side.gpu().clone() });
-        let from_driver = |kind| Allocation::new(side.gpu(), kind, len).map(|it| cuda(it.address(), Box::new(it)));
-        Ok(match side.summary.allocator {
-            Allocator::Host(HostAllocator::Pageable) => Self::host(HostBlock::Pageable(MmapMut::map_anon(len)?)),
-            Allocator::Host(HostAllocator::Library) => {
-                Self::host(HostBlock::Library(context.alloc(Memory::Host, len)?))
-            }
-            Allocator::Host(HostAllocator::Pinned) => from_driver(Kind::Pinned)?,
-            Allocator::Device(DeviceAllocator::CuMemAlloc) => from_driver(Kind::Plain)?,
-            Allocator::Device(DeviceAllocator::Pool) => from_driver(Kind::Pool)?,
-            Allocator::Device(DeviceAllocator::Vmm) => from_driver(Kind::Vmm)?,
-            Allocator::Device(DeviceAllocator::Managed) => from_driver(Kind::Managed)?,
-            Allocator::Device(DeviceAllocator::Library) => {
-                let buffer = context.alloc(side.memory(), len)?;
+    pub fn new(context: &Context, gpu: Option<&Gpu>, origin: Origin, len: usize) -> Result<Self> {
+        let gpu = || gpu.context("there is no GPU");
+        let cuda = |address, owner| Ok(Self::Cuda(CudaBlock { address, len, _owner: owner, gpu: gpu()?.clone() }));
+        match origin {
+            Origin::Pageable => Ok(Self::host(HostBlock::Pageable(MmapMut::map_anon(len)?))),
+            Origin::Library(Memory::Host) => Ok(Self::host(HostBlock::Library(context.alloc(Memory::Host, len)?))),
+            Origin::Library(device) => {
+                let buffer = context.alloc(device, len)?;
                 cuda(buffer.as_ptr().expose_provenance() as u64, Box::new(buffer))
             }
-        })
+            Origin::Driver(kind) => Allocation::new(gpu()?, kind, len).and_then(|it| cuda(it.address(), Box::new(it))),
+        }
     }
 
     fn host(mut block: HostBlock) -> Self {
         // Touches every page, so that the first message does not pay for the faults.
         block.bytes_mut().fill(0);
         Self::Host(block)
+    }
+
+    /// Runs `body` on the first `len` bytes.
+    pub fn lend<T>(&mut self, len: usize, body: impl FnOnce(&mut RawBuffer) -> T) -> T {
+        // SAFETY: the bytes are allocated, and borrowed exclusively until `body` returns.
+        body(&mut unsafe {
+            match self {
+                Self::Host(block) => RawBuffer::new(block.bytes_mut()[..len].as_mut_ptr().cast(), len),
+                Self::Cuda(block) => block.part(0, len),
+            }
+        })
+    }
+
+    /// Frees it, once the peers have unmapped it.
+    pub fn free(self, context: &Context) -> Result<()> {
+        match &self {
+            Self::Host(_) => Ok(()),
+            // SAFETY: the block is ours until the call has returned.
+            Self::Cuda(block) => Ok(context.release(&unsafe { block.part(0, block.len) })?),
+        }
     }
 
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
@@ -112,12 +131,6 @@ impl CudaBlock {
     pub fn copy_from(&mut self, source: &Self) -> Result<()> {
         // SAFETY: both ranges are allocated and borrowed, the target exclusively.
         unsafe { self.gpu.copy_on_device(self.address_of(0, source.len), source.address, source.len) }
-    }
-
-    /// Has the peers unmap the block, which must come before it is freed.
-    pub fn release(&self, context: &Context) -> Result<()> {
-        // SAFETY: `self` is borrowed throughout.
-        Ok(context.release(&unsafe { self.part(0, self.len) })?)
     }
 
     fn address_of(&self, offset: usize, len: usize) -> u64 {

@@ -12,10 +12,10 @@ use anyhow::{Context as _, Result, anyhow, bail};
 use gdr_transport::{Address, Context, Endpoint};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use super::control::{MAX_LEN, Tag};
 use crate::log::{self, printable};
 
 const ADDRESS_PREFIX: &str = "address ";
+const MAX_LINE: u64 = 16 << 10;
 const EXIT_TIMEOUT: Duration = Duration::from_secs(20);
 const EXIT_POLL: Duration = Duration::from_millis(2);
 
@@ -27,9 +27,11 @@ pub struct SecondProcess {
 }
 
 impl SecondProcess {
-    pub fn start(verbosity: u8) -> Result<Self> {
+    /// Runs this program with `arguments` and `--second-process`.
+    pub fn start(arguments: &[&str], verbosity: u8) -> Result<Self> {
         let mut child = Command::new(env::current_exe().context("cannot find this program")?)
-            .args(["bench", "--second-process"])
+            .args(arguments)
+            .arg("--second-process")
             .args(iter::repeat_n("-v", verbosity.into()))
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
@@ -47,7 +49,8 @@ impl SecondProcess {
         }
     }
 
-    /// Waits for the process to end, and returns its error if it had one.
+    /// Waits for the process to end, and returns its error if it had one. Close the connection first, which lets it
+    /// end by itself: a kill could take other clients of MPS down with it.
     pub fn finish(mut self) -> Result<()> {
         let status = self.wait()?;
         if status.success() { Ok(()) } else { Err(failure(&self.read_line()?, status)) }
@@ -66,7 +69,7 @@ impl SecondProcess {
 
     fn read_line(&mut self) -> Result<String> {
         let mut line = Vec::new();
-        let mut bounded = self.output.by_ref().take(4 * MAX_LEN as u64);
+        let mut bounded = self.output.by_ref().take(MAX_LINE);
         bounded.read_until(b'\n', &mut line).context("cannot hear from the second process")?;
         Ok(printable(&String::from_utf8_lossy(&line)))
     }
@@ -97,6 +100,6 @@ fn await_first_process() -> Result<Endpoint> {
     // The first process has already warned about the same settings.
     let context = log::muted(Context::new)?;
     writeln!(io::stdout(), "{ADDRESS_PREFIX}{}", context.address()?.to_hex())?;
-    let greeting = context.any_source().tag(Tag::Control as u64).probe()?;
+    let greeting = context.any_source().mask(0).probe()?;
     Ok(context.endpoint(greeting.peer())?)
 }
