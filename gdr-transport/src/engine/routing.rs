@@ -72,7 +72,10 @@ impl State {
             return None;
         }
         if buffer.gpu.is_none() {
-            return (len == 0 || self.peers[to].paths.contains(Path::Host)).then_some(Route::EAGER_HOST);
+            let (paths, link) = (self.peers[to].paths, self.peers[to].carrier.link());
+            // Eager bytes can reach a GPU only by staging.
+            let needs_gdr = link == Link::Rdma && paths.contains(Path::Gdr) && !paths.contains(Path::Staged);
+            return (len == 0 || (paths.contains(Path::Host) && !needs_gdr)).then_some(Route::EAGER_HOST);
         }
         let mut gpus: smallvec::SmallVec<[GpuId; 4]> = self.peers[to].gpus.keys().copied().collect();
         if gpus.is_empty() {
