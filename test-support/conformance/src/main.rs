@@ -13,10 +13,13 @@
 //! |---|---|---|
 //! | `TEST_REQUIRE` | | `gpu`, `stand-in` or both, with a comma: fail the scenarios that lack it. |
 //! | `TEST_LINK` | `shm` | The link under test. |
+//! | `TEST_HAS` | | What works here, with commas: `gdr`, `gdrcopy`; and what ranks may create: `namespaces`, `softroce` devices. |
+//! | `TEST_ONLY` | | `gpu`: leave out the scenarios that use no GPU. |
+//! | `TEST_SCALE` | `full` | `brief`: shorter messages and fewer rounds, for an emulated machine. |
 //! | `TEST_MAX_BYTES` | | Leave out the scenarios and cases with longer messages. At least 4194304. |
 //! | `TEST_SLOWDOWN` | `1` | Multiplies every time limit, for an emulated machine. |
 //! | `TEST_PREFIXES` | | Commands to start ranks under, dealt out in turn: `ip netns exec a, ip netns exec b`. |
-//! | `TEST_HOSTS` | `127.0.0.1` | Addresses that ranks listen at, dealt out in turn. |
+//! | `TEST_HOSTS` | | Addresses that ranks listen at, dealt out in turn. If empty, every listener stays on loopback. |
 //!
 //! Ranks inherit `GDRT_*` variables, but the scenarios assume the default limits and cost model.
 

@@ -39,7 +39,8 @@ impl Ranks {
         let mut ranks = Self(Vec::new());
         for (index, sockets) in side_channels(scenario.ranks)?.iter().enumerate() {
             let channels = sockets.iter().map(|socket| socket.as_ref().map(AsRawFd::as_raw_fd)).collect();
-            let role = Role { scenario: scenario.name.clone(), index, folder: folder.to_owned(), channels };
+            let host = RIG.host(scenario, index).unwrap_or("127.0.0.1").to_owned();
+            let role = Role { scenario: scenario.name.clone(), index, host, folder: folder.to_owned(), channels };
             ranks.0.push(command(scenario, &role)?.spawn()?);
         }
         Ok(ranks)
@@ -107,7 +108,7 @@ fn side_channels(ranks: usize) -> io::Result<Vec<Vec<Option<UnixStream>>>> {
 }
 
 fn command(scenario: &Scenario, role: &Role) -> io::Result<Command> {
-    let mut words: Vec<OsString> = RIG.prefix(role.index).map(OsString::from).collect();
+    let mut words: Vec<OsString> = RIG.prefix(scenario, role.index).map(OsString::from).collect();
     words.push(std::env::current_exe()?.into());
     let log = File::create(log_in(&role.folder, role.index))?;
     let own_variables = scenario.environment.iter().filter(|(rank, ..)| rank.is_none_or(|rank| rank == role.index));
@@ -116,6 +117,9 @@ fn command(scenario: &Scenario, role: &Role) -> io::Result<Command> {
     command.args(&words[1..]).stdin(Stdio::piped()).stdout(log.try_clone()?).stderr(log);
     for name in ["GDRT_SECRET", "GDRT_SECRET_FILE", "GDRT_JOB"] {
         command.env_remove(name);
+    }
+    if RIG.host(scenario, role.index).is_none() {
+        command.env("GDRT_INTERFACES", "lo");
     }
     command
         .env(Role::VARIABLE, serde_json::to_string(role)?)

@@ -13,7 +13,7 @@ use std::sync::{PoisonError, RwLock};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
 pub use rank::Rank;
-pub use rig::{RIG, mps_enabled};
+pub use rig::{Feature, RIG, mps_enabled};
 pub use scenario::Scenario;
 
 /// More at once would only take turns on the GPU.
@@ -30,7 +30,8 @@ pub fn main(scenarios: Vec<Scenario>) -> ExitCode {
     let mut arguments = Arguments::from_args();
     let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
     arguments.test_threads.get_or_insert(cores.min(MOST_AT_ONCE));
-    let trials = scenarios.into_iter().map(|it| Trial::ignorable_test(it.name.clone(), move || run(&it)));
+    let trials = scenarios.into_iter().filter(|it| RIG.includes(it));
+    let trials = trials.map(|it| Trial::ignorable_test(it.name.clone(), move || run(&it)));
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }
 
@@ -41,6 +42,6 @@ fn run(scenario: &Scenario) -> Result<Completion, Failed> {
     }
     let _whole = scenario.is_huge().then(|| MACHINE.write().unwrap_or_else(PoisonError::into_inner));
     let _share = (!scenario.is_huge()).then(|| MACHINE.read().unwrap_or_else(PoisonError::into_inner));
-    launch::run(scenario)?;
+    let t0 = std::time::Instant::now(); let r = launch::run(scenario); eprintln!("TIME {:.1} {}", t0.elapsed().as_secs_f64(), scenario.name); if let Err(e) = &r { eprintln!("PROBLEM {} {e}", scenario.name); } r?; // TEMP
     Ok(Completion::Completed)
 }

@@ -12,7 +12,7 @@ use gpu_kit::Gpu;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{RIG, process};
+use super::process;
 
 /// What the rank is in the middle of, from the outermost loop inwards.
 static CASES: Mutex<Vec<String>> = Mutex::new(Vec::new());
@@ -22,6 +22,7 @@ static CASES: Mutex<Vec<String>> = Mutex::new(Vec::new());
 pub(super) struct Role {
     pub scenario: String,
     pub index: usize,
+    pub host: String,
     pub folder: PathBuf,
     pub channels: Vec<Option<RawFd>>,
 }
@@ -44,6 +45,7 @@ pub(super) fn log_in(folder: &Path, rank: usize) -> PathBuf {
 
 pub struct Rank {
     pub index: usize,
+    host: String,
     folder: PathBuf,
     channels: Vec<Option<Mutex<BufReader<UnixStream>>>>,
     gpu: OnceLock<Gpu>,
@@ -60,7 +62,7 @@ impl Rank {
         // SAFETY: the launcher left these descriptors open for this process alone.
         let open = |raw| Mutex::new(BufReader::new(unsafe { UnixStream::from_raw_fd(raw) }));
         let channels = role.channels.into_iter().map(|raw| raw.map(open)).collect();
-        Self { index: role.index, folder: role.folder, channels, gpu: OnceLock::new() }
+        Self { index: role.index, host: role.host, folder: role.folder, channels, gpu: OnceLock::new() }
     }
 
     /// How many ranks the scenario has.
@@ -128,7 +130,7 @@ impl Rank {
 
     /// The address to listen at, with a port for the system to choose.
     pub fn any_port(&self) -> String {
-        format!("{}:0", RIG.host(self.index))
+        format!("{}:0", self.host)
     }
 
     /// The scenario's `HOME` and `TMPDIR`, which starts empty.

@@ -21,15 +21,49 @@ pub static RIG: LazyLock<Rig> = LazyLock::new(|| Rig {
     .unwrap_or(usize::MAX),
     slowdown: variable("TEST_SLOWDOWN", "a whole number above 0", |text| text.parse().ok().filter(|it| *it > 0))
         .unwrap_or(1),
+    brief: variable("TEST_SCALE", "full or brief", |text| ["full", "brief"].contains(&text).then_some(text == "brief"))
+        .unwrap_or(false),
+    features: variable("TEST_HAS", "a list of gdr, gdrcopy, namespaces and softroce", |text| {
+        text.split(',').map(|name| Feature::ALL.into_iter().find(|it| it.name() == name.trim())).collect()
+    })
+    .unwrap_or_default(),
+    gpu_only: variable("TEST_ONLY", "gpu", |text| (text == "gpu").then_some(())).is_some(),
     required: list("TEST_REQUIRE"),
     prefixes: list("TEST_PREFIXES"),
     hosts: list("TEST_HOSTS"),
 });
 
+/// What a machine is said to have. The suite does not ask the library, which could then lose it unnoticed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Feature {
+    Gdr,
+    Gdrcopy,
+    /// Ranks may make namespaces, and links between them.
+    Namespaces,
+    /// Ranks may add Soft-RoCE devices to the machine.
+    SoftRoce,
+}
+
+impl Feature {
+    const ALL: [Self; 4] = [Self::Gdr, Self::Gdrcopy, Self::Namespaces, Self::SoftRoce];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Gdr => "gdr",
+            Self::Gdrcopy => "gdrcopy",
+            Self::Namespaces => "namespaces",
+            Self::SoftRoce => "softroce",
+        }
+    }
+}
+
 pub struct Rig {
     pub link: Link,
     pub max_bytes: usize,
     slowdown: u32,
+    brief: bool,
+    features: Vec<Feature>,
+    gpu_only: bool,
     required: Vec<String>,
     prefixes: Vec<String>,
     hosts: Vec<String>,
@@ -41,18 +75,39 @@ impl Rig {
         limit * self.slowdown
     }
 
-    pub(super) fn prefix(&self, rank: usize) -> impl Iterator<Item = &str> {
-        in_turn(&self.prefixes, rank).unwrap_or_default().split_whitespace()
+    /// A length or a number of rounds: `brief` where the machine is too slow for `full`.
+    pub fn scaled<T>(&self, full: T, brief: T) -> T {
+        if self.brief { brief } else { full }
     }
 
-    pub(super) fn host(&self, rank: usize) -> &str {
-        in_turn(&self.hosts, rank).unwrap_or("127.0.0.1")
+    pub fn has(&self, feature: Feature) -> bool {
+        self.features.contains(&feature)
+    }
+
+    pub(super) fn includes(&self, scenario: &Scenario) -> bool {
+        !self.gpu_only || scenario.driver != Driver::None
+    }
+
+    pub(super) fn prefix(&self, scenario: &Scenario, rank: usize) -> impl Iterator<Item = &str> {
+        scenario.prefix.or(in_turn(&self.prefixes, rank)).unwrap_or_default().split_whitespace()
+    }
+
+    /// `None` keeps the rank on loopback.
+    pub(super) fn host(&self, scenario: &Scenario, rank: usize) -> Option<&str> {
+        in_turn(&self.hosts, rank).filter(|_| scenario.prefix.is_none())
     }
 
     /// An error if `TEST_REQUIRE` names what is missing.
     pub(super) fn reason_to_skip(&self, scenario: &Scenario) -> Result<Option<String>, String> {
-        if scenario.shm_only && self.link != Link::Shm {
-            return Ok(Some("only for the shm link".to_owned()));
+        if !scenario.links.contains(&self.link) {
+            let links: Vec<_> = scenario.links.iter().map(|link| link.name()).collect();
+            return Ok(Some(format!("only for the {} link", links.join(" or "))));
+        }
+        if let Some(missing) = scenario.features.iter().find(|feature| !self.has(**feature)) {
+            return Ok(Some(format!("TEST_HAS lacks {}", missing.name())));
+        }
+        if scenario.full_scale_only && self.brief {
+            return Ok(Some("it cannot be shortened for TEST_SCALE=brief".to_owned()));
         }
         if scenario.longest_message > self.max_bytes {
             return Ok(Some("its messages exceed TEST_MAX_BYTES".to_owned()));

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::Rank;
+use gdr_transport::Link;
+
+use super::{Feature, Rank};
 
 const HUGE: usize = 1 << 30;
 
@@ -20,7 +22,10 @@ pub struct Scenario {
     pub(super) body: Box<dyn Fn(&Rank) + Send>,
     pub(super) ranks: usize,
     pub(super) driver: Driver,
-    pub(super) shm_only: bool,
+    pub(super) links: &'static [Link],
+    pub(super) features: Vec<Feature>,
+    pub(super) prefix: Option<&'static str>,
+    pub(super) full_scale_only: bool,
     pub(super) sends_signals: bool,
     pub(super) victims: Range<usize>,
     pub(super) longest_message: usize,
@@ -54,7 +59,10 @@ impl Scenario {
             body: Box::new(body),
             ranks: 2,
             driver: Driver::None,
-            shm_only: false,
+            links: Link::ALL,
+            features: Vec::new(),
+            prefix: None,
+            full_scale_only: false,
             sends_signals: false,
             victims: 0..0,
             longest_message: 0,
@@ -81,7 +89,31 @@ impl Scenario {
     }
 
     pub fn shm_only(self) -> Self {
-        Self { shm_only: true, ..self }
+        self.over(&[Link::Shm])
+    }
+
+    pub fn over(self, links: &'static [Link]) -> Self {
+        Self { links, ..self }
+    }
+
+    pub fn needs(mut self, feature: Feature) -> Self {
+        self.features.push(feature);
+        self
+    }
+
+    /// Keeps the ranks together and on loopback, wherever the rig would put them.
+    pub fn on_one_host(self) -> Self {
+        self.under("")
+    }
+
+    /// As [`on_one_host`](Self::on_one_host), with each rank started under this command.
+    pub fn under(self, prefix: &'static str) -> Self {
+        Self { prefix: Some(prefix), ..self }
+    }
+
+    /// Shows nothing with fewer rounds.
+    pub fn at_full_scale(self) -> Self {
+        Self { full_scale_only: true, ..self }
     }
 
     /// One rank stops another, which is not safe under MPS.

@@ -25,7 +25,7 @@ pub enum Mem {
     Pool,
     /// Three chunks with the file descriptor handle type.
     Vmm,
-    /// Three chunks with no handle type.
+    /// Three chunks with no handle type, and not marked for GPUDirect RDMA.
     PrivateVmm,
     Managed,
     LibraryDevice,
@@ -46,6 +46,11 @@ impl Mem {
 
     pub fn is_host(self) -> bool {
         matches!(self, Self::Pageable | Self::Pinned | Self::LibraryHost)
+    }
+
+    /// Whether its pages on a GPU can be held in place for a network card or for GDRCopy.
+    pub fn is_pinnable(self) -> bool {
+        matches!(self, Self::Device | Self::Vmm | Self::LibraryDevice)
     }
 
     /// Whether another process can map it.

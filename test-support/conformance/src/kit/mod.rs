@@ -4,6 +4,7 @@ mod block;
 mod checks;
 mod connect;
 mod expected;
+mod machine;
 mod pair;
 mod way;
 
@@ -11,10 +12,13 @@ pub use block::{Block, Mem, UNTOUCHED};
 pub use checks::{assert_mentions, eventually, fails_with, finish, within};
 pub use connect::{Settings, connect_all, connect_by_port, connect_pair, connect_with, context_with};
 pub use expected::Facts;
+pub use machine::{Fabric, cut, shell, unshare};
 pub use pair::{MARGIN, Pair};
-pub use way::{IPC_ONLY, STAGED_ONLY, TINY_CHUNKS, Way, on_device_ways, on_every_way};
+pub use way::{GDR_ONLY, IPC_ONLY, STAGED_ONLY, TINY_CHUNKS, Way, on_device_ways, on_every_way};
 
 use std::time::Duration;
+
+use crate::harness::RIG;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -22,8 +26,11 @@ pub const GIB: usize = 1 << 30;
 
 /// A length that is sent eagerly from host memory.
 pub const SMALL: usize = 101;
+
 /// A length that waits for its receive and takes several chunks.
-pub const LARGE: usize = 3 * MIB + 1;
+pub fn large() -> usize {
+    RIG.scaled(3 * MIB + 1, 320 * KIB + 1)
+}
 
 /// Long enough for something that should not happen to show itself.
 pub const MOMENT: Duration = Duration::from_millis(50);

@@ -44,9 +44,10 @@ impl<'a> Pair<'a> {
         self.alloc(if self.rank.leads() { source } else { target }, len)
     }
 
-    /// What the receiver of a lone message should report, or `None` if there is no path.
+    /// What rank 1 should report of a lone message from rank 0, or `None` if there is no path.
     pub fn expected(&self, source: Mem, target: Mem, len: usize) -> Option<Route> {
-        self.own.route(&self.theirs, source, target, len)
+        let (sender, receiver) = if self.rank.leads() { (&self.own, &self.theirs) } else { (&self.theirs, &self.own) };
+        receiver.route(sender, source, target, len)
     }
 
     /// Sends `len` bytes at `offset` from rank 0's block to rank 1's. Checks them, their margins and their route.
@@ -62,9 +63,10 @@ impl<'a> Pair<'a> {
         let route = if self.rank.index == sender {
             self.own.senders_route(&self.theirs, block.mem, other, len)
         } else {
-            self.expected(other, block.mem, len)
+            self.own.route(&self.theirs, other, block.mem, len)
         };
         route.unwrap_or_else(|| panic!("expected no path, but got {transfer}")).check(&transfer);
+        self.own.check_copier(block.mem, &transfer);
         transfer
     }
 

@@ -3,10 +3,11 @@
 use gdr_transport::Link;
 
 use super::{Block, Mem, Pair, Settings};
-use crate::harness::{RIG, Rank, Scenario};
+use crate::harness::{Feature, RIG, Rank, Scenario};
 
 pub const STAGED_ONLY: Settings = &[("GDRT_PATHS", "staged,host")];
 pub const IPC_ONLY: Settings = &[("GDRT_PATHS", "cuda-ipc,host")];
+pub const GDR_ONLY: Settings = &[("GDRT_PATHS", "gdr,host")];
 /// The smallest buffers allowed: two slots of 4 KiB.
 pub const TINY_CHUNKS: Settings =
     &[("GDRT_STAGING_SIZE", "8 KiB"), ("GDRT_CHUNK_SIZE", "4 KiB"), ("GDRT_DEVICE_RING_SIZE", "8 KiB")];
@@ -29,9 +30,10 @@ impl Way {
     pub const PULL: Self = Self::new("ipc_pull", IPC_ONLY, Mem::Device, Mem::Device);
     pub const PUSH: Self = Self::new("ipc_push", IPC_ONLY, Mem::Pool, Mem::Device);
     pub const RING: Self = Self::new("ipc_ring", IPC_ONLY, Mem::Pool, Mem::Pool);
+    pub const GDR: Self = Self::new("gdr", GDR_ONLY, Mem::Device, Mem::Device);
 
     pub const WITHOUT_GPU: &[Self] = &[Self::HOST, Self::HOST_PULL, Self::HOST_PUSH];
-    pub const WITH_GPU: &[Self] = &[Self::UPLOAD, Self::DOWNLOAD, Self::STAGED, Self::PULL, Self::PUSH, Self::RING];
+    pub const WITH_GPU: &[Self] = &[Self::UPLOAD, Self::DOWNLOAD, Self::STAGED, Self::PULL, Self::PUSH, Self::RING, Self::GDR];
 
     pub const fn new(name: &'static str, settings: Settings<'static>, source: Mem, target: Mem) -> Self {
         Self { name, settings, source, target }
@@ -39,7 +41,11 @@ impl Way {
 
     /// Those of `ways` that the link under test has.
     pub fn available(ways: &[Self]) -> impl Iterator<Item = Self> {
-        ways.iter().copied().filter(|way| RIG.link == Link::Shm || way.settings != IPC_ONLY)
+        ways.iter().copied().filter(|way| match way.settings {
+            IPC_ONLY => RIG.link == Link::Shm,
+            GDR_ONLY => RIG.link == Link::Rdma && RIG.has(Feature::Gdr),
+            _ => true,
+        })
     }
 
     /// Runs `body` for each available one of `ways`.

@@ -23,7 +23,7 @@ fn host_containers_carry_their_bytes(rank: &Rank) {
     let pair = Pair::new(rank);
     let peer = &pair.peer;
     let floats: Vec<f64> = (0..20_000).map(f64::from).collect();
-    let bytes = Bytes::from(pattern::bytes(1, LARGE)).slice(3..);
+    let bytes = Bytes::from(pattern::bytes(1, large())).slice(3..);
     if rank.leads() {
         peer.send(&floats).unwrap();
         peer.send(&[1u16, 2, 3]).unwrap();
@@ -55,7 +55,7 @@ fn host_containers_carry_their_bytes(rank: &Rank) {
 
 fn library_host_buffers_start_zeroed_and_pass_as_they_are(rank: &Rank) {
     let pair = Pair::new(rank);
-    for len in [0, 1, LARGE] {
+    for len in [0, 1, large()] {
         let mut buffer = pair.context().alloc(Memory::Host, len).unwrap();
         assert_eq!((buffer.len(), buffer.memory()), (len, Memory::Host));
         assert!(buffer.as_slice().unwrap().iter().all(|byte| *byte == 0));

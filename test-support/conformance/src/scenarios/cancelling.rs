@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use gdr_transport::ErrorKind;
 
 use crate::harness::process::Process;
-use crate::harness::{Rank, Scenario};
+use crate::harness::{RIG, Rank, Scenario};
 use crate::kit::*;
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -21,8 +21,8 @@ pub fn scenarios() -> Vec<Scenario> {
 
 fn a_withdrawn_receive_consumes_and_touches_nothing(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
-    let (withdrawn, used) = (way.block(&pair, LARGE), way.block(&pair, LARGE));
-    withdrawn.clear(0..LARGE);
+    let (withdrawn, used) = (way.block(&pair, large()), way.block(&pair, large()));
+    withdrawn.clear(0..large());
     if !rank.leads() {
         let any_tag = pair.peer.mask(0);
         let start = Instant::now();
@@ -37,14 +37,14 @@ fn a_withdrawn_receive_consumes_and_touches_nothing(rank: &Rank, way: Way) {
         drop(any_tag.recv_owned(withdrawn.whole()));
     }
     pair.pass(&used, 0, SMALL);
-    pair.pass(&used, 0, LARGE);
-    withdrawn.check_untouched(0..LARGE);
+    pair.pass(&used, 0, large());
+    withdrawn.check_untouched(0..large());
 }
 
 fn a_withdrawn_send_is_never_delivered(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
-    let block = way.block(&pair, LARGE);
-    for len in [SMALL, LARGE] {
+    let block = way.block(&pair, large());
+    for len in [SMALL, large()] {
         let options = if len == SMALL { pair.peer.tag(1).synchronous() } else { pair.peer.tag(1) };
         if rank.leads() {
             fails_with(ErrorKind::Timeout, options.timeout(MOMENT / 2).send(&block.part(0..len)));
@@ -65,16 +65,16 @@ fn a_withdrawn_send_is_never_delivered(rank: &Rank, way: Way) {
 
 fn a_matched_transfer_outlasts_cancel_and_time_out(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
-    let block = way.block(&pair, LARGE);
+    let block = way.block(&pair, large());
     if rank.leads() {
-        block.fill(1, 0..LARGE);
+        block.fill(1, 0..large());
         let claimed = pair.peer.options().send_owned(block.whole());
         rank.meet();
         claimed.cancel();
         rank.meet();
         finish(claimed).unwrap();
         for seed in [2, 3] {
-            block.fill(seed, 0..LARGE);
+            block.fill(seed, 0..large());
             pair.peer.send(&block.whole()).unwrap();
         }
         return;
@@ -83,24 +83,24 @@ fn a_matched_transfer_outlasts_cancel_and_time_out(rank: &Rank, way: Way) {
     rank.meet();
     rank.meet();
     message.recv(&mut block.whole()).unwrap();
-    block.check(1, 0..LARGE);
+    block.check(1, 0..large());
 
     pair.peer.options().probe().unwrap();
     pair.peer.timeout(Duration::ZERO).recv(&mut block.whole()).unwrap();
-    block.check(2, 0..LARGE);
+    block.check(2, 0..large());
 
     pair.peer.options().probe().unwrap();
     let matched = pair.peer.options().recv_owned(block.whole());
     matched.cancel();
     finish(matched).unwrap();
-    block.check(3, 0..LARGE);
+    block.check(3, 0..large());
 }
 
 fn both_sides_agree_on_a_cancel_that_races_the_match(rank: &Rank, way: Way) {
     const LEN: usize = 40_000;
     let pair = way.pair(rank);
     let block = way.block(&pair, LEN);
-    for round in 0..100 {
+    for round in 0..RIG.scaled(100, 14) {
         let options = pair.peer.tag(round);
         if rank.leads() {
             block.fill(round, 0..LEN);
@@ -133,8 +133,8 @@ fn both_sides_agree_on_a_cancel_that_races_the_match(rank: &Rank, way: Way) {
 
 fn a_send_to_a_stopped_peer_can_be_withdrawn(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
-    let block = way.block(&pair, LARGE);
-    pair.pass(&block, 0, LARGE);
+    let block = way.block(&pair, large());
+    pair.pass(&block, 0, large());
     if rank.leads() {
         let receiver: Process = rank.hear(1);
         receiver.stop();
@@ -143,13 +143,13 @@ fn a_send_to_a_stopped_peer_can_be_withdrawn(rank: &Rank, way: Way) {
         cancelled.cancel();
         fails_with(ErrorKind::Cancelled, finish(cancelled));
         receiver.resume();
-        block.fill(1, 0..LARGE);
+        block.fill(1, 0..large());
         pair.peer.options().word(1).send(&block.whole()).unwrap();
     } else {
         // On waking, this finds both withdrawn messages ahead of the real one.
         let receive = pair.peer.options().recv_owned(block.whole());
         rank.tell(0, Process::this());
         assert_eq!(finish(receive).unwrap().word(), 1);
-        block.check(1, 0..LARGE);
+        block.check(1, 0..large());
     }
 }

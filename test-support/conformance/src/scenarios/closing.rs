@@ -26,10 +26,10 @@ pub fn scenarios() -> Vec<Scenario> {
 
 fn close_delivers_what_was_sent(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
-    let block = way.block(&pair, LARGE);
-    let parts = [block.part(0..SMALL), block.part(SMALL..LARGE)];
+    let block = way.block(&pair, large());
+    let parts = [block.part(0..SMALL), block.part(SMALL..large())];
     if rank.leads() {
-        block.fill(1, 0..LARGE);
+        block.fill(1, 0..large());
         let sends = parts.map(|part| pair.peer.options().send_owned(part));
         rank.meet();
         pair.peer.close().unwrap();
@@ -38,7 +38,7 @@ fn close_delivers_what_was_sent(rank: &Rank, way: Way) {
         rank.meet();
         thread::sleep(MOMENT);
         parts.into_iter().for_each(|mut part| _ = pair.peer.recv(&mut part).unwrap());
-        block.check(1, 0..LARGE);
+        block.check(1, 0..large());
     }
     fails_with(ErrorKind::Closed, pair.peer.recv(&mut [0u8]));
     fails_with(ErrorKind::Closed, pair.peer.send(&[0u8]));
@@ -46,18 +46,18 @@ fn close_delivers_what_was_sent(rank: &Rank, way: Way) {
 
 fn close_gives_up_on_sends_that_nobody_receives(rank: &Rank, way: Way) {
     let pair = way.pair_with(rank, &[("GDRT_CLOSE_TIMEOUT", "50 ms")]);
-    let block = way.block(&pair, LARGE);
-    block.clear(0..LARGE);
+    let block = way.block(&pair, large());
+    block.clear(0..large());
     if rank.leads() {
         let send = pair.peer.options().send_owned(block.whole());
         assert_mentions(pair.peer.close().unwrap_err(), &["GDRT_CLOSE_TIMEOUT"]);
         finish(send).unwrap_err();
-        block.fill(1, 0..LARGE);
+        block.fill(1, 0..large());
         rank.meet();
     } else {
         rank.meet();
         fails_with(ErrorKind::Closed, pair.peer.recv(&mut block.whole()));
-        block.check_untouched(0..LARGE);
+        block.check_untouched(0..large());
     }
 }
 
@@ -82,7 +82,7 @@ fn close_fails_waiting_receives_on_both_sides(rank: &Rank) {
     let pair = Pair::new(rank);
     let receive = pair.peer.options().recv_owned([0u8]);
     let from_anyone = pair.context().any_source().recv_owned([0u8]);
-    let unwanted = (!rank.leads()).then(|| pair.peer.tag(1).send_owned(vec![0u8; LARGE]));
+    let unwanted = (!rank.leads()).then(|| pair.peer.tag(1).send_owned(vec![0u8; large()]));
     rank.meet();
     if rank.leads() {
         pair.peer.clone().close().unwrap();
@@ -118,13 +118,13 @@ fn the_last_handle_or_request_closes_a_connection(rank: &Rank) {
     let context = Context::new().unwrap();
     let peer = connect_by_port(rank, &context);
     if rank.leads() {
-        let receive = peer.options().recv_owned(vec![0u8; LARGE]);
+        let receive = peer.options().recv_owned(vec![0u8; large()]);
         drop(peer);
         rank.meet();
         finish(receive).unwrap();
     } else {
         rank.meet();
-        peer.send(&vec![1u8; LARGE]).unwrap();
+        peer.send(&vec![1u8; large()]).unwrap();
         fails_with(ErrorKind::Closed, finish(peer.options().recv_owned([0u8])));
     }
     rank.meet();

@@ -143,7 +143,7 @@ fn an_address_is_served_in_the_background(rank: &Rank) {
 }
 
 fn simultaneous_connects_make_one_connection(rank: &Rank) {
-    for _ in 0..30 {
+    for _ in 0..RIG.scaled(30, 4) {
         let context = Context::new().unwrap();
         let address = Address::from_hex(&rank.swap(context.address().unwrap().to_hex())).unwrap();
         let peers = thread::scope(|scope| {
@@ -241,12 +241,16 @@ fn eight_ranks_exchange_all_to_all(rank: &Rank) {
 fn a_process_reaches_its_own_contexts(rank: &Rank, way: Way) {
     let (context, neighbour) = (context_with(way.settings), context_with(way.settings));
     let facts = Facts::new(way.settings);
-    for (name, receiver) in [("itself", &context), ("another context", &neighbour)] {
+    let mut receivers = vec![("another context", &neighbour, facts.clone())];
+    if way.settings != GDR_ONLY {
+        receivers.push(("itself", &context, facts.looped()));
+    }
+    for (name, receiver, facts) in receivers {
         let to = context.connect_to(&receiver.address().unwrap()).unwrap();
         let from = receiver.connect_to(&context.address().unwrap()).unwrap();
-        let source = Block::new(rank, &context, way.source, LARGE);
-        let target = Block::new(rank, receiver, way.target, LARGE + MARGIN);
-        for (seed, len) in (0..).zip([0, 1, SMALL, LARGE]) {
+        let source = Block::new(rank, &context, way.source, large());
+        let target = Block::new(rank, receiver, way.target, large() + MARGIN);
+        for (seed, len) in (0..).zip([0, 1, SMALL, large()]) {
             rank.case(format_args!("{len} bytes to {name}"), || {
                 source.fill(seed, 0..len);
                 target.clear(0..target.len());

@@ -6,12 +6,10 @@ use std::thread;
 use gdr_transport::{Context, Endpoint, Error, ErrorKind};
 
 use crate::harness::process::{self, Process};
-use crate::harness::{Rank, Scenario};
+use crate::harness::{RIG, Rank, Scenario};
 use crate::kit::*;
 
-const DEVICE_WAYS: &[Way] = &[Way::STAGED, Way::PULL, Way::PUSH, Way::RING];
-/// Many small chunks, so that the kill finds transfers half done.
-const LEN: usize = 400_001;
+const DEVICE_WAYS: &[Way] = &[Way::STAGED, Way::PULL, Way::PUSH, Way::RING, Way::GDR];
 
 // Tags, named for what the survivor has under way when the victim dies.
 const NEVER_SENT: u64 = 1;
@@ -35,6 +33,11 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
+/// Many small chunks, so that the kill finds transfers half done.
+fn length() -> usize {
+    RIG.scaled(400_001, 80_001)
+}
+
 /// Rank 0 survives, rank 1 stands by, and each further rank dies on one of `ways`.
 fn a_death_fails_every_step_and_spares_other_peers(rank: &Rank, (ways, forks): (&[Way], bool)) {
     for (victim, way) in (2..).zip(Way::available(ways)) {
@@ -46,25 +49,25 @@ fn a_death_fails_every_step_and_spares_other_peers(rank: &Rank, (ways, forks): (
                 if rank.leads() {
                     survive(rank, way, victim, &connect_with(rank, victim, pair.context()));
                 }
-                pair.pass(&way.block(&pair, LEN), 0, LEN);
+                pair.pass(&way.block(&pair, length()), 0, length());
             });
         }
     }
 }
 
 fn ends(rank: &Rank, way: Way, context: &Context) -> (Block, Block) {
-    let source = Block::new(rank, context, way.source, LEN);
-    source.fill(1, 0..LEN);
-    (source, Block::new(rank, context, way.target, LEN))
+    let source = Block::new(rank, context, way.source, length());
+    source.fill(1, 0..length());
+    (source, Block::new(rank, context, way.target, length()))
 }
 
 /// Sends and receives until both fail, and returns their errors. `meanwhile` is given the count of messages received.
 fn stream(peer: &Endpoint, source: &Block, target: &Block, meanwhile: impl FnOnce(&AtomicUsize)) -> [Error; 2] {
     let (options, received) = (peer.tag(STREAMING), AtomicUsize::new(0));
     let receive = || {
-        target.clear(0..LEN);
+        target.clear(0..length());
         let outcome = options.recv(&mut target.whole());
-        outcome.map(|_| (target.check(1, 0..LEN), received.fetch_add(1, Ordering::Relaxed))).err()
+        outcome.map(|_| (target.check(1, 0..length()), received.fetch_add(1, Ordering::Relaxed))).err()
     };
     thread::scope(|scope| {
         let sender = scope.spawn(|| (0..).find_map(|_| options.send(&source.whole()).err()));
@@ -93,7 +96,7 @@ fn survive(rank: &Rank, way: Way, victim: usize, peer: &Endpoint) {
     let lost =
         |error: Error| assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(peer.id())), "{error}");
     let (source, target) = ends(rank, way, peer.context());
-    let idle = Block::new(rank, peer.context(), way.target, LEN);
+    let idle = Block::new(rank, peer.context(), way.target, length());
     let waiting = [
         peer.tag(NEVER_SENT).recv_owned(idle.whole()),
         peer.tag(NEVER_RECEIVED).send_owned(source.whole()),

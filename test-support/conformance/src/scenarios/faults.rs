@@ -5,7 +5,7 @@ use gpu_kit::sys::CUresult;
 use gpu_kit::{Kind, StandIn};
 
 use super::routing::assert_no_path;
-use crate::harness::{Rank, Scenario};
+use crate::harness::{RIG, Rank, Scenario};
 use crate::kit::*;
 
 const FREE_SWITCH: Settings = &[("GDRT_GPU_SWITCH_TIME", "0")];
@@ -76,12 +76,18 @@ fn send_with_fault(pair: &Pair, block: &Block, len: usize, faulty: usize, functi
 
 fn a_failed_copy_is_never_a_success(rank: &Rank, way: Way) {
     const LONG: usize = 40_001;
-    let pair = way.pair_with(rank, TINY_CHUNKS);
+    // Without gdr and the other copiers, which make none of the calls that fail here.
+    if way.settings == GDR_ONLY {
+        return;
+    }
+    let copies_only = [("GDRT_COPIERS", "copy-engine"), ("GDRT_GDR_MIN_SIZE", "1048576")];
+    let pair = way.pair_with(rank, &[TINY_CHUNKS, &copies_only].concat());
     let block = way.block(&pair, LONG);
     pair.pass(&block, 0, LONG);
     let mut failures = 0;
     for function in ["cuMemcpyAsync", "cuMemcpy2DAsync_v2", "cuEventRecord", "cuStreamWriteValue64_v2"] {
-        for (len, nth) in [(SMALL, 1), (SMALL, 2), (LONG, 1), (LONG, 2), (LONG, 5), (LONG, 10)] {
+        let every = [(SMALL, 1), (LONG, 5), (SMALL, 2), (LONG, 1), (LONG, 2), (LONG, 10)];
+        for (len, nth) in every.into_iter().take(RIG.scaled(every.len(), 2)) {
             for faulty in [0, 1] {
                 rank.case(format_args!("{len} bytes; call {nth} of {function} fails on rank {faulty}"), || {
                     failures += usize::from(send_with_fault(&pair, &block, len, faulty, function, nth));
@@ -94,15 +100,16 @@ fn a_failed_copy_is_never_a_success(rank: &Rank, way: Way) {
 }
 
 fn failed_set_up_is_never_a_success_and_is_tried_again(rank: &Rank, way: Way) {
-    const LEN: usize = 400_000;
+    let len = RIG.scaled(400_000, 40_000);
     for function in ["cuMemHostRegister_v2", "cuStreamCreateWithPriority", "cuEventCreate"] {
         for faulty in [0, 1] {
             rank.case(format_args!("{function} fails on rank {faulty}"), || {
                 // Staging stays allowed, since a trial that failed is not repeated.
-                let pair = Pair::with(rank, if way.settings == IPC_ONLY { FREE_SWITCH } else { way.settings });
-                let block = way.block(&pair, LEN);
-                send_with_fault(&pair, &block, LEN, faulty, function, 1);
-                pair.deliver(&block, 0, LEN);
+                let is_strict = [IPC_ONLY, GDR_ONLY].contains(&way.settings);
+                let pair = Pair::with(rank, if is_strict { FREE_SWITCH } else { way.settings });
+                let block = way.block(&pair, len);
+                send_with_fault(&pair, &block, len, faulty, function, 1);
+                pair.deliver(&block, 0, len);
             });
         }
     }
@@ -112,35 +119,35 @@ fn a_failure_to_share_falls_back_for_that_message(rank: &Rank, (functions, reaso
     for (source, target) in [(Mem::Device, Mem::Device), (Mem::Vmm, Mem::Pool), (Mem::Pool, Mem::Device)] {
         rank.case(format_args!("{source:?} to {target:?}"), || {
             let pair = Pair::with(rank, FREE_SWITCH);
-            let known = pair.alloc_ends(source, target, LARGE);
-            pair.pass(&known, 0, LARGE);
+            let known = pair.alloc_ends(source, target, large());
+            pair.pass(&known, 0, large());
             // Both sides' trials are over, so the fault hits the message alone.
             pair.peer.warm_up(Memory::Device(0)).unwrap();
             rank.meet();
 
-            let fresh = pair.alloc_ends(source, target, LARGE);
+            let fresh = pair.alloc_ends(source, target, large());
             let transfer = while_failing(functions, || {
                 rank.meet();
-                pair.deliver(&fresh, 0, LARGE)
+                pair.deliver(&fresh, 0, large())
             });
             assert_ne!(transfer.method(), Method::Direct);
             assert_eq!(transfer.reason(), Some(reason), "{transfer}");
             assert_eq!(pair.context().counters().fallbacks(), 1);
-            pair.pass(&known, 0, LARGE);
-            pair.pass(&pair.alloc_ends(source, target, LARGE), 0, LARGE);
+            pair.pass(&known, 0, large());
+            pair.pass(&pair.alloc_ends(source, target, large()), 0, large());
         });
     }
 }
 
 fn a_failed_trial_sticks_for_that_pair_of_gpus(rank: &Rank) {
     let (pair, strict) = (Pair::with(rank, FREE_SWITCH), Pair::with(rank, IPC_ONLY));
-    let block = pair.alloc(Mem::Device, LARGE);
+    let block = pair.alloc(Mem::Device, large());
     let first = while_failing(IMPORTS, || {
         rank.meet();
-        assert_no_path(&strict, &block, LARGE);
-        pair.deliver(&block, 0, LARGE)
+        assert_no_path(&strict, &block, large());
+        pair.deliver(&block, 0, large())
     });
-    for transfer in [first, pair.deliver(&block, 0, LARGE)] {
+    for transfer in [first, pair.deliver(&block, 0, large())] {
         assert_eq!((transfer.path(), transfer.reason()), (Path::Staged, Some(Reason::GpuUnreachable)));
     }
     if !rank.leads() {
@@ -150,14 +157,14 @@ fn a_failed_trial_sticks_for_that_pair_of_gpus(rank: &Rank) {
 
 fn a_full_gpu_still_receives(rank: &Rank) {
     let pair = Pair::with(rank, FREE_SWITCH);
-    let blocks = [Mem::Pool, Mem::Device].map(|mem| pair.alloc(mem, LARGE));
+    let blocks = [Mem::Pool, Mem::Device].map(|mem| pair.alloc(mem, large()));
     rank.meet();
     let ballast: Vec<_> = std::iter::from_fn(|| rank.gpu().alloc(Kind::Device, 2 * MIB).ok()).collect();
     rank.meet();
     assert!(rank.gpu().free_memory() < 2 * MIB);
     for block in &blocks {
         pair.deliver(block, 0, SMALL);
-        let transfer = pair.deliver(block, 0, LARGE);
+        let transfer = pair.deliver(block, 0, large());
         assert!(transfer.method() == Method::Direct || transfer.reason().is_some(), "{transfer} gives no reason");
     }
     rank.meet();

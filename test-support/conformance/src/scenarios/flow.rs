@@ -3,13 +3,13 @@
 use gdr_transport::{ErrorKind, Method};
 use gpu_kit::pattern;
 
-use crate::harness::{Rank, Scenario};
+use crate::harness::{RIG, Rank, Scenario};
 use crate::kit::*;
 
 pub fn scenarios() -> Vec<Scenario> {
     let mut all = vec![
         Scenario::new(spent_credits_never_block_an_awaited_message),
-        Scenario::new(unmatched_sends_have_a_limit_that_clears),
+        Scenario::new(unmatched_sends_have_a_limit_that_clears).at_full_scale(),
         Scenario::new(a_two_way_flood_arrives_in_order),
     ];
     all.extend(on_every_way(concurrent_messages_share_two_tiny_slots));
@@ -18,21 +18,21 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 fn spent_credits_never_block_an_awaited_message(rank: &Rank) {
-    const COUNT: u64 = 2000;
     const FIT_THE_CREDIT: usize = 128 * KIB / (KIB + 256);
+    let count: u64 = RIG.scaled(2000, 200);
     let pair = Pair::with(rank, &[("GDRT_EAGER_CREDIT", "128 KiB")]);
     // The second round shows that the credit came back.
     for _ in 0..2 {
         if rank.leads() {
             let send = |seed| pair.peer.tag(1).send_owned(pattern::bytes(seed, KIB));
-            let sends: Vec<_> = (0..COUNT).map(send).collect();
-            pair.peer.tag(2).send(&pattern::bytes(COUNT, KIB)).unwrap();
+            let sends: Vec<_> = (0..count).map(send).collect();
+            pair.peer.tag(2).send(&pattern::bytes(count, KIB)).unwrap();
             let methods = sends.into_iter().map(|send| finish(send).unwrap().method());
             let eager = methods.filter(|method| *method == Method::Eager).count();
             assert!((FIT_THE_CREDIT / 4..=FIT_THE_CREDIT).contains(&eager), "{eager} messages were eager");
         } else {
             let mut inbox = vec![0u8; KIB];
-            for (tag, seed) in [(2, COUNT)].into_iter().chain((0..COUNT).map(|seed| (1, seed))) {
+            for (tag, seed) in [(2, count)].into_iter().chain((0..count).map(|seed| (1, seed))) {
                 pair.peer.tag(tag).recv(&mut inbox).unwrap();
                 assert!(inbox == pattern::bytes(seed, KIB), "message {seed}");
             }
@@ -66,13 +66,13 @@ fn unmatched_sends_have_a_limit_that_clears(rank: &Rank) {
 
 fn a_two_way_flood_arrives_in_order(rank: &Rank) {
     // More than a 16-bit counter holds, in lengths that wrap a ring at ever different places.
-    const COUNT: u64 = 70_000;
+    let count: u64 = RIG.scaled(70_000, 1500);
     let pair = Pair::new(rank);
     let contents = |number: u64| pattern::bytes(number, (number * 37 % 701) as usize);
     std::thread::scope(|scope| {
-        scope.spawn(|| (0..COUNT).for_each(|number| _ = pair.peer.send(&contents(number)).unwrap()));
+        scope.spawn(|| (0..count).for_each(|number| _ = pair.peer.send(&contents(number)).unwrap()));
         let mut inbox = [0u8; 701];
-        for number in 0..COUNT {
+        for number in 0..count {
             let len = pair.peer.recv(&mut inbox).unwrap().len();
             assert!(inbox[..len] == contents(number), "message {number}");
         }
@@ -83,7 +83,7 @@ fn concurrent_messages_share_two_tiny_slots(rank: &Rank, way: Way) {
     const SLOT: usize = 128 * KIB;
     let pair = way.pair_with(rank, TINY_CHUNKS);
     let (outgoing, incoming) = (pair.alloc(way.source, 16 * SLOT), pair.alloc(way.target, 16 * SLOT));
-    let place = |message: usize| message * SLOT + 1..message * SLOT + 40_000 + 4099 * message;
+    let place = |message: usize| message * SLOT + 1..message * SLOT + 40_000 + RIG.scaled(4099, 99) * message;
     let seed = |rank: usize, message: usize| (16 * rank + message) as u64;
     incoming.clear(0..16 * SLOT);
     (0..16).for_each(|message| outgoing.fill(seed(rank.index, message), place(message)));
@@ -100,18 +100,18 @@ fn concurrent_messages_share_two_tiny_slots(rank: &Rank, way: Way) {
 }
 
 fn unmatched_messages_hold_no_slot_that_a_later_one_needs(rank: &Rank, way: Way) {
-    const COUNT: usize = 64;
     const SLOT: usize = 48 * KIB;
+    let count: usize = RIG.scaled(64, 18);
     let pair = way.pair_with(rank, TINY_CHUNKS);
-    let block = way.block(&pair, COUNT * SLOT);
+    let block = way.block(&pair, count * SLOT);
     let place = |message: usize| message * SLOT..message * SLOT + [SMALL, 4 * KIB, SLOT][message % 3];
     if rank.leads() {
-        (0..COUNT).for_each(|message| block.fill(message as u64, place(message)));
+        (0..count).for_each(|message| block.fill(message as u64, place(message)));
         let send = |message: usize| pair.peer.tag(message as u64).send_owned(block.part(place(message)));
-        let sends: Vec<_> = (0..COUNT).map(send).collect();
+        let sends: Vec<_> = (0..count).map(send).collect();
         sends.into_iter().for_each(|send| _ = finish(send).unwrap());
     } else {
-        for message in (0..COUNT).rev() {
+        for message in (0..count).rev() {
             finish(pair.peer.tag(message as u64).recv_owned(block.part(place(message)))).unwrap();
             block.check(message as u64, place(message));
         }

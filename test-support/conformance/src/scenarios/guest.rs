@@ -34,21 +34,21 @@ fn host_traffic_creates_no_cuda_context(rank: &Rank) {
     // Asking about the context initialises the driver, so the second round runs with it initialised.
     for _ in 0..2 {
         for mem in [Mem::Pageable, Mem::LibraryHost] {
-            let block = pair.alloc(mem, LARGE);
+            let block = pair.alloc(mem, large());
             pair.peer.warm_up(Memory::Host).unwrap();
             pair.peer.explain(&block.whole());
             pair.pass(&block, 0, SMALL);
-            pair.pass(&block, 0, LARGE);
+            pair.pass(&block, 0, large());
         }
         assert!(!primary_context_active(0));
     }
     // Nor does a peer's use of its GPU.
-    let block = pair.alloc_ends(Mem::Device, Mem::Pageable, LARGE);
+    let block = pair.alloc_ends(Mem::Device, Mem::Pageable, large());
     if rank.leads() {
         pair.peer.warm_up(Memory::Device(0)).unwrap();
     }
-    pair.pass_from(0, &block, 0, LARGE);
-    pair.pass_from(1, &block, 0, LARGE);
+    pair.pass_from(0, &block, 0, large());
+    pair.pass_from(1, &block, 0, large());
     assert_eq!(primary_context_active(0), rank.leads());
 }
 
@@ -58,10 +58,10 @@ fn traffic_on_one_gpu_leaves_the_other_alone(rank: &Rank) {
         let pair = way.pair(rank);
         pair.peer.warm_up(Memory::Device(1)).unwrap();
         for mem in [Mem::Device, Mem::Pool, Mem::Vmm, Mem::Managed, Mem::Pinned, Mem::LibraryDevice] {
-            let block = Block::on(&gpu, pair.context(), mem, LARGE);
+            let block = Block::on(&gpu, pair.context(), mem, large());
             pair.peer.explain(&block.whole());
             pair.pass(&block, 0, SMALL);
-            pair.pass(&block, 0, LARGE);
+            pair.pass(&block, 0, large());
             assert!(!primary_context_active(0), "after {mem:?}");
         }
     });
@@ -79,8 +79,8 @@ fn on_fresh_thread<T: Send>(body: impl FnOnce() -> T + Send) -> T {
 
 fn threads_without_a_context_can_send_wait_and_drop(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
-    let block = way.block(&pair, LARGE);
-    for (seed, len) in [(1, LARGE), (2, SMALL)] {
+    let block = way.block(&pair, large());
+    for (seed, len) in [(1, large()), (2, SMALL)] {
         block.fill(seed + 10 * rank.index as u64, 0..len);
         let (options, part) = (pair.peer.options(), block.part(0..len));
         let request =
@@ -94,13 +94,13 @@ fn threads_without_a_context_can_send_wait_and_drop(rank: &Rank, way: Way) {
 
 fn another_current_context_is_left_as_found(rank: &Rank) {
     let stream = CudaContext::new(0).unwrap().default_stream();
-    let mut slice = stream.alloc_zeros::<u8>(LARGE).unwrap();
+    let mut slice = stream.alloc_zeros::<u8>(large()).unwrap();
     let other = Gpu::new(1).unwrap();
     other.with_current(|| {
         Way::each(rank, Way::WITH_GPU, |rank, way| {
             let pair = way.pair(rank);
-            let block = way.block(&pair, LARGE);
-            pair.pass(&block, 0, LARGE);
+            let block = way.block(&pair, large());
+            pair.pass(&block, 0, large());
             pair.peer.explain(&block.whole());
             rank.meet();
             pair.context().release(&block.whole()).unwrap();
@@ -117,8 +117,8 @@ fn an_idle_context_uses_no_cpu(rank: &Rank, way: Way) {
     const IDLE: Duration = Duration::from_secs(1);
     let pair = way.pair_with(rank, &[("GDRT_GPU_SWITCH_TIME", "0")]);
     let _listener = pair.context().listen(&rank.any_port()).unwrap();
-    let block = way.block(&pair, LARGE);
-    pair.pass(&block, 0, LARGE);
+    let block = way.block(&pair, large());
+    pair.pass(&block, 0, large());
     let _unmatched = (pair.peer.tag(1).send_owned(block.whole()), pair.peer.tag(2).recv_owned([0u8]));
     rank.meet();
 
@@ -142,7 +142,7 @@ fn no_signal_handler_is_installed(rank: &Rank) {
     let before = dispositions();
     assert_eq!(before.len(), 3);
     let pair = Pair::new(rank);
-    pair.pass(&pair.alloc(Mem::LibraryHost, LARGE), 0, LARGE);
+    pair.pass(&pair.alloc(Mem::LibraryHost, large()), 0, large());
     assert_eq!(dispositions(), before);
 }
 
@@ -155,8 +155,8 @@ fn killed_processes_leave_no_file(rank: &Rank) {
     }
     let context = Context::new().unwrap();
     let peer = connect_with(rank, 3 - rank.index, &context);
-    let mut inbox = context.alloc(Memory::Host, LARGE).unwrap();
-    peer.sendrecv(&vec![1u8; LARGE], &mut inbox).unwrap();
+    let mut inbox = context.alloc(Memory::Host, large()).unwrap();
+    peer.sendrecv(&vec![1u8; large()], &mut inbox).unwrap();
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     assert!(!maps.lines().any(|line| line.contains("/dev/shm/") && !line.ends_with("(deleted)")), "{maps}");
     rank.tell(0, Process::this());
@@ -169,9 +169,9 @@ fn a_forked_child_is_refused_and_does_no_harm(rank: &Rank) {
     let listener = context.listen(&rank.any_port()).unwrap();
     let (address, port) = (context.address().unwrap(), listener.local_addr().to_string());
     let queue = context.completion_queue().unwrap();
-    let buffer = context.alloc(Memory::Host, LARGE).unwrap();
-    let receive = peer.tag(1).recv_owned(vec![0u8; LARGE]);
-    let send = peer.tag(2).send_owned(vec![2u8; LARGE]);
+    let buffer = context.alloc(Memory::Host, large()).unwrap();
+    let receive = peer.tag(1).recv_owned(vec![0u8; large()]);
+    let send = peer.tag(2).send_owned(vec![2u8; large()]);
 
     let Some(child) = process::fork() else {
         let forked = ErrorKind::Forked;
@@ -193,11 +193,11 @@ fn a_forked_child_is_refused_and_does_no_harm(rank: &Rank) {
     assert!(child.succeeded());
 
     let other_port = rank.swap(port);
-    let mut inbox = vec![0u8; LARGE];
+    let mut inbox = vec![0u8; large()];
     peer.tag(1).send(&buffer).unwrap();
     peer.tag(2).recv(&mut inbox).unwrap();
-    assert!(inbox == vec![2; LARGE]);
-    assert_eq!((finish(receive).unwrap().len(), finish(send).unwrap().len()), (LARGE, LARGE));
+    assert!(inbox == vec![2; large()]);
+    assert_eq!((finish(receive).unwrap().len(), finish(send).unwrap().len()), (large(), large()));
     assert_eq!(peer.mask(0).try_probe().unwrap(), None);
     let _connections = (context.connect(&other_port).unwrap(), listener.accept().unwrap());
     rank.meet();
@@ -206,19 +206,19 @@ fn a_forked_child_is_refused_and_does_no_harm(rank: &Rank) {
 fn closed_contexts_give_everything_back(rank: &Rank, way: Way) {
     let held = || {
         let of_driver =
-            |it: StandIn| [it.ipc_imports(), it.vmm_imports(), it.registrations(), it.streams(), it.events()];
+            |it: StandIn| [it.ipc_imports(), it.vmm_imports(), it.registrations(), it.streams(), it.events(), it.pins()];
         let threads = fs::read_dir("/proc/self/task").unwrap().count();
         (process::open_descriptors(), threads, StandIn::get().map(of_driver))
     };
     let use_once = || {
         let pair = way.pair(rank);
         let _listener = pair.context().listen(&rank.any_port()).unwrap();
-        pair.pass(&way.block(&pair, LARGE), 0, LARGE);
+        pair.pass(&way.block(&pair, large()), 0, large());
     };
     use_once();
     thread::sleep(MOMENT);
     let before = held();
-    (0..4).for_each(|_| use_once());
+    (0..RIG.scaled(4, 2)).for_each(|_| use_once());
     let returned = |now: (usize, usize, _)| now.0 <= before.0 && now.1 <= before.1 && now.2 <= before.2;
     rank.case(format_args!("from {before:?} to {:?}", held()), || eventually("all is returned", || returned(held())));
 }

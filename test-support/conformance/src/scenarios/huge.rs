@@ -12,7 +12,7 @@ const ROOM: usize = LENGTHS[2] + MIB;
 pub fn scenarios() -> Vec<Scenario> {
     // Neighbours in these lists share a kind of memory, which is then allocated and filled only once.
     let host: &[Way] = &[Way::HOST, Way::HOST_PULL];
-    let device: &[Way] = &[Way::STAGED, Way::PULL, Way::PUSH, Way::RING];
+    let device: &[Way] = &[Way::STAGED, Way::PULL, Way::PUSH, Way::RING, Way::GDR];
     vec![
         Scenario::variant(lengths_past_32_bits_arrive_exact, "host", host).longest_message(LENGTHS[2]),
         Scenario::variant(lengths_past_32_bits_arrive_exact, "device", device).longest_message(LENGTHS[2]).gpu(),
@@ -68,7 +68,7 @@ fn check_huge(block: &Block, skipped: usize, len: usize) {
 
 fn completion_means_that_the_copy_has_ended(rank: &Rank) {
     const TAIL: std::ops::Range<usize> = GIB - 64 * KIB..GIB;
-    Way::each(rank, &[Way::STAGED, Way::PULL, Way::PUSH, Way::RING], |rank, way| {
+    Way::each(rank, &[Way::STAGED, Way::PULL, Way::PUSH, Way::RING, Way::GDR], |rank, way| {
         let pair = way.pair(rank);
         let block = way.block(&pair, GIB);
         block.fill(rank.index as u64, TAIL);

@@ -14,7 +14,7 @@ const BOTH_VISIBLE: &[&str] = &["0,1", "1,0"];
 const OWN_VISIBLE: &[&str] = &["0", "1"];
 
 const KINDS: &[Mem] = &[Mem::Pageable, Mem::Device, Mem::Pool, Mem::Vmm, Mem::Managed, Mem::LibraryDevice];
-const LENGTHS: &[usize] = &[1, 40_001, LARGE];
+const LENGTHS: &[usize] = &[1, 40_001, 3 * MIB + 1];
 
 pub fn scenarios() -> Vec<Scenario> {
     let reachable = |label| Scenario::new(ipc_is_used_at_every_size).labelled(label).stand_in();
@@ -61,27 +61,27 @@ fn unusable_ipc_is_staged_with_its_reason(rank: &Rank, reason: Reason) {
     // Each method must find out for itself, on the very first message.
     for (source, target) in [(Mem::Device, Mem::Device), (Mem::Pool, Mem::Vmm), (Mem::Pool, Mem::Pool)] {
         let pair = Pair::new(rank);
-        let block = pair.alloc_ends(source, target, LARGE);
+        let block = pair.alloc_ends(source, target, large());
         for sender in [0, 0, 1] {
-            let transfer = pair.pass_from(sender, &block, 0, LARGE);
+            let transfer = pair.pass_from(sender, &block, 0, large());
             assert_eq!((transfer.path(), transfer.reason()), (Path::Staged, Some(reason)));
         }
         assert_eq!(pair.peer.explain(&block.whole()).why_not(Path::CudaIpc), Some(reason));
     }
     let pair = Pair::new(rank);
-    assert_explained(&pair, &[Mem::Device, Mem::Pool], &[LARGE]);
+    assert_explained(&pair, &[Mem::Device, Mem::Pool], &[large()]);
     pass_every_pairing(&pair, KINDS, LENGTHS);
 
     let strict = Pair::with(rank, IPC_ONLY);
-    assert_no_path(&strict, &strict.alloc(Mem::Device, LARGE), LARGE);
+    assert_no_path(&strict, &strict.alloc(Mem::Device, large()), large());
     strict.assert_alive();
 }
 
 fn a_process_copies_between_its_gpus(_: &Rank, path: Path) {
     let context = Context::new().unwrap();
     let itself = context.connect_to(&context.address().unwrap()).unwrap();
-    let blocks = [0, 1].map(|ordinal| Block::on(&Gpu::new(ordinal).unwrap(), &context, Mem::Device, LARGE));
-    for (seed, (from, len)) in (0..).zip([(0, LARGE), (1, LARGE), (0, SMALL)]) {
+    let blocks = [0, 1].map(|ordinal| Block::on(&Gpu::new(ordinal).unwrap(), &context, Mem::Device, large()));
+    for (seed, (from, len)) in (0..).zip([(0, large()), (1, large()), (0, SMALL)]) {
         blocks[from].fill(seed, 0..len);
         let got = itself.sendrecv(&blocks[from].part(0..len), &mut blocks[1 - from].whole()).unwrap();
         blocks[1 - from].check(seed, 0..len);
@@ -91,9 +91,9 @@ fn a_process_copies_between_its_gpus(_: &Rank, path: Path) {
 
 fn each_pair_of_gpus_is_judged_by_itself(rank: &Rank) {
     let pair = Pair::with(rank, &[("GDRT_GPU_SWITCH_TIME", "0")]);
-    let blocks = [0, 1].map(|ordinal| Block::on(&Gpu::new(ordinal).unwrap(), pair.context(), Mem::Device, LARGE));
+    let blocks = [0, 1].map(|ordinal| Block::on(&Gpu::new(ordinal).unwrap(), pair.context(), Mem::Device, large()));
     for gpus in [[0, 0], [0, 1], [1, 1], [1, 0], [0, 0]] {
-        let transfer = rank.case(format_args!("GPUs {gpus:?}"), || pair.deliver(&blocks[gpus[rank.index]], 0, LARGE));
+        let transfer = rank.case(format_args!("GPUs {gpus:?}"), || pair.deliver(&blocks[gpus[rank.index]], 0, large()));
         assert_eq!(transfer.path(), if gpus[0] == gpus[1] { Path::CudaIpc } else { Path::Staged }, "{gpus:?}");
     }
 }
@@ -107,8 +107,8 @@ fn a_rank_without_a_gpu_talks_to_one_with(rank: &Rank) {
         fails_with(ErrorKind::Cuda, pair.peer.warm_up(Memory::Device(0)));
     }
     for mem in [Mem::Device, Mem::Pool, Mem::Pinned] {
-        let block = pair.alloc_ends(mem, Mem::Pageable, LARGE);
-        for &len in LENGTHS {
+        let block = pair.alloc_ends(mem, Mem::Pageable, large());
+        for len in [1, 40_001, large()] {
             pair.pass_from(0, &block, 0, len);
             pair.pass_from(1, &block, 0, len);
         }

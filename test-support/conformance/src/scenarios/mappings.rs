@@ -53,7 +53,7 @@ fn warm_pair<'a>(rank: &'a Rank, way: Way, settings: Settings) -> Pair<'a> {
 
 /// Whether the pair maps the application's memory at all: under MPS nothing is pushed.
 fn maps(pair: &Pair, way: Way) -> bool {
-    pair.expected(way.source, way.target, LARGE).unwrap().method == Some(gdr_transport::Method::Direct)
+    pair.expected(way.source, way.target, large()).unwrap().method == Some(gdr_transport::Method::Direct)
 }
 
 fn new_memory_at_an_old_address_sends_new_bytes(rank: &Rank, way: Way) {
@@ -149,8 +149,8 @@ fn dropping_a_library_buffer_unmaps_it_first(rank: &Rank, mem: Mem) {
     let pair = warm_pair(rank, way, &[]);
     let (_, open) = mappings(&pair);
     for _ in 0..3 {
-        let block = way.block(&pair, LARGE);
-        pair.pass(&block, 0, LARGE);
+        let block = way.block(&pair, large());
+        pair.pass(&block, 0, large());
         assert_eq!(mappings(&pair).1, open + 1);
         drop(block);
         assert_eq!(mappings(&pair).1, open);
@@ -161,7 +161,7 @@ fn endpoints_share_a_buffer_through_close_and_reconnect(rank: &Rank) {
     // The receiver's two contexts share one CUDA context, and so whatever the driver maps for either.
     let contexts = [context_with(IPC_ONLY), context_with(IPC_ONLY)];
     let connect = |index: usize| connect_by_port(rank, &contexts[if rank.leads() { 0 } else { index }]);
-    let blocks = [(); 2].map(|()| Block::new(rank, &contexts[0], Mem::Device, LARGE));
+    let blocks = [(); 2].map(|()| Block::new(rank, &contexts[0], Mem::Device, large()));
     let post = |peer: &Endpoint, target: &Block| match rank.leads() {
         true => peer.options().send_owned(blocks[0].whole()),
         false => peer.options().recv_owned(target.whole()),
@@ -170,7 +170,7 @@ fn endpoints_share_a_buffer_through_close_and_reconnect(rank: &Rank) {
     for seed in 0..6 {
         let passing = connect(seed as usize % 2);
         if rank.leads() {
-            blocks[0].fill(seed, 0..LARGE);
+            blocks[0].fill(seed, 0..large());
         }
         let requests = [post(&lasting, &blocks[0]), post(&passing, &blocks[1]), post(&lasting, &blocks[0])];
         let [first, closed, last] = requests;
@@ -183,7 +183,7 @@ fn endpoints_share_a_buffer_through_close_and_reconnect(rank: &Rank) {
         if rank.leads() {
             send_to_self(&contexts[0], &blocks[0], &blocks[1]);
         }
-        blocks.iter().for_each(|block| block.check(seed, 0..LARGE));
+        blocks.iter().for_each(|block| block.check(seed, 0..large()));
         rank.meet();
     }
 }

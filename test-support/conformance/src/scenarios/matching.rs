@@ -81,7 +81,7 @@ fn a_message_takes_the_earliest_receive_that_fits(rank: &Rank) {
 fn any_source_names_the_sender_and_one_source_ignores_others(rank: &Rank) {
     let context = Context::new().unwrap();
     let peers = connect_all(rank, &context);
-    let mut inbox = vec![0u8; LARGE];
+    let mut inbox = vec![0u8; large()];
     if rank.leads() {
         // Rank 3 sends last, so the others' messages are there to be taken by mistake.
         peers[1].options().probe().unwrap();
@@ -89,14 +89,14 @@ fn any_source_names_the_sender_and_one_source_ignores_others(rank: &Rank) {
         rank.tell(3, ());
         assert_eq!(peers[3].recv(&mut inbox).unwrap().word(), 3);
 
-        let mut next_len = [0, SMALL, SMALL, LARGE];
+        let mut next_len = [0, SMALL, SMALL, large()];
         for _ in 0..5 {
             let got = context.any_source().recv(&mut inbox).unwrap();
             let sender = got.word() as usize;
             assert_eq!((got.peer(), got.len()), (peers[sender].id(), next_len[sender]));
             assert!(inbox[..got.len()] == pattern::bytes(got.word(), got.len()));
-            next_len[sender] = LARGE;
-            if got.len() == LARGE {
+            next_len[sender] = large();
+            if got.len() == large() {
                 context.endpoint(got.peer()).unwrap().options().word(got.word()).send(&[0u8]).unwrap();
             }
         }
@@ -105,7 +105,7 @@ fn any_source_names_the_sender_and_one_source_ignores_others(rank: &Rank) {
             rank.hear::<()>(0);
         }
         let word = rank.index as u64;
-        for len in [SMALL, LARGE] {
+        for len in [SMALL, large()] {
             peers[0].options().word(word).send(&pattern::bytes(word, len)).unwrap();
         }
         assert_eq!(peers[0].recv(&mut inbox).unwrap().word(), word);
@@ -115,7 +115,7 @@ fn any_source_names_the_sender_and_one_source_ignores_others(rank: &Rank) {
 
 fn a_probe_describes_a_message_and_leaves_it(rank: &Rank) {
     let pair = Pair::new(rank);
-    for len in [0, SMALL, LARGE] {
+    for len in [0, SMALL, large()] {
         if rank.leads() {
             rank.meet();
             pair.peer.tag(7).word(8).send(&pattern::bytes(1, len)).unwrap();
@@ -137,7 +137,7 @@ fn a_probe_describes_a_message_and_leaves_it(rank: &Rank) {
 
 fn a_claimed_message_is_out_of_reach_of_receives(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
-    for len in [SMALL, LARGE] {
+    for len in [SMALL, large()] {
         let blocks = [way.block(&pair, len), way.block(&pair, len)];
         if rank.leads() {
             blocks[0].fill(1, 0..len);
@@ -159,7 +159,7 @@ fn a_claimed_message_is_out_of_reach_of_receives(rank: &Rank, way: Way) {
 
 fn a_dropped_claim_discards_only_its_message(rank: &Rank) {
     let pair = Pair::new(rank);
-    for len in [SMALL, LARGE] {
+    for len in [SMALL, large()] {
         if rank.leads() {
             let discarded = pair.peer.options().word(1).send_owned(vec![1u8; len]);
             pair.peer.options().word(2).send(&vec![2u8; len]).unwrap();
@@ -234,8 +234,8 @@ fn messages_never_overtake(rank: &Rank, way: Way) {
 
 fn truncation_keeps_the_first_bytes_and_the_endpoint(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
-    let block = way.block(&pair, LARGE + MARGIN);
-    for (seed, (len, capacity)) in (1..).zip([(SMALL, 10), (SMALL, 0), (LARGE, LARGE - 1), (LARGE, 7), (LARGE, 0)]) {
+    let block = way.block(&pair, large() + MARGIN);
+    for (seed, (len, capacity)) in (1..).zip([(SMALL, 10), (SMALL, 0), (large(), large() - 1), (large(), 7), (large(), 0)]) {
         rank.case(format_args!("{len} bytes into {capacity}"), || {
             if rank.leads() {
                 block.fill(seed, 0..len);
@@ -251,7 +251,7 @@ fn truncation_keeps_the_first_bytes_and_the_endpoint(rank: &Rank, way: Way) {
             block.check_untouched(capacity..block.len());
         });
     }
-    pair.pass(&block, 0, LARGE);
+    pair.pass(&block, 0, large());
 }
 
 fn a_synchronous_send_waits_for_its_match(rank: &Rank, way: Way) {
@@ -278,8 +278,8 @@ fn a_synchronous_send_waits_for_its_match(rank: &Rank, way: Way) {
 
 fn sendrecv_exchanges_without_deadlock(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
-    let (outgoing, incoming) = (pair.alloc(way.source, LARGE), pair.alloc(way.target, LARGE));
-    for (round, lengths) in (0..).zip([[LARGE, LARGE], [SMALL, LARGE], [0, SMALL]]) {
+    let (outgoing, incoming) = (pair.alloc(way.source, large()), pair.alloc(way.target, large()));
+    for (round, lengths) in (0..).zip([[large(), large()], [SMALL, large()], [0, SMALL]]) {
         let (own, other) = (rank.index, 1 - rank.index);
         let seed = |rank: usize| 2 * round + rank as u64;
         outgoing.fill(seed(own), 0..lengths[own]);

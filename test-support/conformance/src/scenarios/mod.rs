@@ -2,14 +2,18 @@
 
 mod buffers;
 mod cancelling;
+mod cards;
 mod closing;
 mod connecting;
+mod copiers;
 mod dead_peers;
 mod faults;
 mod flow;
+mod gpudirect;
 mod guest;
 mod huge;
 mod layouts;
+mod links;
 mod mappings;
 mod matching;
 mod pairings;
@@ -34,6 +38,10 @@ pub fn all() -> Vec<Scenario> {
         buffers::scenarios,
         pairings::scenarios,
         routing::scenarios,
+        links::scenarios,
+        cards::scenarios,
+        gpudirect::scenarios,
+        copiers::scenarios,
         layouts::scenarios,
         streams::scenarios,
         mappings::scenarios,

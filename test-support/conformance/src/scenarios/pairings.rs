@@ -1,8 +1,8 @@
 //! Every kind of memory to every other, at awkward offsets and lengths.
 
-use gdr_transport::Path;
+use gdr_transport::{Link, Path};
 
-use crate::harness::{RIG, Rank, Scenario};
+use crate::harness::{Feature, RIG, Rank, Scenario};
 use crate::kit::*;
 
 /// Each side of the limits between one-row and two-row copies, eager and rendezvous, chunks, and paths.
@@ -34,6 +34,10 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::variant(every_pairing_arrives_exact, "by_default", &[][..]).gpu(),
         Scenario::variant(every_pairing_arrives_exact, "staged_only", &[("GDRT_PATHS", "staged")][..]).gpu(),
         Scenario::variant(every_pairing_arrives_exact, "ipc_only", &[("GDRT_PATHS", "cuda-ipc")][..]).gpu().shm_only(),
+        Scenario::variant(every_pairing_arrives_exact, "gdr_only", &[("GDRT_PATHS", "gdr")][..])
+            .gpu()
+            .over(&[Link::Rdma])
+            .needs(Feature::Gdr),
         Scenario::new(slices_of_one_allocation_keep_their_offsets).gpu().shm_only(),
         Scenario::new(vmm_ranges_cross_seams_and_follow_a_replaced_chunk).gpu(),
     ];
@@ -43,13 +47,18 @@ pub fn scenarios() -> Vec<Scenario> {
 
 /// Passes each length between each two of `kinds`, wherever the pair's settings leave a path.
 pub fn pass_every_pairing(pair: &Pair, kinds: &[Mem], lengths: &[usize]) {
-    let lengths: Vec<usize> = lengths.iter().copied().filter(|len| *len <= RIG.max_bytes).collect();
+    let lengths: Vec<usize> = lengths.iter().copied().filter(|len| *len <= RIG.scaled(RIG.max_bytes, MIB)).collect();
     let room = lengths.iter().max().unwrap() + OFFSETS.iter().max().unwrap() + MARGIN;
     let blocks: Vec<Block> = kinds.iter().map(|mem| pair.alloc(*mem, room)).collect();
     let mut offsets = OFFSETS.iter().copied().cycle().skip(2 * pair.rank.index);
+    let mut turn = 0;
     for source in &blocks {
         for target in &blocks {
-            for &len in lengths.iter().filter(|len| pair.expected(source.mem, target.mem, **len).is_some()) {
+            // A slow machine deals the lengths out among the pairings.
+            let stride = RIG.scaled(1, kinds.len().saturating_sub(2).max(1));
+            let share = lengths.iter().skip(turn % stride).step_by(stride);
+            turn += 1;
+            for &len in share.filter(|len| pair.expected(source.mem, target.mem, **len).is_some()) {
                 let (block, offset) = (if pair.rank.leads() { source } else { target }, offsets.next().unwrap());
                 let case = format!("{:?} to {:?}, {len} bytes at {offset}", source.mem, target.mem);
                 pair.rank.case(case, || pair.pass(block, offset, len));
@@ -71,7 +80,7 @@ fn every_pairing_arrives_exact(rank: &Rank, settings: Settings) {
 fn lengths_around_tiny_chunks_arrive_exact(rank: &Rank, way: Way) {
     let pair = way.pair_with(rank, TINY_CHUNKS);
     let block = way.block(&pair, 64 * KIB);
-    for chunks in [1, 2, 3, 9, 10] {
+    for &chunks in RIG.scaled(&[1, 2, 3, 9, 10][..], &[2, 9]) {
         for len in chunks * 4 * KIB - 1..=chunks * 4 * KIB + 2 {
             rank.case(len, || pair.pass(&block, MARGIN + rank.index, len));
         }
@@ -98,6 +107,7 @@ fn vmm_ranges_cross_seams_and_follow_a_replaced_chunk(rank: &Rank) {
         Way::new("pushed", IPC_ONLY, Mem::PrivateVmm, Mem::Vmm),
         Way::new("through the ring", IPC_ONLY, Mem::PrivateVmm, Mem::PrivateVmm),
         Way::new("staged", STAGED_ONLY, Mem::Vmm, Mem::Vmm),
+        Way::new("gdr", GDR_ONLY, Mem::Vmm, Mem::Vmm),
     ];
     Way::each(rank, &ways, |rank, way| {
         let pair = way.pair(rank);
@@ -105,7 +115,7 @@ fn vmm_ranges_cross_seams_and_follow_a_replaced_chunk(rank: &Rank) {
         let seam = block.buffer().chunk_len().unwrap();
         // The ranks' seams fall at different bytes of the message.
         let start = seam - 1001 - 500 * rank.index;
-        for _ in 0..3 {
+        for _ in 0..RIG.scaled(3, 2) {
             pair.pass(&block, start, seam + 4003);
             pair.pass(&block, seam - 1, 2);
             pair.pass(&block, 2 * seam + 5, SMALL);

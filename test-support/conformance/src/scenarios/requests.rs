@@ -36,8 +36,8 @@ pub fn scenarios() -> Vec<Scenario> {
 
 fn a_scope_waits_for_forgotten_requests(rank: &Rank) {
     let pair = Pair::new(rank);
-    let outgoing = pattern::bytes(rank.index as u64, LARGE);
-    let (mut incoming, mut note) = (vec![0u8; LARGE], [0u8]);
+    let outgoing = pattern::bytes(rank.index as u64, large());
+    let (mut incoming, mut note) = (vec![0u8; large()], [0u8]);
     if !rank.leads() {
         thread::sleep(MOMENT);
     }
@@ -51,12 +51,12 @@ fn a_scope_waits_for_forgotten_requests(rank: &Rank) {
         pair.peer.tag(2).start_recv(scope, &mut note).wait()
     });
     assert_eq!((awaited.unwrap().tag(), note), (2, [9]));
-    assert!(incoming == pattern::bytes(1 - rank.index as u64, LARGE));
+    assert!(incoming == pattern::bytes(1 - rank.index as u64, large()));
 }
 
 fn a_scope_that_fails_or_panics_withdraws_its_requests(rank: &Rank) {
     let pair = Pair::new(rank);
-    let (outgoing, mut incoming) = (vec![1u8; LARGE], vec![UNTOUCHED; LARGE]);
+    let (outgoing, mut incoming) = (vec![1u8; large()], vec![UNTOUCHED; large()]);
     if rank.leads() {
         let unwound = panic::catch_unwind(AssertUnwindSafe(|| {
             pair.context().scope::<()>(|scope| {
@@ -88,18 +88,18 @@ fn a_scope_that_fails_or_panics_withdraws_its_requests(rank: &Rank) {
 fn a_forgotten_request_keeps_its_buffer_and_its_place(rank: &Rank) {
     let pair = Pair::new(rank);
     if rank.leads() {
-        mem::forget(pair.peer.tag(1).send_owned(pattern::bytes(1, LARGE)));
+        mem::forget(pair.peer.tag(1).send_owned(pattern::bytes(1, large())));
         rank.meet();
-        pair.peer.tag(2).word(1).send(&vec![1u8; LARGE]).unwrap();
+        pair.peer.tag(2).word(1).send(&vec![1u8; large()]).unwrap();
         pair.peer.tag(2).word(2).send(&[2u8]).unwrap();
     } else {
-        mem::forget(pair.peer.tag(2).recv_owned(vec![0u8; LARGE]));
+        mem::forget(pair.peer.tag(2).recv_owned(vec![0u8; large()]));
         // Would take the place of the forgotten buffer, had that been freed.
-        let mut inbox = vec![0u8; LARGE];
+        let mut inbox = vec![0u8; large()];
         rank.meet();
         pair.peer.tag(1).recv(&mut inbox).unwrap();
         assert_eq!(pair.peer.tag(2).recv(&mut [0u8]).unwrap().word(), 2);
-        assert!(inbox == pattern::bytes(1, LARGE));
+        assert!(inbox == pattern::bytes(1, large()));
     }
 }
 
@@ -124,7 +124,7 @@ fn block_on<T>(future: impl Future<Output = T>) -> T {
 fn futures_are_woken_on_any_executor(rank: &Rank) {
     let pair = Pair::new(rank);
     block_on(async {
-        for (seed, len) in (0..).zip([0, SMALL, LARGE]).chain((3..200).zip(iter::repeat(8))) {
+        for (seed, len) in (0..).zip([0, SMALL, large()]).chain((3..200).zip(iter::repeat(8))) {
             let receive = pair.peer.options().recv_owned(vec![0u8; len]);
             pair.peer.options().send_owned(pattern::bytes(seed, len)).await.0.unwrap();
             let (result, inbox) = receive.await;
@@ -156,13 +156,13 @@ fn a_queue_reports_each_request_once_however_it_ends(rank: &Rank) {
         return;
     }
     let queue = pair.context().completion_queue().unwrap();
-    let receives = [0, 1, 2, 3].map(|tag| pair.peer.tag(tag).recv_owned(vec![0u8; LARGE]));
+    let receives = [0, 1, 2, 3].map(|tag| pair.peer.tag(tag).recv_owned(vec![0u8; large()]));
     (100..).zip(&receives).for_each(|(value, receive)| queue.watch(receive, value));
     queue.watch(&receives[0], u64::MAX);
     assert_eq!(queue.poll().unwrap(), None);
     assert_eq!(queue.wait(Some(MOMENT)).unwrap(), None);
 
-    for (tag, len, value) in [(2, LARGE, 102), (0, SMALL, u64::MAX), (1, LARGE + 1, 101)] {
+    for (tag, len, value) in [(2, large(), 102), (0, SMALL, u64::MAX), (1, large() + 1, 101)] {
         rank.tell(0, (tag, len));
         assert_eq!(queue.wait(None).unwrap(), Some(value));
         assert!(receives[tag].is_finished());
@@ -173,7 +173,7 @@ fn a_queue_reports_each_request_once_however_it_ends(rank: &Rank) {
     assert_eq!((queue.poll().unwrap(), queue.poll().unwrap()), (Some(7), None));
 
     let outcomes = receives.map(|receive| receive.wait().0.map(|got| got.len()).map_err(|error| error.kind()));
-    assert_eq!(outcomes, [Ok(SMALL), Err(ErrorKind::Truncated), Ok(LARGE), Err(ErrorKind::Cancelled)]);
+    assert_eq!(outcomes, [Ok(SMALL), Err(ErrorKind::Truncated), Ok(large()), Err(ErrorKind::Cancelled)]);
 }
 
 fn a_queues_descriptor_is_readable_while_it_holds_a_value(rank: &Rank) {
@@ -182,7 +182,7 @@ fn a_queues_descriptor_is_readable_while_it_holds_a_value(rank: &Rank) {
     let readable_within = |limit: Duration| {
         poll(&mut [PollFd::new(&queue, PollFlags::IN)], Some(&limit.try_into().unwrap())).unwrap() == 1
     };
-    for (value, len) in (0..).zip([SMALL, LARGE, 0]) {
+    for (value, len) in (0..).zip([SMALL, large(), 0]) {
         if rank.leads() {
             rank.meet();
             pair.peer.send(&vec![1u8; len]).unwrap();
@@ -203,13 +203,13 @@ fn a_queues_descriptor_is_readable_while_it_holds_a_value(rank: &Rank) {
 
 fn transfers_finish_while_one_side_never_calls(rank: &Rank, way: Way) {
     // Longer than the staging memory, so that the absent side has to take part all along.
-    const LEN: usize = 400 * KIB;
+    let len = RIG.scaled(400 * KIB, 60 * KIB);
     let pair = way.pair_with(rank, TINY_CHUNKS);
-    let block = way.block(&pair, LEN);
+    let block = way.block(&pair, len);
     for absent in [0, 1] {
         let options = pair.peer.options().synchronous();
         if rank.leads() {
-            block.fill(absent as u64, 0..LEN);
+            block.fill(absent as u64, 0..len);
         }
         let request = if rank.leads() { options.send_owned(block.whole()) } else { options.recv_owned(block.whole()) };
         if rank.index == absent {
@@ -219,7 +219,7 @@ fn transfers_finish_while_one_side_never_calls(rank: &Rank, way: Way) {
             finish(request).unwrap();
             rank.meet();
         }
-        block.check(absent as u64, 0..LEN);
+        block.check(absent as u64, 0..len);
     }
 }
 
@@ -228,7 +228,7 @@ fn many_threads_share_one_endpoint(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
     let exchange = |tag: u64| {
         let (outgoing, incoming) = (pair.alloc(way.source, ROOM), pair.alloc(way.target, ROOM));
-        for (round, len) in (0..24).zip([1, ROOM, SMALL, 32 * KIB].into_iter().cycle().skip(tag as usize)) {
+        for (round, len) in (0..RIG.scaled(24, 4)).zip([1, ROOM, SMALL, 32 * KIB].into_iter().cycle().skip(tag as usize)) {
             let seed = |rank: usize| tag << 16 | round << 1 | rank as u64;
             outgoing.fill(seed(rank.index), 0..len);
             let got = pair.peer.tag(tag).sendrecv(&outgoing.part(0..len), &mut incoming.whole()).unwrap();

@@ -1,16 +1,18 @@
 //! The choice of path, and what the library says about it.
 
-use gdr_transport::{ErrorKind, Memory, Method, Path, Reason};
+use gdr_transport::{ErrorKind, Link, Memory, Method, Path, Reason, Transfer};
 
 use crate::harness::{RIG, Rank, Scenario, mps_enabled};
 use crate::kit::*;
 
-/// Past every break-even point of the cost model.
-const LONG: usize = 10 * MIB + 1;
+/// Past every break-even point of the cost model. A network has none that far up.
+fn long() -> usize {
+    if RIG.link == Link::Shm { 10 * MIB + 1 } else { large() }
+}
 
 pub fn scenarios() -> Vec<Scenario> {
     let mut all = vec![
-        Scenario::new(the_first_message_takes_the_path_of_the_second).gpu().longest_message(LONG),
+        Scenario::new(the_first_message_takes_the_path_of_the_second).gpu().longest_message(long()),
         Scenario::new(a_forbidden_host_path_fails_on_both_sides),
         Scenario::new(a_forbidden_device_path_fails_on_both_sides).gpu(),
         Scenario::variant(explain_foretells_the_transfer, "host", &[Mem::Pageable, Mem::LibraryHost][..]),
@@ -24,16 +26,17 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 fn the_first_message_takes_the_path_of_the_second(rank: &Rank) {
-    for settings in [&[][..], &[("GDRT_GPU_SWITCH_TIME", "0")]] {
+    let every = [&[][..], &[("GDRT_GPU_SWITCH_TIME", "0")]];
+    for settings in every.into_iter().take(if RIG.link == Link::Shm { 2 } else { 1 }) {
         for mem in [Mem::Device, Mem::Pool, Mem::Vmm] {
-            for len in [8, LONG] {
+            for len in [8, long()] {
                 rank.case(format_args!("{len} bytes of {mem:?} with {settings:?}"), || {
                     let pair = Pair::with(rank, settings);
                     let block = pair.alloc(mem, len);
                     let routes = [(); 2].map(|()| pair.pass(&block, 0, len));
                     let [first, second] = routes.map(|it| (it.path(), it.reason()));
                     assert_eq!(first, second);
-                    assert_eq!(pair.context().counters().fallbacks(), 0);
+                    assert_eq!(pair.context().counters().fallbacks(), fallbacks_among(&routes));
                 });
             }
         }
@@ -64,8 +67,8 @@ pub fn assert_no_path(pair: &Pair, block: &Block, len: usize) -> Reason {
 fn forbid_on_each_side(rank: &Rank, paths: &str, source: Mem, target: Mem) {
     for restricted in [0, 1] {
         let pair = Pair::with(rank, &[("GDRT_PATHS", paths)][..usize::from(rank.index == restricted)]);
-        let block = pair.alloc_ends(source, target, LARGE);
-        for len in [SMALL, LARGE] {
+        let block = pair.alloc_ends(source, target, large());
+        for len in [SMALL, large()] {
             rank.case(format_args!("{len} bytes, {source:?} to {target:?}, {paths} on rank {restricted}"), || {
                 assert_eq!(assert_no_path(&pair, &block, len), Reason::Forbidden);
             });
@@ -113,7 +116,7 @@ pub fn assert_explained(pair: &Pair, kinds: &[Mem], lengths: &[usize]) {
 
 fn explain_foretells_the_transfer(rank: &Rank, kinds: &[Mem]) {
     for settings in [&[][..], &[("GDRT_GPU_SWITCH_TIME", "0")], STAGED_ONLY] {
-        assert_explained(&Pair::with(rank, settings), kinds, &[8, MIB, LONG]);
+        assert_explained(&Pair::with(rank, settings), kinds, &[8, RIG.scaled(MIB, 40 * KIB), long()]);
     }
 }
 
@@ -123,8 +126,8 @@ fn vmm_memory_without_a_handle_type_says_why_it_is_slower(rank: &Rank) {
         let transfer = pair.pass(&pair.alloc(mem, len), 0, len);
         (transfer.path(), transfer.method(), transfer.reason())
     };
-    assert_eq!(route(Mem::Vmm, LARGE), (Path::CudaIpc, Method::Direct, None));
-    assert_eq!(route(Mem::PrivateVmm, LARGE), (Path::CudaIpc, Method::DeviceRing, Some(Reason::NotExportable)));
+    assert_eq!(route(Mem::Vmm, large()), (Path::CudaIpc, Method::Direct, None));
+    assert_eq!(route(Mem::PrivateVmm, large()), (Path::CudaIpc, Method::DeviceRing, Some(Reason::NotExportable)));
     assert_eq!(pair.context().counters().staged_bytes(), 0);
     let (path, _, reason) = route(Mem::PrivateVmm, SMALL);
     assert_eq!((path, reason), (Path::Staged, Some(Reason::NotExportable)));
@@ -132,7 +135,7 @@ fn vmm_memory_without_a_handle_type_says_why_it_is_slower(rank: &Rank) {
     // Forbidding the slow path gives the fast one where there is a way, and an error where there is none.
     let strict = Pair::with(rank, IPC_ONLY);
     assert_eq!(strict.pass(&strict.alloc(Mem::PrivateVmm, SMALL), 0, SMALL).path(), Path::CudaIpc);
-    assert_no_path(&strict, &strict.alloc_ends(Mem::PrivateVmm, Mem::Pageable, LARGE), LARGE);
+    assert_no_path(&strict, &strict.alloc_ends(Mem::PrivateVmm, Mem::Pageable, large()), large());
 }
 
 fn a_window_of_messages_on_a_shared_gpu_turns_to_ipc(rank: &Rank) {
@@ -159,8 +162,8 @@ fn a_window_of_messages_on_a_shared_gpu_turns_to_ipc(rank: &Rank) {
 fn warm_up_leaves_the_first_message_nothing_to_set_up(rank: &Rank) {
     let stand_in = gpu_kit::StandIn::get().unwrap();
     let pair = Pair::new(rank);
-    let block = pair.alloc(Mem::Device, LARGE);
-    block.fill(rank.index as u64, 0..LARGE);
+    let block = pair.alloc(Mem::Device, large());
+    block.fill(rank.index as u64, 0..large());
     rank.meet();
     pair.peer.warm_up(Memory::Host).unwrap();
     pair.peer.warm_up(Memory::Device(0)).unwrap();
@@ -168,18 +171,18 @@ fn warm_up_leaves_the_first_message_nothing_to_set_up(rank: &Rank) {
 
     let set_up = ["cuMemHostRegister_v2", "cuStreamCreate", "cuStreamCreateWithPriority", "cuMemAlloc_v2"];
     let before = set_up.map(|function| stand_in.calls(function));
-    for len in [SMALL, LARGE] {
+    for len in [SMALL, large()] {
         if rank.leads() { pair.peer.send(&block.part(0..len)) } else { pair.peer.recv(&mut block.whole()) }.unwrap();
     }
     assert_eq!(set_up.map(|function| stand_in.calls(function)), before, "calls of {set_up:?}");
-    block.check(0, 0..LARGE);
+    block.check(0, 0..large());
 }
 
 fn counters_add_up_by_path(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
-    let block = way.block(&pair, LARGE);
+    let block = way.block(&pair, large());
     fails_with(ErrorKind::Timeout, pair.peer.tag(rank.index as u64).timeout(MOMENT / 10).send(&block.whole()));
-    let transfers = [0, SMALL, LARGE, LARGE].map(|len| pair.pass(&block, 0, len));
+    let transfers = [0, SMALL, large(), large()].map(|len| pair.pass(&block, 0, len));
 
     let counters = pair.context().counters();
     for &path in Path::ALL {
@@ -188,7 +191,12 @@ fn counters_add_up_by_path(rank: &Rank, way: Way) {
         traffic.rotate_left(rank.index);
         assert_eq!(traffic, [(lengths().count() as u64, lengths().sum()), (0, 0)], "{path}");
     }
-    let stages = !block.mem.is_host() && transfers[3].path() == Path::Staged;
-    assert_eq!(counters.staged_bytes(), if stages { (SMALL + 2 * LARGE) as u64 } else { 0 });
-    assert_eq!(counters.fallbacks(), 0);
+    let staged = transfers.iter().filter(|it| !block.mem.is_host() && it.path() == Path::Staged);
+    assert_eq!(counters.staged_bytes(), staged.map(|it| it.len() as u64).sum::<u64>());
+    assert_eq!(counters.fallbacks(), fallbacks_among(&transfers));
+}
+
+/// On a sound machine the only failure is a network card that cannot reach the GPU.
+fn fallbacks_among(transfers: &[Transfer]) -> u64 {
+    transfers.iter().filter(|it| it.reason() == Some(Reason::GdrUnavailable)).count() as u64
 }

@@ -20,6 +20,7 @@ const WAYS: &[Way] = &[
     Way::PULL,
     Way::PUSH,
     Way::RING,
+    Way::GDR,
 ];
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -44,11 +45,11 @@ fn after(stream: &gpu_kit::Stream) -> Stream<'_> {
 
 fn a_send_waits_for_the_kernel_that_fills_its_buffer(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
-    let block = way.block(&pair, LARGE);
-    let parts = [block.part(0..SMALL), block.part(SMALL..LARGE)];
+    let block = way.block(&pair, large());
+    let parts = [block.part(0..SMALL), block.part(SMALL..large())];
     let stream = rank.gpu().stream();
     // Set-up could wait for the kernel by accident, so it is got out of the way.
-    pair.pass(&block, 0, LARGE);
+    pair.pass(&block, 0, large());
     rank.meet();
     let requests = if rank.leads() {
         stream.fill_after(SLOW_KERNEL, block.buffer(), .., FILLED);
@@ -62,11 +63,11 @@ fn a_send_waits_for_the_kernel_that_fills_its_buffer(rank: &Rank, way: Way) {
 
 fn a_receive_waits_for_the_kernel_that_reads_its_buffer(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
-    let (block, seen) = (way.block(&pair, LARGE), pair.alloc(Mem::Device, LARGE));
-    let parts = [block.part(0..SMALL), block.part(SMALL..LARGE)];
+    let (block, seen) = (way.block(&pair, large()), pair.alloc(Mem::Device, large()));
+    let parts = [block.part(0..SMALL), block.part(SMALL..large())];
     let stream = rank.gpu().stream();
-    pair.pass(&block, 0, LARGE);
-    block.fill(rank.index as u64, 0..LARGE);
+    pair.pass(&block, 0, large());
+    block.fill(rank.index as u64, 0..large());
     rank.meet();
     if rank.leads() {
         let sends = parts.map(|part| pair.peer.options().send_owned(part));
@@ -75,16 +76,16 @@ fn a_receive_waits_for_the_kernel_that_reads_its_buffer(rank: &Rank, way: Way) {
         stream.copy_after(SLOW_KERNEL, block.buffer(), seen.buffer());
         let receives = parts.map(|part| pair.peer.stream(after(&stream)).recv_owned(part));
         receives.into_iter().for_each(|receive| _ = finish(receive).unwrap());
-        seen.check(1, 0..LARGE);
-        block.check(0, 0..LARGE);
+        seen.check(1, 0..large());
+        block.check(0, 0..large());
     }
 }
 
 fn waiting_for_a_stream_keeps_the_posting_order(rank: &Rank) {
     let pair = Pair::new(rank);
-    let lengths = [SMALL, SMALL, LARGE, LARGE, SMALL, 0];
+    let lengths = [SMALL, SMALL, large(), large(), SMALL, 0];
     let kinds = [Mem::Device, Mem::Pageable, Mem::Device, Mem::Pageable, Mem::Pinned, Mem::Device];
-    let blocks = kinds.map(|mem| pair.alloc(mem, LARGE));
+    let blocks = kinds.map(|mem| pair.alloc(mem, large()));
     let stream = rank.gpu().stream();
     for (round, delayed) in [0, 1].into_iter().enumerate() {
         let seed = |index: usize| (10 * round + index) as u64;
@@ -113,7 +114,7 @@ fn waiting_for_a_stream_keeps_the_posting_order(rank: &Rank) {
 
 fn a_send_that_waits_for_its_stream_can_be_cancelled(rank: &Rank) {
     let pair = Pair::new(rank);
-    let block = pair.alloc(Mem::Device, LARGE);
+    let block = pair.alloc(Mem::Device, large());
     let stream = rank.gpu().stream();
     if rank.leads() {
         stream.delay(SLOW_KERNEL);
@@ -124,15 +125,15 @@ fn a_send_that_waits_for_its_stream_can_be_cancelled(rank: &Rank) {
         fails_with(ErrorKind::Cancelled, finish(cancelled));
         fails_with(ErrorKind::Timeout, finish(timed_out));
     }
-    pair.pass(&block, 0, LARGE);
+    pair.pass(&block, 0, large());
     assert_eq!(pair.peer.mask(0).try_probe().unwrap(), None);
 }
 
 fn a_cudarc_slice_waits_for_its_own_stream(rank: &Rank) {
     let pair = Pair::new(rank);
     let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
-    let mut slice = stream.alloc_zeros::<u8>(LARGE).unwrap();
-    pair.pass(&pair.alloc(Mem::Pool, LARGE), 0, LARGE);
+    let mut slice = stream.alloc_zeros::<u8>(large()).unwrap();
+    pair.pass(&pair.alloc(Mem::Pool, large()), 0, large());
 
     // Holds the slice's stream back behind a slow kernel, and queues a fill behind that.
     let slow = rank.gpu().stream();
@@ -143,10 +144,10 @@ fn a_cudarc_slice_waits_for_its_own_stream(rank: &Rank) {
         result::event::record(gate.cu_event(), slow.raw()).unwrap();
         stream.wait(&gate).unwrap();
         let byte = if rank.leads() { FILLED } else { UNTOUCHED };
-        result::memset_d8_async(slice.device_ptr(&stream).0, byte, LARGE, stream.cu_stream()).unwrap();
+        result::memset_d8_async(slice.device_ptr(&stream).0, byte, large(), stream.cu_stream()).unwrap();
     }
     if rank.leads() { pair.peer.send(&slice) } else { pair.peer.recv(&mut slice) }.unwrap();
-    assert!(stream.clone_dtoh(&slice).unwrap() == vec![FILLED; LARGE]);
+    assert!(stream.clone_dtoh(&slice).unwrap() == vec![FILLED; large()]);
 }
 
 fn a_kernel_on_another_stream_holds_nothing_up(rank: &Rank) {

@@ -23,9 +23,9 @@ pub fn scenarios() -> Vec<Scenario> {
 /// Leaves mappings, pinned memory and streams open on both sides, and gives up the pair's closing barrier.
 fn used_endpoint(rank: &Rank, way: Way) -> Endpoint {
     let pair = way.pair(rank);
-    let (block, host) = (way.block(&pair, LARGE), pair.alloc(Mem::Pageable, LARGE));
-    pair.pass(&block, 0, LARGE);
-    pair.pass_from(1, if rank.leads() { &block } else { &host }, 0, LARGE);
+    let (block, host) = (way.block(&pair, large()), pair.alloc(Mem::Pageable, large()));
+    pair.pass(&block, 0, large());
+    pair.pass_from(1, if rank.leads() { &block } else { &host }, 0, large());
     std::mem::forget(block);
     pair.peer.clone()
 }
@@ -55,15 +55,15 @@ fn a_context_may_close_from_an_exit_handler(rank: &Rank, way: Way) {
 }
 
 fn a_context_outlives_a_reset_of_the_gpu(rank: &Rank) {
-    let pairs: Vec<_> = Way::available(&[Way::STAGED, Way::PULL, Way::RING]).map(|way| (way, way.pair(rank))).collect();
+    let pairs: Vec<_> = Way::available(&[Way::STAGED, Way::PULL, Way::RING, Way::GDR]).map(|way| (way, way.pair(rank))).collect();
     // Both reset, then each alone. The pairs close after the last reset.
     for resetting in [[true, true], [true, false], [false, true], [true, true]] {
         let gpu = Gpu::new(0).unwrap();
         for (way, pair) in &pairs {
-            let block = Block::on(&gpu, pair.context(), way.source, LARGE);
+            let block = Block::on(&gpu, pair.context(), way.source, large());
             rank.case(format_args!("{} before reset {resetting:?}", way.name), || {
                 pair.pass(&block, 0, SMALL);
-                pair.pass(&block, 0, LARGE);
+                pair.pass(&block, 0, large());
             });
         }
         rank.meet();

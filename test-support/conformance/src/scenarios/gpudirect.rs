@@ -1,0 +1,269 @@
+//! The `gdr` path: when it is taken, that it bypasses host memory, and what happens when it cannot be had.
+
+use std::collections::HashSet;
+use std::fs;
+
+use gdr_transport::{Copier, ErrorKind, Link, Memory, Method, Path, Reason};
+use gpu_kit::StandIn;
+use gpu_kit::sys::CUresult;
+
+use super::mappings::UNMAP_BOUND;
+use super::pairings::pass_every_pairing;
+use super::routing::assert_no_path;
+use crate::harness::{Feature, RIG, Rank, Scenario};
+use crate::kit::*;
+
+const DMA_BUF: &str = "GPUDIRECT_STAND_IN_DMA_BUF";
+const PEER_MEMORY: &str = "GPUDIRECT_STAND_IN_PEER_MEMORY";
+/// The stand-in's calls that pin memory as a dma-buf, and by its address.
+const PINS: [&str; 2] = ["standInPinDmaBuf", "standInPin"];
+const FLUSH: &str = "cuFlushGPUDirectRDMAWrites";
+const MEDIUM: usize = 40_001;
+
+pub fn scenarios() -> Vec<Scenario> {
+    let registering = |label, pin| Scenario::variant(either_way_of_registering_is_enough, label, pin);
+    let refusing = |label, reason, words: &'static [&'static str]| {
+        Scenario::variant(a_failed_trial_stages_and_gives_the_cause, label, (reason, words))
+    };
+    let flushing = |label, needed| Scenario::variant(a_receive_is_flushed_if_the_gpu_asks, label, needed);
+    let small_bar1 = |label, sizes| {
+        Scenario::new(a_full_bar1_evicts_and_then_stages).labelled(label).env_each("CUDA_STAND_IN_BAR1_MIB", sizes)
+    };
+    let one_sided = |label, values| {
+        let scenario = Scenario::new(each_side_decides_for_its_own_buffer).labelled(label);
+        scenario.env(DMA_BUF, "absent").env_each(PEER_MEMORY, values)
+    };
+    let anywhere = [
+        Scenario::new(no_byte_passes_through_a_staging_buffer),
+        Scenario::new(gdr_starts_at_its_least_size_unless_staging_is_forbidden),
+        Scenario::new(each_side_decides_for_its_own_buffer).labelled("both_can"),
+        Scenario::new(new_memory_at_an_old_address_is_registered_anew),
+    ];
+    let on_stand_ins = [
+        registering("dma_buf", PINS[0]).env(PEER_MEMORY, "absent"),
+        registering("peer_memory", PINS[1]).env(DMA_BUF, "absent"),
+        one_sided("only_the_sender_can", &["works", "absent"]),
+        one_sided("only_the_receiver_can", &["absent", "works"]),
+        refusing("module_loaded_but_broken", Reason::GdrUnavailable, &["is loaded, but", "Bad address", "dma-buf"])
+            .env(DMA_BUF, "absent")
+            .env(PEER_MEMORY, "broken"),
+        refusing("writes_dropped", Reason::TrialCorrupt, &["into the GPU differ", "ACS", "IOMMU"])
+            .env("GPUDIRECT_STAND_IN_NIC_WRITES", "drop"),
+        flushing("needed", true),
+        flushing("ordered", false).env("CUDA_STAND_IN_REMOTE_WRITES", "ordered"),
+        small_bar1("sender", &["1", "1024"]),
+        small_bar1("receiver", &["1024", "1"]),
+        Scenario::new(a_failed_registration_stages_that_same_message),
+        Scenario::new(a_registration_is_kept_until_a_release_or_a_free),
+        Scenario::new(a_distant_card_is_passed_over_with_its_distance).needs(Feature::SoftRoce).under("unshare --mount"),
+    ];
+    let all = anywhere.map(Scenario::gpu).into_iter().chain(on_stand_ins.map(Scenario::stand_in));
+    all.map(|it| it.over(&[Link::Rdma]).needs(Feature::Gdr)).collect()
+}
+
+fn no_byte_passes_through_a_staging_buffer(rank: &Rank) {
+    let pair = Pair::new(rank);
+    let mut total = 0;
+    for mem in [Mem::Device, Mem::Vmm, Mem::LibraryDevice] {
+        let block = pair.alloc(mem, large() + 1);
+        for (sender, len) in [(0, large()), (1, large()), (0, 8 * KIB), (1, 8 * KIB)] {
+            assert_eq!(pair.pass_from(sender, &block, rank.index, len).path(), Path::Gdr);
+            total += len as u64;
+        }
+    }
+    let counters = pair.context().counters();
+    assert_eq!(counters.sent(Path::Gdr).bytes() + counters.received(Path::Gdr).bytes(), total);
+    assert_eq!((counters.staged_bytes(), counters.fallbacks()), (0, 0));
+}
+
+fn either_way_of_registering_is_enough(rank: &Rank, pin: &str) {
+    no_byte_passes_through_a_staging_buffer(rank);
+
+    // The driver's own count, in case the library's is wrong.
+    let (pair, stand_in) = (Way::GDR.pair(rank), StandIn::get().unwrap());
+    let block = pair.alloc(Mem::Device, large());
+    pair.peer.warm_up(Memory::Device(0)).unwrap();
+    block.fill(rank.index as u64, 0..large());
+    rank.meet();
+    let copies = || ["cuMemcpyAsync", "cuMemcpy2DAsync_v2"].map(|function| stand_in.calls(function));
+    let (copied, pinned) = (copies(), stand_in.calls(pin));
+    if rank.leads() { pair.peer.send(&block.whole()) } else { pair.peer.recv(&mut block.whole()) }.unwrap();
+    assert_eq!(copies(), copied);
+    assert!(stand_in.calls(pin) > pinned, "{pin} was not called");
+    block.check(0, 0..large());
+}
+
+fn gdr_starts_at_its_least_size_unless_staging_is_forbidden(rank: &Rank) {
+    for (settings, least) in [(&[][..], 8 * KIB), (&[("GDRT_GDR_MIN_SIZE", "50000")], 50_000), (GDR_ONLY, 1)] {
+        let pair = Pair::with(rank, settings);
+        let block = pair.alloc(Mem::Device, least);
+        assert_eq!(pair.pass(&block, 0, least).path(), Path::Gdr);
+        if least > 1 {
+            let short = pair.pass(&block, 0, least - 1);
+            assert_eq!((short.path(), short.reason()), (Path::Staged, Some(Reason::Short)));
+        }
+    }
+    let strict = Way::GDR.pair(rank);
+    let block = strict.alloc_ends(Mem::Pageable, Mem::Device, SMALL);
+    for sender in [0, 1] {
+        assert_eq!(strict.pass_from(sender, &block, 0, SMALL).path(), Path::Gdr);
+    }
+    assert_eq!(strict.context().counters().staged_bytes(), 0);
+}
+
+fn each_side_decides_for_its_own_buffer(rank: &Rank) {
+    let kinds = [Mem::Device, Mem::Managed, Mem::Pageable, Mem::LibraryHost];
+    let pair = Pair::new(rank);
+    pass_every_pairing(&pair, &kinds, &[20_001, large(), large() + 2, 20_002]);
+
+    let block = pair.alloc(Mem::Device, MEDIUM);
+    let before = pair.context().counters().staged_bytes();
+    let staged = if pair.pass(&block, 0, MEDIUM).path() == Path::Gdr { 0 } else { MEDIUM as u64 };
+    assert_eq!(pair.context().counters().staged_bytes() - before, staged);
+}
+
+fn new_memory_at_an_old_address_is_registered_anew(rank: &Rank) {
+    let pair = Pair::new(rank);
+    // GDRCopy's or the loopback's view of the memory can go stale as well as the link's.
+    for (mem, lengths) in [(Mem::Device, [SMALL, MEDIUM]), (Mem::Vmm, [MEDIUM, SMALL])] {
+        let (mut addresses, mut recurrences) = (HashSet::new(), 0);
+        for round in 0..RIG.scaled(100, 6) {
+            let block = pair.alloc(mem, 64 * KIB * (1 + round / 3));
+            recurrences += usize::from(!addresses.insert(block.address()));
+            for len in lengths {
+                rank.case(format_args!("{mem:?}, round {round}"), || pair.pass(&block, block.len() - len, len));
+            }
+        }
+        assert!(recurrences > 0, "no address of {mem:?} memory recurred, so nothing was shown");
+    }
+}
+
+fn a_failed_trial_stages_and_gives_the_cause(rank: &Rank, (reason, words): (Reason, &[&str])) {
+    let pair = Pair::new(rank);
+    let block = pair.alloc(Mem::Device, large());
+    for len in [large(), large(), SMALL] {
+        let transfer = pair.pass(&block, 0, len);
+        assert_eq!((transfer.path(), transfer.reason()), (Path::Staged, Some(reason)));
+    }
+    let explanation = pair.peer.explain(&block.whole());
+    assert_eq!(explanation.why_not(Path::Gdr), Some(reason));
+    assert_mentions(explanation, words);
+    assert_eq!(assert_no_path(&Way::GDR.pair(rank), &block, large()), reason);
+}
+
+fn a_receive_is_flushed_if_the_gpu_asks(rank: &Rank, needed: bool) {
+    let (pair, stand_in) = (Way::GDR.pair(rank), StandIn::get().unwrap());
+    let block = pair.alloc(Mem::Device, large());
+    pair.pass(&block, 0, large());
+    for len in [1, large()] {
+        let before = stand_in.calls(FLUSH);
+        pair.pass(&block, 0, len);
+        assert_eq!(stand_in.calls(FLUSH) - before, u64::from(needed && !rank.leads()));
+    }
+    if needed && rank.leads() {
+        // The bytes did leave, so this side may see either outcome.
+        _ = pair.peer.send(&block.whole());
+    } else if needed {
+        stand_in.fail_nth(FLUSH, 1, CUresult::CUDA_ERROR_UNKNOWN);
+        fails_with(ErrorKind::Cuda, pair.peer.recv(&mut block.whole()));
+    }
+    pair.pass(&block, 0, large());
+}
+
+/// One rank can have 1 MiB pinned.
+fn a_full_bar1_evicts_and_then_stages(rank: &Rank) {
+    let is_cramped = std::env::var("CUDA_STAND_IN_BAR1_MIB").unwrap() == "1";
+    let pair = Pair::new(rank);
+    // Each fits, but no two together.
+    let blocks = [(); 3].map(|()| pair.alloc(Mem::Device, 640 * KIB));
+    for block in blocks.iter().chain(&blocks[..1]) {
+        assert_eq!(pair.pass(block, 0, 600 * KIB).path(), Path::Gdr);
+    }
+    let long = pair.alloc(Mem::Device, MIB + 1);
+    assert_eq!(pair.pass(&long, 500 * KIB, MEDIUM).path(), Path::Gdr, "a part of an allocation that does not fit");
+
+    let transfer = pair.deliver(&long, 0, long.len());
+    let expected = if is_cramped { (Path::Staged, Some(Reason::RegistrationFailed)) } else { (Path::Gdr, None) };
+    assert_eq!((transfer.path(), transfer.reason()), expected);
+    if is_cramped {
+        assert_mentions(pair.peer.explain(&long.whole()), &["BAR1"]);
+    }
+    pair.pass(&blocks[1], 0, MEDIUM);
+}
+
+fn a_failed_registration_stages_that_same_message(rank: &Rank) {
+    let (pair, strict, stand_in) = (Pair::new(rank), Way::GDR.pair(rank), StandIn::get().unwrap());
+    let known = pair.alloc(Mem::Device, large());
+    pair.pass(&known, 0, large());
+    strict.pass(&known, 0, large());
+    for faulty in [[true, false], [false, true], [true, true]] {
+        let (fresh, is_faulty) = (pair.alloc(Mem::Device, large()), faulty[rank.index]);
+        let fallbacks = pair.context().counters().fallbacks();
+        if is_faulty {
+            PINS.iter().for_each(|pin| stand_in.fail_always(pin, CUresult::CUDA_ERROR_OUT_OF_MEMORY));
+        }
+        let transfer = pair.deliver(&fresh, 0, large());
+        let staged = (Path::Staged, Method::Pipelined, Some(Reason::RegistrationFailed), Some(Copier::CopyEngine));
+        let expected = if is_faulty { staged } else { (Path::Gdr, Method::Direct, None, None) };
+        assert_eq!((transfer.path(), transfer.method(), transfer.reason(), transfer.copier()), expected, "{faulty:?}");
+        assert_eq!(pair.context().counters().fallbacks() - fallbacks, u64::from(is_faulty));
+        assert_eq!(assert_no_path(&strict, &fresh, large()), Reason::RegistrationFailed);
+
+        PINS.iter().for_each(|pin| stand_in.stop_failing(pin));
+        pair.pass(&fresh, 0, large());
+    }
+}
+
+fn a_registration_is_kept_until_a_release_or_a_free(rank: &Rank) {
+    let (pair, stand_in) = (Way::GDR.pair(rank), StandIn::get().unwrap());
+    pair.peer.warm_up(Memory::Device(0)).unwrap();
+    let (block, idle) = (pair.alloc(Mem::Device, large()), stand_in.pins());
+    let pinnings = || PINS.map(|pin| stand_in.calls(pin));
+    rank.meet();
+
+    // SAFETY: it is device memory.
+    unsafe { pair.context().register(block.whole()) }.unwrap();
+    let registered = pinnings();
+    assert!(stand_in.pins() > idle);
+    pair.pass(&block, 0, large());
+    pair.pass_from(1, &block, 5, SMALL);
+    assert_eq!(pinnings(), registered);
+
+    pair.context().release(&block.whole()).unwrap();
+    assert_eq!(stand_in.pins(), idle);
+    pair.pass(&block, 0, large());
+    assert!(stand_in.pins() > idle);
+    drop(block);
+    within(UNMAP_BOUND, "the freed memory is let go", || stand_in.pins() == idle);
+}
+
+fn a_distant_card_is_passed_over_with_its_distance(rank: &Rank) {
+    // Soft-RoCE is on no bus, so this rank's sysfs is made to show it on one, and the file puts that beside the GPU's.
+    let folder = rank.home().join(rank.index.to_string());
+    fs::create_dir(&folder).unwrap();
+    shell(&format!(
+        "cd '{}'; card=/sys/class/infiniband/rxe0
+         mkdir -p real pci0000:00/0000:20:00.0
+         ln -s /sys/bus/pci pci0000:00/0000:20:00.0/subsystem
+         mount --bind $card real
+         mount -t tmpfs card $card
+         ln -s \"$PWD\"/real/* $card/
+         ln -sfn \"$PWD\"/pci0000:00/0000:20:00.0 $card/device",
+        folder.display()
+    ));
+    let layout = r#"<system version="1"><cpu numaid="0">
+        <pci busid="0000:10:00.0" class="0x030200"/><pci busid="0000:20:00.0" class="0x020000"/>
+    </cpu></system>"#;
+    let file = folder.join("layout.xml");
+    fs::write(&file, layout).unwrap();
+    let placed = [("GDRT_RDMA_DEVICES", "rxe0"), ("GDRT_TOPO_FILE", file.to_str().unwrap())];
+
+    let pair = Pair::with(rank, &placed);
+    let block = pair.alloc(Mem::Device, large());
+    let transfer = pair.deliver(&block, 0, large());
+    assert_eq!((transfer.path(), transfer.reason()), (Path::Staged, Some(Reason::NicTooFar)));
+    assert_mentions(pair.peer.explain(&block.whole()), &["rxe0:1", "host bridge (PHB)", "GDRT_GDR_LEVEL"]);
+
+    let tolerant = Pair::with(rank, &[&placed[..], &[("GDRT_GDR_LEVEL", "PHB")]].concat());
+    assert_eq!(tolerant.pass(&block, 0, large()).path(), Path::Gdr);
+}
