@@ -2,8 +2,10 @@
 
 mod affinity;
 mod bench;
+mod doctor;
 mod gpu;
 mod log;
+mod run;
 
 use std::process::ExitCode;
 
@@ -25,12 +27,18 @@ struct Cli {
 enum Command {
     /// Measure latency and bandwidth between two processes, and show the path taken
     Bench(bench::Args),
+    /// Start the ranks of a job on this machine
+    Run(run::Args),
+    /// Try CUDA IPC, GPUDirect RDMA and GDRCopy on this host, and say what is in their way
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
     let Cli { command, verbose } = Cli::parse();
     let outcome = match command {
         Command::Bench(args) => bench::run(&args, verbose),
+        Command::Run(args) => run::run(&args),
+        Command::Doctor(args) => doctor::run(&args, verbose),
     };
     outcome.unwrap_or_else(|error| {
         log::note(format_args!("error: {error:#}"));

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::bootstrap::{Address, Bootstrap};
+use crate::bootstrap::{Address, Bootstrap, ContextId};
 use crate::buffer::{Buffer, Memory, RawBuffer, SendBuffer, sealed::Source};
 use crate::config::{Setting, Settings};
+use crate::diagnosis::Diagnosis;
 use crate::endpoint::{Endpoint, Listener};
 use crate::engine::{Engine, ProgressThread};
 use crate::error::Result;
@@ -126,9 +127,30 @@ impl Context {
         self.engine().settings().list()
     }
 
+    /// Lists this host's GPUs and network cards, and tries each way into each GPU's memory under these settings.
+    ///
+    /// What is missing or broken is a finding, not an error. It is meant for start-up and for tools: for its duration
+    /// it has a CUDA context on every visible GPU, and it may wait for running kernels.
+    pub fn diagnose(&self) -> Result<Diagnosis> {
+        self.engine().check_process()?;
+        Ok(Diagnosis::run(self.engine().settings()))
+    }
+
     /// Stops accepting and closes every endpoint as [`Endpoint::close`] does, whatever handles remain.
     pub fn close(&self) -> Result<()> {
         self.0.close()
+    }
+
+    pub(crate) fn with_settings(settings: Settings) -> Result<Self> {
+        let engine = Arc::new(Engine::new(settings)?);
+        let bootstrap = Bootstrap::new(Arc::clone(&engine))?;
+        let progress = ProgressThread::start(Arc::clone(&engine))?;
+        Ok(Self(Arc::new(Shared { engine, bootstrap, _progress: progress })))
+    }
+
+    pub(crate) fn context_of(&self, peer: PeerId) -> Option<ContextId> {
+        self.engine().check_process().ok()?;
+        self.0.bootstrap.context_of(peer)
     }
 
     pub(crate) fn engine(&self) -> &Engine {
@@ -187,10 +209,7 @@ impl ContextBuilder {
 
     /// Makes the context. A bad value, or an unknown name given to [`set`](Self::set), is an error that names it.
     pub fn build(self) -> Result<Context> {
-        let engine = Arc::new(Engine::new(Settings::load(&self.overrides)?)?);
-        let bootstrap = Bootstrap::new(Arc::clone(&engine))?;
-        let progress = ProgressThread::start(Arc::clone(&engine))?;
-        Ok(Context(Arc::new(Shared { engine, bootstrap, _progress: progress })))
+        Context::with_settings(Settings::load(&self.overrides)?)
     }
 
     fn set_list(self, name: &str, items: impl Iterator<Item = &'static str>) -> Self {

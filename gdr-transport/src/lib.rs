@@ -23,12 +23,14 @@
 //! | overlap or `await`, with owned buffers | [`Options::send_owned`], [`Options::recv_owned`] |
 //! | wait for any of many | [`CompletionQueue`] |
 //! | look before receiving | [`Options::probe`], [`Options::claim`] |
+//! | talk to the ranks of a job | [`World`] |
 
 #![warn(missing_docs, missing_debug_implementations)]
 
 mod buffer;
 mod config;
 mod context;
+mod diagnosis;
 mod endpoint;
 mod error;
 mod options;
@@ -36,6 +38,7 @@ mod queue;
 mod report;
 mod request;
 mod scope;
+mod world;
 
 mod bootstrap;
 mod cuda;
@@ -52,6 +55,7 @@ pub use bootstrap::Address;
 pub use buffer::{Buffer, Memory, RawBuffer, RecvBuffer, SendBuffer, Stream};
 pub use config::Setting;
 pub use context::{Context, ContextBuilder};
+pub use diagnosis::{Check, Component, Diagnosis};
 pub use endpoint::{Endpoint, Listener};
 pub use error::{Error, ErrorKind, Result};
 pub use options::{Message, Options};
@@ -61,3 +65,4 @@ pub use report::{Counters, Explanation, Traffic, Transfer};
 pub use request::Request;
 pub use route::{Copier, Link, Method, Path, Reason};
 pub use scope::{Pending, Scope};
+pub use world::World;

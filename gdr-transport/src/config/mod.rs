@@ -4,8 +4,8 @@ mod values;
 
 use std::time::Duration;
 
-pub(crate) use values::Size;
 use values::{Hidden, Names, Value, tidy};
+pub(crate) use values::{LauncherChoice, Size};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::route::{Allowed, Copier, CostModel, Link, Path};
@@ -42,6 +42,7 @@ impl Setting {
 macro_rules! settings {
     ($($name:literal $field:ident: $type:ty = $default:literal $(, $range:expr)?;)*) => {
         /// `docs/settings.md` describes each.
+        #[derive(Clone)]
         pub(crate) struct Settings {
             $(pub $field: $type,)*
         }
@@ -49,7 +50,7 @@ macro_rules! settings {
         const NAMES: &[&str] = &[$($name),*];
 
         impl Settings {
-            fn from_lookup(lookup: impl Fn(&str) -> Result<Option<String>>) -> Result<Self> {
+            pub fn from_lookup(lookup: impl Fn(&str) -> Result<Option<String>>) -> Result<Self> {
                 Ok(Self {$($field: {
                     let text = lookup($name)?.filter(|text| !text.trim().is_empty());
                     let text = text.as_deref().unwrap_or($default);
@@ -94,6 +95,11 @@ settings! {
     "GDRT_GDR_MIN_SIZE" gdr_min_size: Size = "8 KiB";
     "GDRT_REGISTRATION_CACHE" registration_cache: usize = "256", 0..=1 << 16;
     "GDRT_COPIERS" copiers: Allowed<Copier> = "gdrcopy,loopback,copy-engine";
+    "GDRT_ROOT" root: String = "";
+    "GDRT_RANK" rank: Option<usize> = "";
+    "GDRT_WORLD_SIZE" world_size: Option<usize> = "";
+    "GDRT_LAUNCHER" launcher: LauncherChoice = "auto";
+    "GDRT_PMIX_LIBRARY" pmix_library: String = "";
     "GDRT_LOG" _log: String = "";
 }
 
