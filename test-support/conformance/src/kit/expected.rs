@@ -178,7 +178,11 @@ impl Facts {
         let staged_eagerly = Route::by(Path::Staged).method(Method::Eager);
         if source.is_host() {
             let is_eager = sender.sends_host_memory_eagerly(self, len);
-            return if is_eager { Some(staged_eagerly) } else { self.for_device_buffer(sender, target, len).map(Route::not_eager) };
+            return if is_eager {
+                Some(staged_eagerly)
+            } else {
+                self.for_device_buffer(sender, target, len).map(Route::not_eager)
+            };
         }
         let sent = sender.for_device_buffer(self, source, len)?;
         match sent.method {

@@ -33,7 +33,8 @@ impl Way {
     pub const GDR: Self = Self::new("gdr", GDR_ONLY, Mem::Device, Mem::Device);
 
     pub const WITHOUT_GPU: &[Self] = &[Self::HOST, Self::HOST_PULL, Self::HOST_PUSH];
-    pub const WITH_GPU: &[Self] = &[Self::UPLOAD, Self::DOWNLOAD, Self::STAGED, Self::PULL, Self::PUSH, Self::RING, Self::GDR];
+    pub const WITH_GPU: &[Self] =
+        &[Self::UPLOAD, Self::DOWNLOAD, Self::STAGED, Self::PULL, Self::PUSH, Self::RING, Self::GDR];
 
     pub const fn new(name: &'static str, settings: Settings<'static>, source: Mem, target: Mem) -> Self {
         Self { name, settings, source, target }

@@ -77,7 +77,8 @@ fn a_routable_gid_is_chosen_and_an_unreachable_one_is_named(rank: &Rank) {
     let (interface, device) = (fabric.interface(rank.index), fabric.device(rank.index));
     // Each table gets link-local addresses first, and then a hole. The ranks' indices differ.
     let (own, link_local) = (fabric.address(rank.index), format!("169.254.{}.1", rank.index));
-    let fillers = (0..=rank.index).map(|number| format!("203.0.113.{}/32 dev {interface}", 1 + 2 * rank.index + number));
+    let fillers =
+        (0..=rank.index).map(|number| format!("203.0.113.{}/32 dev {interface}", 1 + 2 * rank.index + number));
     let has_gid = |address: &str| fabric.gid_index(rank.index, address).is_some();
     shell(&format!("ip address del {own}/30 dev {interface}"));
     eventually("the GID goes", || !has_gid(&own));
@@ -86,7 +87,9 @@ fn a_routable_gid_is_chosen_and_an_unreachable_one_is_named(rank: &Rank) {
     shell(&format!("ip address add {own}/30 dev {interface}"));
     eventually("the GID returns", || has_gid(&own));
     fillers.for_each(|filler| shell(&format!("ip address del {filler}")));
-    eventually("the hole opens", || fabric.gid_index(rank.index, &format!("203.0.113.{}", 1 + 2 * rank.index)).is_none());
+    eventually("the hole opens", || {
+        fabric.gid_index(rank.index, &format!("203.0.113.{}", 1 + 2 * rank.index)).is_none()
+    });
     rank.meet();
     Pair::with(rank, &[("GDRT_RDMA_DEVICES", &device)]).assert_alive();
 

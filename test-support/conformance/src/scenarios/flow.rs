@@ -54,10 +54,12 @@ fn unmatched_sends_have_a_limit_that_clears(rank: &Rank) {
         sends.into_iter().for_each(|send| _ = send.wait().0.unwrap());
     } else {
         rank.meet();
-        for number in 0..LIMIT {
-            let mut inbox = [0u32];
-            pair.peer.recv(&mut inbox).unwrap();
-            assert_eq!(inbox, [number]);
+        // Many at a time, since each takes a round trip.
+        for first in (0..LIMIT).step_by(1024) {
+            let receives: Vec<_> = (0..1024).map(|_| pair.peer.options().recv_owned([0u32])).collect();
+            for (number, (result, inbox)) in (first..).zip(receives.into_iter().map(|receive| receive.wait())) {
+                assert_eq!((result.unwrap().len(), inbox), (4, [number]));
+            }
         }
     }
     pair.assert_alive();

@@ -55,7 +55,9 @@ pub fn scenarios() -> Vec<Scenario> {
         small_bar1("receiver", &["1024", "1"]),
         Scenario::new(a_failed_registration_stages_that_same_message),
         Scenario::new(a_registration_is_kept_until_a_release_or_a_free),
-        Scenario::new(a_distant_card_is_passed_over_with_its_distance).needs(Feature::SoftRoce).under("unshare --mount"),
+        Scenario::new(a_distant_card_is_passed_over_with_its_distance)
+            .needs(Feature::SoftRoce)
+            .under("unshare --mount"),
     ];
     let all = anywhere.map(Scenario::gpu).into_iter().chain(on_stand_ins.map(Scenario::stand_in));
     all.map(|it| it.over(&[Link::Rdma]).needs(Feature::Gdr)).collect()

@@ -205,8 +205,9 @@ fn a_forked_child_is_refused_and_does_no_harm(rank: &Rank) {
 
 fn closed_contexts_give_everything_back(rank: &Rank, way: Way) {
     let held = || {
-        let of_driver =
-            |it: StandIn| [it.ipc_imports(), it.vmm_imports(), it.registrations(), it.streams(), it.events(), it.pins()];
+        let of_driver = |it: StandIn| {
+            [it.ipc_imports(), it.vmm_imports(), it.registrations(), it.streams(), it.events(), it.pins()]
+        };
         let threads = fs::read_dir("/proc/self/task").unwrap().count();
         (process::open_descriptors(), threads, StandIn::get().map(of_driver))
     };

@@ -1,4 +1,4 @@
-//! Messages of gigabytes.
+//! Messages too long for one request, one system call or 32 bits.
 
 use gpu_kit::pattern;
 
@@ -7,18 +7,27 @@ use crate::harness::{Rank, Scenario};
 use crate::kit::*;
 
 const LENGTHS: [usize; 3] = [(1 << 31) - 1, (1 << 31) + 1, (1 << 32) + 1];
+/// More than some network cards take in one request.
+const LONG: usize = 17 * MIB + 1;
 const ROOM: usize = LENGTHS[2] + MIB;
 
 pub fn scenarios() -> Vec<Scenario> {
     // Neighbours in these lists share a kind of memory, which is then allocated and filled only once.
     let host: &[Way] = &[Way::HOST, Way::HOST_PULL];
     let device: &[Way] = &[Way::STAGED, Way::PULL, Way::PUSH, Way::RING, Way::GDR];
-    vec![
+    let mut all = vec![
         Scenario::variant(lengths_past_32_bits_arrive_exact, "host", host).longest_message(LENGTHS[2]),
         Scenario::variant(lengths_past_32_bits_arrive_exact, "device", device).longest_message(LENGTHS[2]).gpu(),
         Scenario::new(completion_means_that_the_copy_has_ended).longest_message(GIB).gpu(),
         Scenario::new(freed_memory_returns_while_the_peer_is_idle).longest_message(4 * GIB).gpu().shm_only(),
-    ]
+    ];
+    all.extend(on_every_way(a_message_past_8_mib_arrives_exact).map(|it| it.longest_message(LONG)));
+    all
+}
+
+fn a_message_past_8_mib_arrives_exact(rank: &Rank, way: Way) {
+    let pair = way.pair(rank);
+    pair.pass(&way.block(&pair, LONG + MARGIN), rank.index, LONG);
 }
 
 fn lengths_past_32_bits_arrive_exact(rank: &Rank, ways: &[Way]) {

@@ -26,7 +26,11 @@ pub fn scenarios() -> Vec<Scenario> {
         by("ipv4", "127.0.0.1").on_one_host(),
         by("ipv6", "[::1]").on_one_host(),
         by("name", "localhost").on_one_host(),
-        Scenario::new(without_a_card_tcp_stages_and_says_why).gpu().over(NETWORKS).needs(Feature::Namespaces).on_one_host(),
+        Scenario::new(without_a_card_tcp_stages_and_says_why)
+            .gpu()
+            .over(NETWORKS)
+            .needs(Feature::Namespaces)
+            .on_one_host(),
         Scenario::new(a_peer_that_forbids_rdma_gets_tcp).over(NETWORKS),
         Scenario::new(a_device_pointer_is_recognised_after_host_traffic).gpu(),
         rearranging(Scenario::new(a_cut_wire_fails_within_the_peer_timeout)).over(&[Link::Tcp]),

@@ -235,7 +235,9 @@ fn messages_never_overtake(rank: &Rank, way: Way) {
 fn truncation_keeps_the_first_bytes_and_the_endpoint(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
     let block = way.block(&pair, large() + MARGIN);
-    for (seed, (len, capacity)) in (1..).zip([(SMALL, 10), (SMALL, 0), (large(), large() - 1), (large(), 7), (large(), 0)]) {
+    for (seed, (len, capacity)) in
+        (1..).zip([(SMALL, 10), (SMALL, 0), (large(), large() - 1), (large(), 7), (large(), 0)])
+    {
         rank.case(format_args!("{len} bytes into {capacity}"), || {
             if rank.leads() {
                 block.fill(seed, 0..len);

@@ -23,7 +23,7 @@ fn a_failed_sendrecv_says_what_it_received(rank: &Rank) {
     if rank.leads() {
         pair.peer.options().probe().unwrap();
         let mut inbox = [0u8; 4];
-        let error = fails_with(ErrorKind::Timeout, pair.peer.timeout(MOMENT).sendrecv(&vec![0u8; LARGE], &mut inbox));
+        let error = fails_with(ErrorKind::Timeout, pair.peer.timeout(MOMENT).sendrecv(&vec![0u8; large()], &mut inbox));
         assert_eq!((error.envelope().map(|it| it.len()), inbox), (Some(2), [7, 8, 0, 0]));
     } else {
         pair.peer.send(&[7u8, 8]).unwrap();
@@ -33,7 +33,7 @@ fn a_failed_sendrecv_says_what_it_received(rank: &Rank) {
 
 fn a_scope_ends_when_any_of_its_requests_fails(rank: &Rank) {
     let pair = Pair::new(rank);
-    let (outgoing, mut never) = (vec![0u8; LARGE], [0u8]);
+    let (outgoing, mut never) = (vec![0u8; large()], [0u8]);
     let ended = pair.context().try_scope(|scope| {
         pair.peer.tag(1).start_recv(scope, &mut never);
         pair.peer.tag(2).timeout(MOMENT).start_send(scope, &outgoing);

@@ -228,7 +228,9 @@ fn many_threads_share_one_endpoint(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
     let exchange = |tag: u64| {
         let (outgoing, incoming) = (pair.alloc(way.source, ROOM), pair.alloc(way.target, ROOM));
-        for (round, len) in (0..RIG.scaled(24, 4)).zip([1, ROOM, SMALL, 32 * KIB].into_iter().cycle().skip(tag as usize)) {
+        for (round, len) in
+            (0..RIG.scaled(24, 4)).zip([1, ROOM, SMALL, 32 * KIB].into_iter().cycle().skip(tag as usize))
+        {
             let seed = |rank: usize| tag << 16 | round << 1 | rank as u64;
             outgoing.fill(seed(rank.index), 0..len);
             let got = pair.peer.tag(tag).sendrecv(&outgoing.part(0..len), &mut incoming.whole()).unwrap();

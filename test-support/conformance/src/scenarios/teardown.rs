@@ -55,7 +55,8 @@ fn a_context_may_close_from_an_exit_handler(rank: &Rank, way: Way) {
 }
 
 fn a_context_outlives_a_reset_of_the_gpu(rank: &Rank) {
-    let pairs: Vec<_> = Way::available(&[Way::STAGED, Way::PULL, Way::RING, Way::GDR]).map(|way| (way, way.pair(rank))).collect();
+    let pairs: Vec<_> =
+        Way::available(&[Way::STAGED, Way::PULL, Way::RING, Way::GDR]).map(|way| (way, way.pair(rank))).collect();
     // Both reset, then each alone. The pairs close after the last reset.
     for resetting in [[true, true], [true, false], [false, true], [true, true]] {
         let gpu = Gpu::new(0).unwrap();

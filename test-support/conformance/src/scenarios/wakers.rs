@@ -54,10 +54,10 @@ fn a_waker_may_close_the_endpoint(rank: &Rank) {
     if !rank.leads() {
         // Keeps the close waiting for long enough to have to sleep.
         thread::sleep(4 * MOMENT);
-        assert_eq!(pair.peer.recv(&mut vec![0u8; LARGE]).unwrap().len(), LARGE);
+        assert_eq!(pair.peer.recv(&mut vec![0u8; large()]).unwrap().len(), large());
         return;
     }
-    let send = pair.peer.options().send_owned(vec![1u8; LARGE]);
+    let send = pair.peer.options().send_owned(vec![1u8; large()]);
     let mut expiring = pair.peer.timeout(MOMENT).recv_owned([0u8]);
     let (peer, (tell, closed)) = (pair.peer.clone(), mpsc::channel());
     when_finished(&mut expiring, move || tell.send(peer.close()).unwrap());
