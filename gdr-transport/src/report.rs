@@ -107,6 +107,11 @@ impl Explanation {
         self.link
     }
 
+    /// Why a more direct way would be passed over, as [`Transfer::reason`] would say.
+    pub fn reason(&self) -> Option<Reason> {
+        self.route?.reason
+    }
+
     /// What would copy between this side's GPU and host memory, if this side would stage.
     pub fn copier(&self) -> Option<Copier> {
         self.copier

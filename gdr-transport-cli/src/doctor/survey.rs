@@ -41,7 +41,7 @@ pub struct Route {
     /// `None` if no allowed path can carry it.
     pub path: Option<&'static str>,
     pub method: Option<&'static str>,
-    /// Why not the best path that this memory could hope for over this link.
+    /// Why not the best path that this memory could hope for over this link, or why not in one copy.
     #[serde(serialize_with = "by_name")]
     pub reason: Option<Reason>,
     #[serde(skip)]
@@ -62,7 +62,7 @@ impl Route {
         Self {
             path: explanation.path().map(Path::name),
             method: explanation.method().map(|method| method.name()),
-            reason: explanation.why_not(best),
+            reason: explanation.why_not(best).or(explanation.reason()),
             why_not_ipc: explanation.why_not(Path::CudaIpc),
         }
     }

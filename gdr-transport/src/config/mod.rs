@@ -90,6 +90,8 @@ settings! {
     "GDRT_INTERFACES" interfaces: Names = "";
     "GDRT_RDMA_DEVICES" rdma_devices: Names = "";
     "GDRT_GID_INDEX" gid_index: Option<u8> = "auto";
+    "GDRT_RDMA_TRAFFIC_CLASS" rdma_traffic_class: usize = "0", 0..=255;
+    "GDRT_RDMA_SERVICE_LEVEL" rdma_service_level: usize = "0", 0..=15;
     "GDRT_TOPO_FILE" topo_file: String = "";
     "GDRT_GDR_LEVEL" gdr_level: Distance = "PXB";
     "GDRT_GDR_MIN_SIZE" gdr_min_size: Size = "8 KiB";

@@ -130,10 +130,8 @@ impl Peer {
     pub fn note(&mut self, setback: Setback) -> Reason {
         let Setback { reason, detail } = &setback;
         let reason = *reason;
-        if reason.is_failure() {
-            if self.last_setback.as_ref().is_none_or(|last| last.reason != reason) {
-                tracing::warn!(peer = self.id.serial, %detail, remedy = reason.remedy(), "a faster path failed: {reason}");
-            }
+        if reason.is_failure() && self.last_setback.as_ref().is_none_or(|last| last.reason != reason) {
+            tracing::warn!(peer = self.id.serial, %detail, remedy = reason.remedy(), "a faster path failed: {reason}");
         }
         if !detail.is_empty() {
             self.last_setback = Some(setback);

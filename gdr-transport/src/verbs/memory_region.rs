@@ -23,8 +23,6 @@ impl Access {
     /// Needed to receive into, or to be the destination of our own RDMA read.
     pub(crate) const LOCAL_WRITE: Self = Self(sys::IBV_ACCESS_LOCAL_WRITE);
     pub(crate) const REMOTE_READ: Self = Self(sys::IBV_ACCESS_REMOTE_READ);
-    /// Includes [`Self::LOCAL_WRITE`], without which the device refuses it.
-    pub(crate) const REMOTE_WRITE: Self = Self(sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_LOCAL_WRITE);
     /// Lets PCIe reorder the NIC's writes; a completion still implies that they are visible. Ignored where unsupported.
     pub(crate) const RELAXED_ORDERING: Self = Self(sys::IBV_ACCESS_RELAXED_ORDERING);
 }
@@ -139,14 +137,6 @@ impl MemoryRegion {
         // SAFETY: the region is live.
         let (local_key, remote_key) = unsafe { ((*created).lkey, (*created).rkey) };
         Ok(Self { _handle: handle, _domain: Arc::clone(domain), address, len, local_key, remote_key })
-    }
-
-    pub(crate) fn address(&self) -> u64 {
-        self.address
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.len
     }
 
     pub(crate) fn contains(&self, address: u64, len: usize) -> bool {

@@ -23,9 +23,14 @@ pub(crate) use completion_channel::CompletionChannel;
 pub(crate) use completion_queue::{Completion, CompletionFailure, CompletionQueue};
 pub(crate) use device::{Device, ListedDevice, devices};
 pub(crate) use error::{Error, ErrorKind};
-pub(crate) use gid::{Gid, GidKind, choose_gid};
+pub(crate) use gid::{Gid, choose_gid};
 pub(crate) use memory_region::{Access, MemoryRegion};
-pub(crate) use port::{LinkLayer, Port, PortState};
+pub(crate) use port::Port;
 pub(crate) use protection_domain::ProtectionDomain;
 pub(crate) use queue_pair::{PathConfig, QueuePair, QueuePairConfig, Unconnected};
 pub(crate) use request::{RemoteSegment, Segment, SendOptions};
+#[cfg(test)]
+pub(crate) use {
+    gid::GidKind,
+    port::{LinkLayer, PortState},
+};

@@ -162,11 +162,9 @@ impl QueuePair<Unconnected> {
             hop_limit: u8::MAX,
             traffic_class: path.traffic_class,
         };
-        // Whatever a registration allows, only a queue pair that is connected to itself accepts writes.
-        let write = if *peer == self.address { sys::IBV_ACCESS_REMOTE_WRITE } else { 0 };
         let attributes = sys::ibv_qp_attr {
             qp_state: sys::IBV_QPS_RTR,
-            qp_access_flags: sys::IBV_ACCESS_REMOTE_READ | write,
+            qp_access_flags: sys::IBV_ACCESS_REMOTE_READ,
             ah_attr: sys::ibv_ah_attr {
                 grh,
                 dlid: peer.lid.get(),
@@ -243,22 +241,6 @@ impl QueuePair<Connected> {
     pub(crate) unsafe fn post_send(&self, id: u64, from: Segment, options: SendOptions) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.post(id, sys::IBV_WR_SEND, from, RemoteSegment::default(), options) }
-    }
-
-    /// Only a queue pair that is connected to itself accepts this.
-    ///
-    /// # Safety
-    /// As for [`Self::post_send`].
-    #[inline]
-    pub(crate) unsafe fn post_write(
-        &self,
-        id: u64,
-        from: Segment,
-        to: RemoteSegment,
-        options: SendOptions,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.post(id, sys::IBV_WR_RDMA_WRITE, from, to, options) }
     }
 
     /// Fills `into` from the peer's memory.

@@ -77,16 +77,16 @@ impl Rdma {
         if self.ended.is_none()
             && let Err(error) = step(self)
         {
-            self.end(error, false);
+            self.end(error);
         }
     }
 
-    fn end(&mut self, error: Error, with_goodbye: bool) {
+    fn end(&mut self, error: Error) {
         // What has arrived is still to be delivered.
         _ = self.collect();
         self.rails.fence();
         self.outgoing.abandon(&mut self.share);
-        self.control.hang_up(with_goodbye);
+        self.control.hang_up(self.said_goodbye);
         self.ended = Some(error);
     }
 
@@ -114,6 +114,11 @@ impl Rdma {
         match message.kind {
             Kind::Inline | Kind::Piece if !self.is_shut => {
                 return Ok(self.incoming.admit(message, self.rails.peer_nics)?);
+            }
+            // Its credit would tell the sender that the chunk had been read.
+            // SAFETY: we hold the cell.
+            Kind::Piece if matches!(Frame::decode(unsafe { message.frame.bytes() })?, Frame::Chunk { .. }) => {
+                return Err(shut());
             }
             // A peer that is closing too needs its credit back to finish.
             Kind::Inline | Kind::Piece | Kind::Status => {}
@@ -154,6 +159,10 @@ impl Rdma {
     fn is_open(&self) -> bool {
         self.ended.is_none() && !self.is_shut
     }
+}
+
+fn shut() -> Error {
+    Error::new(ErrorKind::Closed, "the link has been shut")
 }
 
 impl Carrier for Rdma {
@@ -264,8 +273,8 @@ impl Carrier for Rdma {
 
     fn shut(&mut self) {
         self.attempt(|link| link.collect().map(drop));
-        if self.ended.is_none() && (self.outgoing.direct_len > 0 || self.incoming.is_placing(&self.rails)) {
-            self.end(Error::new(ErrorKind::Closed, "the link has been shut"), self.said_goodbye);
+        if self.ended.is_none() && (self.outgoing.direct_len > 0 || self.incoming.has_chunks()) {
+            self.end(shut());
         }
         self.is_shut = true;
         for cell in self.held.take().into_iter().chain(self.incoming.discard()) {
@@ -286,7 +295,7 @@ impl Carrier for Rdma {
         self.attempt(|link| link.control.check());
         // Not earlier, or the end of the socket could overtake the last frames.
         if self.ended.is_none() && self.outgoing.is_empty() && self.channel.is_delivered() {
-            self.end(Error::new(ErrorKind::Closed, "the link has been shut"), false);
+            self.end(shut());
         }
         self.ended.is_some()
     }

@@ -141,9 +141,10 @@ impl Incoming {
             || self.arrivals.iter().any(|arrival| matches!(arrival.body, Body::Piece(..)))
     }
 
-    /// Whether a NIC may be writing to a caller's buffer.
-    pub fn is_placing(&self, rails: &Rails) -> bool {
-        self.deliveries.iter().any(|it| matches!(&it.place, Place::Placed(_, tickets) if !rails.has_read(tickets)))
+    /// Whether a NIC may be writing a caller's buffer here or reading one at the peer, or has yet to.
+    pub fn has_chunks(&self) -> bool {
+        let frames = self.deliveries.iter().map(|it| it.frame).chain(self.arrivals.iter().map(|it| it.frame));
+        frames.into_iter().any(|frame| matches!(frame, Frame::Chunk { .. }))
     }
 
     /// Forgets everything, and gives the cells in order. Slots may still be read into, so they stay with the share.

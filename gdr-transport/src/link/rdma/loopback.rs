@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use super::Nic;
 use crate::os::{Mapping, Span};
 use crate::verbs::{
-    self, Access, Completion, CompletionChannel, CompletionFailure, CompletionQueue, MemoryRegion, PathConfig,
-    QueuePair, QueuePairConfig, RemoteSegment, Segment,
+    self, Access, Completion, CompletionFailure, CompletionQueue, MemoryRegion, PathConfig, QueuePair, QueuePairConfig,
+    RemoteSegment, Segment,
 };
 
 /// Longer than the card's own retries take.
@@ -42,7 +42,7 @@ impl Loopback {
         let access = Access::LOCAL_WRITE | Access::REMOTE_READ;
         // SAFETY: the mapping is ours, and outlives the region.
         let region = unsafe { MemoryRegion::register(&nic.domain, bounce.span().address as u64, capacity, access) }?;
-        let completions = CompletionQueue::new(&CompletionChannel::new(nic.domain.device())?, 2)?;
+        let completions = CompletionQueue::polled(nic.domain.device(), 2)?;
         let config = QueuePairConfig {
             port: &nic.port,
             gid: nic.gid,

@@ -86,8 +86,8 @@ fn open_all(settings: &Settings) -> Result<Vec<Nic>> {
     nics.truncate(MAX_NICS);
     match (&nics[..], &problems[..]) {
         ([], []) => Err(Error::new(ErrorKind::NoPath, "this host has no RDMA device")),
-        ([], _) if settings.gid_index.is_some() => Err(Error::new(ErrorKind::Config, problems.join("; "))),
-        ([], _) => Err(Error::new(ErrorKind::NoPath, problems.join("; "))),
+        ([], _) if settings.gid_index.is_some() => Err(Error::new(ErrorKind::Config, problems.join(". "))),
+        ([], _) => Err(Error::new(ErrorKind::NoPath, problems.join(". "))),
         _ => Ok(nics),
     }
 }

@@ -97,7 +97,12 @@ impl Rails {
         };
         let width = if len >= STRIPING_MIN_LEN { usize::MAX } else { 1 };
         let (mut lanes, mut is_connecting, mut failure) = (Lanes::new(), false, None);
-        for (pair, target, source_key) in targets.iter().zip(sources).take(width).map(ends) {
+        // Stripes are equal, so a slow management port among them would set the pace.
+        let nics = Arc::clone(&self.nics);
+        let rate = |nic: usize| nics.get().map_or(0, |nics| nics[nic].port.megabits_per_second);
+        let pairs = targets.iter().zip(sources).map(ends);
+        let fastest = pairs.clone().map(|(pair, ..)| rate(pair.ours)).max();
+        for (pair, target, source_key) in pairs.filter(|(pair, ..)| Some(rate(pair.ours)) == fastest).take(width) {
             match self.want(pair) {
                 State::Ready(rail) => lanes.push(Lane { rail: *rail, target, source_key }),
                 State::Failed(error) => failure = Some(error.clone()),

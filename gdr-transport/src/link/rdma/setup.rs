@@ -24,6 +24,7 @@ use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::Socket;
 use crate::protocol::Violation;
+use crate::verbs::PathConfig;
 use crate::verbs::{self, CompletionChannel};
 
 /// No further pair of NICs is tried after this.
@@ -64,6 +65,15 @@ macro_rules! agreed {
 }
 
 impl RdmaLinks {
+    fn path(&self) -> PathConfig {
+        let Settings { peer_timeout, rdma_traffic_class, rdma_service_level, .. } = *self.settings;
+        PathConfig {
+            traffic_class: rdma_traffic_class as u8,
+            service_level: rdma_service_level as u8,
+            ..path_config(peer_timeout)
+        }
+    }
+
     pub fn new(settings: Arc<Settings>, nics: Arc<Nics>) -> Self {
         Self { settings, nics, staging: Mutex::new(None) }
     }
@@ -86,7 +96,7 @@ impl RdmaLinks {
         for pair in candidates(ours, theirs, is_caller) {
             match self.connect(socket, &nics[pair.ours])? {
                 Ok(Proven { rail, channel, wake_ups }) => {
-                    let path = path_config(self.settings.peer_timeout);
+                    let path = self.path();
                     let rails = Rails::new(rail, pair, theirs.nics.into(), Arc::clone(&self.nics), path);
                     return Ok(Ok(Rdma::new(rails, channel, wake_ups, control, staging)));
                 }
@@ -116,7 +126,7 @@ impl RdmaLinks {
         let (channel, opening, wake_ups) = agreed!(socket, opened);
 
         let peer = swap(socket, &opening.address())?;
-        let rail = opening.connect(&peer, &path_config(self.settings.peer_timeout)).map_err(unusable);
+        let rail = opening.connect(&peer, &self.path()).map_err(unusable);
         let rail = agreed!(socket, rail.and_then(|rail| channel.start(&rail).map(|()| rail)));
 
         // Leaves most of the socket's time for another pair, or another link.

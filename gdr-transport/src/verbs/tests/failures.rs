@@ -29,17 +29,6 @@ fn a_dropped_region_can_no_longer_be_read() {
 }
 
 #[test]
-fn a_peer_cannot_write_even_where_the_region_would_allow_it() {
-    let Some([a, b]) = sides() else { return };
-    let (near, _far) = connect(a.queue_pair(), b.queue_pair());
-    let (source, target) = (a.buffer(b"mine"), b.buffer(&[0; 4]));
-    // SAFETY: the segment is of a `Buffer`.
-    unsafe { near.post_write(1, source.all(), target.remote(), SIGNALLED) }.unwrap();
-    assert!(a.next().result().is_err());
-    assert_eq!(target.contents(), [0; 4]);
-}
-
-#[test]
 fn a_full_queue_is_told_from_a_lack_of_memory() {
     let Some([a, _]) = sides() else { return };
     let queue_pair = a.queue_pair();

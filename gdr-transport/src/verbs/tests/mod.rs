@@ -83,7 +83,7 @@ impl Side {
         // SAFETY: the pages are fresh and long enough, and are unmapped only after the region has gone.
         let region = unsafe {
             memory.start.copy_from(contents.as_ptr(), contents.len());
-            let access = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::RELAXED_ORDERING;
+            let access = Access::REMOTE_READ | Access::LOCAL_WRITE | Access::RELAXED_ORDERING;
             MemoryRegion::register(&self.domain, memory.start as u64, memory.len, access).unwrap()
         };
         Buffer { region, memory }

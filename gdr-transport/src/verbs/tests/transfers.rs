@@ -36,12 +36,9 @@ fn a_queue_pair_connected_to_itself_copies_locally() {
     let unconnected = a.queue_pair();
     let address = unconnected.address();
     let loopback = unconnected.connect(&address, &PathConfig::default()).unwrap();
-    let [source, middle, target] = [b"loop", &[0; 4], &[0; 4]].map(|bytes| a.buffer(bytes));
+    let [source, target] = [b"loop", &[0; 4]].map(|bytes| a.buffer(bytes));
     // SAFETY: the segments are of `Buffer`s.
-    unsafe {
-        loopback.post_write(0, source.all(), middle.remote(), SendOptions::default()).unwrap();
-        loopback.post_read(1, target.all(), middle.remote(), true).unwrap();
-    }
+    unsafe { loopback.post_read(1, target.all(), source.remote(), true) }.unwrap();
     a.expect(1);
     assert_eq!(target.contents(), b"loop");
     assert_eq!((loopback.peer(), loopback.max_message_len()), (address, a.port.max_message_len));

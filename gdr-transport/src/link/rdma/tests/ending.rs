@@ -69,6 +69,23 @@ fn closing_fences_off_a_buffer_that_is_lent() {
 }
 
 #[test]
+fn a_chunk_that_a_closing_peer_leaves_unread_does_not_count_as_read() {
+    for shuts_before_it_comes in [true, false] {
+        let Some((host, mut a, mut b)) = linked(1) else { return };
+        let source = host.buffer(b"unread", &[0]);
+        if shuts_before_it_comes {
+            b.shut();
+        }
+        source.send(&mut a, message_ids()());
+        std::thread::sleep(Duration::from_millis(200));
+        b.shut();
+        while !b.has_drained() {}
+        last_words(&mut a);
+        assert_eq!(a.take_returned(), 0);
+    }
+}
+
+#[test]
 fn a_dead_peer_is_reported_after_the_frames_that_arrived() {
     let Some((_host, mut a, mut b)) = linked(1) else { return };
     (0..5).for_each(|tag| a.send(&eager(tag), Payload::Inline(b"last")));
