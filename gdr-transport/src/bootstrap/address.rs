@@ -52,16 +52,16 @@ impl Address {
         Self(fields)
     }
 
-    pub(crate) fn context_id(&self) -> ContextId {
-        self.0.context
-    }
-
     /// Where to call by TCP, best first. Only a context that is known to be `local` is tried on loopback.
     pub(super) fn sockets(&self, local: bool) -> Vec<SocketAddr> {
         let published = self.0.hosts.iter().map(|host| Ipv6Addr::from(*host).to_canonical());
         let hosts = local.then_some(Ipv4Addr::LOCALHOST.into()).into_iter().chain(published);
         let port = self.0.port.get();
         hosts.filter(|host| port != 0 && !host.is_unspecified()).map(|host| SocketAddr::new(host, port)).collect()
+    }
+
+    pub(crate) fn context_id(&self) -> ContextId {
+        self.0.context
     }
 
     /// The address as bytes.
