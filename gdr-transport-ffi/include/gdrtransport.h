@@ -181,7 +181,7 @@ typedef uint32_t gdrt_path;
 typedef uint32_t gdrt_method;
 
 /**
- * Why a path was passed over. Each keeps its number and its `gdrt_reason_name`; later versions may add more.
+ * Why a path was passed over: a `GDRT_REASON_*`. Later versions may add more.
  */
 typedef uint32_t gdrt_reason;
 
@@ -580,6 +580,111 @@ typedef struct gdrt_counters {
  */
 #define GDRT_REASON_NONE 0
 
+/**
+ * `GDRT_PATHS` does not allow it.
+ */
+#define GDRT_REASON_FORBIDDEN 1
+
+/**
+ * A faster path is available.
+ */
+#define GDRT_REASON_SLOWER 2
+
+/**
+ * A buffer is in host memory.
+ */
+#define GDRT_REASON_HOST_MEMORY 3
+
+/**
+ * A buffer is in device memory.
+ */
+#define GDRT_REASON_DEVICE_MEMORY 4
+
+/**
+ * The link is not shm.
+ */
+#define GDRT_REASON_NOT_SHM 5
+
+/**
+ * The link is not rdma.
+ */
+#define GDRT_REASON_NOT_RDMA 6
+
+/**
+ * Both processes share one GPU, and staging is quicker.
+ */
+#define GDRT_REASON_SHARED_GPU 7
+
+/**
+ * Neither buffer can be shared with another process.
+ */
+#define GDRT_REASON_NOT_EXPORTABLE 8
+
+/**
+ * The send buffer cannot be shared, and the sender may not write the other.
+ */
+#define GDRT_REASON_PULL_ONLY 9
+
+/**
+ * The buffer spans too many allocations.
+ */
+#define GDRT_REASON_TOO_MANY_CHUNKS 10
+
+/**
+ * Memory could not be exported.
+ */
+#define GDRT_REASON_EXPORT_FAILED 11
+
+/**
+ * The peer's memory could not be mapped.
+ */
+#define GDRT_REASON_IMPORT_FAILED 12
+
+/**
+ * One process cannot map the other's GPU.
+ */
+#define GDRT_REASON_GPU_UNREACHABLE 13
+
+/**
+ * A trial copy's bytes did not arrive.
+ */
+#define GDRT_REASON_TRIAL_CORRUPT 14
+
+/**
+ * The buffer or the endpoint cannot be used.
+ */
+#define GDRT_REASON_UNUSABLE 15
+
+/**
+ * The message is quicker staged.
+ */
+#define GDRT_REASON_SHORT 16
+
+/**
+ * The network card is further from the GPU than `GDRT_GDR_LEVEL` allows.
+ */
+#define GDRT_REASON_NIC_TOO_FAR 17
+
+/**
+ * The network card cannot register this GPU's memory.
+ */
+#define GDRT_REASON_GDR_UNAVAILABLE 18
+
+/**
+ * A network card cannot reach this kind of device memory.
+ */
+#define GDRT_REASON_NOT_REGISTRABLE 19
+
+/**
+ * The buffer could not be registered.
+ */
+#define GDRT_REASON_REGISTRATION_FAILED 20
+
+/**
+ * No copier that `GDRT_COPIERS` allows can do the copy.
+ */
+#define GDRT_REASON_NO_COPIER 21
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -615,7 +720,8 @@ gdrt_status gdrt_context_create(const struct gdrt_config *config, struct gdrt_co
  * Stops accepting and closes every endpoint, but frees nothing.
  *
  * Other threads' sends, receives, probes and accepts return, so that they can be joined before the context is
- * destroyed. It fails if sends had to be given up after `GDRT_CLOSE_TIMEOUT`.
+ * destroyed; barriers, and waits on an empty queue, do not. It fails if sends had to be given up after
+ * `GDRT_CLOSE_TIMEOUT`.
  */
 gdrt_status gdrt_context_close(struct gdrt_context *context);
 
@@ -760,7 +866,9 @@ gdrt_status gdrt_world_endpoint(struct gdrt_world *world, int rank, struct gdrt_
 int gdrt_world_rank_of(struct gdrt_world *world, struct gdrt_endpoint *endpoint);
 
 /**
- * Waits until every rank has called it.
+ * Waits until every rank has called it, however long that takes. It fails if a rank has left or died instead.
+ *
+ * It does not wait for transfers.
  */
 gdrt_status gdrt_world_barrier(struct gdrt_world *world);
 
@@ -848,7 +956,8 @@ gdrt_status gdrt_try_claim(struct gdrt_endpoint *endpoint,
 /**
  * Receives a claimed message, and sets the caller's variable to `GDRT_MESSAGE_NULL`.
  *
- * It has already matched, so of the options only the stream applies.
+ * It has already matched, so of the options only the stream applies. If the variable is cleared, the message is gone
+ * even after a failure.
  */
 gdrt_status gdrt_message_recv(gdrt_message *message,
                               void *buf,
@@ -955,7 +1064,8 @@ gdrt_status gdrt_wait_all(gdrt_request *requests, size_t count, struct gdrt_tran
 /**
  * Asks for the request to end with `GDRT_ERROR_CANCELLED`. Another thread may be waiting for it.
  *
- * It still has to be waited for. After a match it runs to its end regardless, so look at its outcome.
+ * Pass a copy then, since the wait clears its variable. The request still has to be waited for. After a match it runs
+ * to its end regardless, so look at its outcome.
  */
 gdrt_status gdrt_cancel(gdrt_request request);
 

@@ -11,11 +11,12 @@ if(NOT TARGET gdrtransport::gdrtransport)
     IMPORTED_SONAME libgdrtransport.so.0
     INTERFACE_INCLUDE_DIRECTORIES "${_gdrt_prefix}/include")
 
+  # With nodelete, a plug-in that contains it stays mapped after dlclose, as the shared library does.
   add_library(gdrtransport::static STATIC IMPORTED)
   set_target_properties(gdrtransport::static PROPERTIES
     IMPORTED_LOCATION "${_gdrt_prefix}/lib/libgdrtransport.a"
     INTERFACE_INCLUDE_DIRECTORIES "${_gdrt_prefix}/include"
-    INTERFACE_LINK_LIBRARIES "pthread;dl;rt;m")
+    INTERFACE_LINK_LIBRARIES "pthread;dl;rt;m;-Wl,-z,nodelete")
 
   unset(_gdrt_prefix)
 endif()

@@ -61,10 +61,52 @@ pub const GDRT_COPIER_LOOPBACK: gdrt_copier = 2;
 /// The GPU's copy engine.
 pub const GDRT_COPIER_COPY_ENGINE: gdrt_copier = 3;
 
-/// Why a path was passed over. Each keeps its number and its `gdrt_reason_name`; later versions may add more.
+/// Why a path was passed over: a `GDRT_REASON_*`. Later versions may add more.
 pub type gdrt_reason = u32;
 /// Nothing was passed over.
 pub const GDRT_REASON_NONE: gdrt_reason = 0;
+/// `GDRT_PATHS` does not allow it.
+pub const GDRT_REASON_FORBIDDEN: gdrt_reason = 1;
+/// A faster path is available.
+pub const GDRT_REASON_SLOWER: gdrt_reason = 2;
+/// A buffer is in host memory.
+pub const GDRT_REASON_HOST_MEMORY: gdrt_reason = 3;
+/// A buffer is in device memory.
+pub const GDRT_REASON_DEVICE_MEMORY: gdrt_reason = 4;
+/// The link is not shm.
+pub const GDRT_REASON_NOT_SHM: gdrt_reason = 5;
+/// The link is not rdma.
+pub const GDRT_REASON_NOT_RDMA: gdrt_reason = 6;
+/// Both processes share one GPU, and staging is quicker.
+pub const GDRT_REASON_SHARED_GPU: gdrt_reason = 7;
+/// Neither buffer can be shared with another process.
+pub const GDRT_REASON_NOT_EXPORTABLE: gdrt_reason = 8;
+/// The send buffer cannot be shared, and the sender may not write the other.
+pub const GDRT_REASON_PULL_ONLY: gdrt_reason = 9;
+/// The buffer spans too many allocations.
+pub const GDRT_REASON_TOO_MANY_CHUNKS: gdrt_reason = 10;
+/// Memory could not be exported.
+pub const GDRT_REASON_EXPORT_FAILED: gdrt_reason = 11;
+/// The peer's memory could not be mapped.
+pub const GDRT_REASON_IMPORT_FAILED: gdrt_reason = 12;
+/// One process cannot map the other's GPU.
+pub const GDRT_REASON_GPU_UNREACHABLE: gdrt_reason = 13;
+/// A trial copy's bytes did not arrive.
+pub const GDRT_REASON_TRIAL_CORRUPT: gdrt_reason = 14;
+/// The buffer or the endpoint cannot be used.
+pub const GDRT_REASON_UNUSABLE: gdrt_reason = 15;
+/// The message is quicker staged.
+pub const GDRT_REASON_SHORT: gdrt_reason = 16;
+/// The network card is further from the GPU than `GDRT_GDR_LEVEL` allows.
+pub const GDRT_REASON_NIC_TOO_FAR: gdrt_reason = 17;
+/// The network card cannot register this GPU's memory.
+pub const GDRT_REASON_GDR_UNAVAILABLE: gdrt_reason = 18;
+/// A network card cannot reach this kind of device memory.
+pub const GDRT_REASON_NOT_REGISTRABLE: gdrt_reason = 19;
+/// The buffer could not be registered.
+pub const GDRT_REASON_REGISTRATION_FAILED: gdrt_reason = 20;
+/// No copier that `GDRT_COPIERS` allows can do the copy.
+pub const GDRT_REASON_NO_COPIER: gdrt_reason = 21;
 
 pub(crate) trait Choice: Copy + PartialEq + 'static {
     const EVERY: &[Self];
@@ -169,5 +211,6 @@ mod tests {
         assert_declared("LINK", Link::name);
         assert_declared("METHOD", Method::name);
         assert_declared("COPIER", Copier::name);
+        assert_declared("REASON", Reason::name);
     }
 }

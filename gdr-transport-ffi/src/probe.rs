@@ -103,7 +103,8 @@ pub unsafe extern "C" fn gdrt_try_claim(
 
 /// Receives a claimed message, and sets the caller's variable to `GDRT_MESSAGE_NULL`.
 ///
-/// It has already matched, so of the options only the stream applies.
+/// It has already matched, so of the options only the stream applies. If the variable is cleared, the message is gone
+/// even after a failure.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrt_message_recv(
     message: Option<&mut gdrt_message>,

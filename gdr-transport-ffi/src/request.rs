@@ -155,7 +155,8 @@ pub unsafe extern "C" fn gdrt_wait_all(
 
 /// Asks for the request to end with `GDRT_ERROR_CANCELLED`. Another thread may be waiting for it.
 ///
-/// It still has to be waited for. After a match it runs to its end regardless, so look at its outcome.
+/// Pass a copy then, since the wait clears its variable. The request still has to be waited for. After a match it runs
+/// to its end regardless, so look at its outcome.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrt_cancel(request: gdrt_request) -> gdrt_status {
     call(|| {

@@ -102,7 +102,7 @@ static void explain_gives_numbers_and_text(struct pair *pair) {
     CHECK(explanation.path == GDRT_PATH_HOST && explanation.why_not[GDRT_PATH_HOST] == GDRT_REASON_NONE);
     CHECK(explanation.text_len == strlen(text) && strlen(cut) == 7 && strncmp(cut, text, 7) == 0);
     gdrt_reason reason = explanation.why_not[GDRT_PATH_CUDA_IPC];
-    CHECK(strcmp(gdrt_reason_name(reason), "host-memory") == 0 && strstr(text, gdrt_reason_cause(reason)));
+    CHECK(reason == GDRT_REASON_HOST_MEMORY && strstr(text, gdrt_reason_cause(reason)));
 }
 
 static void memory_is_allocated_registered_and_freed(struct pair *pair) {
