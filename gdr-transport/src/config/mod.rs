@@ -95,12 +95,12 @@ settings! {
     "GDRT_GDR_MIN_SIZE" gdr_min_size: Size = "8 KiB";
     "GDRT_REGISTRATION_CACHE" registration_cache: usize = "256", 0..=1 << 16;
     "GDRT_COPIERS" copiers: Allowed<Copier> = "gdrcopy,loopback,copy-engine";
-    "GDRT_LOG" _log: String = "";
     "GDRT_ROOT" root: String = "";
     "GDRT_RANK" rank: Option<usize> = "";
     "GDRT_WORLD_SIZE" world_size: Option<usize> = "";
     "GDRT_LAUNCHER" launcher: LauncherChoice = "auto";
     "GDRT_PMIX_LIBRARY" pmix_library: String = "";
+    "GDRT_LOG" _log: String = "";
 }
 
 // These also bound what a peer may claim.
