@@ -13,7 +13,7 @@ use anyhow::{Context as _, Result};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use super::signals::Signals;
+use super::signals::{Arrival, Signals};
 use crate::log::note;
 
 /// How long the other ranks have to end by themselves after one fails, since they often have the cause to report.
@@ -84,12 +84,16 @@ impl Job {
     }
 
     fn take_signal(&mut self, timeout: Option<Duration>) {
-        match self.signals.next(timeout) {
-            Some(signal) if ENDING.contains(&signal) => self.stop(128 + signal.as_raw() as u8, signal, Duration::ZERO),
-            Some(signal) if PASSED_ON.contains(&signal) => {
-                self.running.keys().for_each(|rank| _ = process::kill_process(*rank, signal));
+        let Some(Arrival { signal, was_typed }) = self.signals.next(timeout) else { return };
+        if ENDING.contains(&signal) {
+            self.stop(128 + signal.as_raw() as u8, signal, Duration::ZERO);
+            if was_typed && let Some(stop) = &mut self.stop {
+                // A second Ctrl-C would cut their clean-up short.
+                let has_had_it = |rank: &&Pid| process::getpgid(Some(**rank)) == Ok(process::getpgrp());
+                stop.asked.extend(self.running.keys().filter(has_had_it));
             }
-            _ => {}
+        } else if PASSED_ON.contains(&signal) {
+            self.running.keys().for_each(|rank| _ = process::kill_process(*rank, signal));
         }
     }
 

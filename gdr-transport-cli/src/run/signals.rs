@@ -12,6 +12,12 @@ pub struct Signals {
     inherited: libc::sigset_t,
 }
 
+pub struct Arrival {
+    pub signal: Signal,
+    /// The terminal then sent it to our whole process group.
+    pub was_typed: bool,
+}
+
 impl Signals {
     /// Signals that this process was told to ignore, as by `nohup`, stay ignored.
     pub fn block(signals: &[Signal]) -> Self {
@@ -44,10 +50,14 @@ impl Signals {
     }
 
     /// `None` if the time passed, or the process was stopped and continued.
-    pub fn next(&self, timeout: Option<Duration>) -> Option<Signal> {
+    pub fn next(&self, timeout: Option<Duration>) -> Option<Arrival> {
         let timeout = timeout.map(|it| libc::timespec { tv_sec: it.as_secs() as _, tv_nsec: it.subsec_nanos().into() });
         let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
-        // SAFETY: the set is initialised, and the other two pointers may be null.
-        Signal::from_named_raw(unsafe { libc::sigtimedwait(&self.blocked, ptr::null_mut(), timeout) })
+        // SAFETY: zeros are valid for it.
+        let mut details: libc::siginfo_t = unsafe { mem::zeroed() };
+        // SAFETY: the set is initialised, and the time-out may be null.
+        let signal = Signal::from_named_raw(unsafe { libc::sigtimedwait(&self.blocked, &mut details, timeout) })?;
+        let was_typed = details.si_code == libc::SI_KERNEL && [Signal::INT, Signal::QUIT].contains(&signal);
+        Some(Arrival { signal, was_typed })
     }
 }
