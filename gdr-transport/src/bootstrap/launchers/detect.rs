@@ -2,12 +2,15 @@
 
 use super::root::Meeting;
 use super::venue::Venue;
-use super::{Launcher, Seat, cannot_join};
+use super::{IF_NOT_A_RANK, Launcher, Seat, cannot_join};
 use crate::config::{LauncherChoice, Settings};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Only a step has it. A batch script has `SLURM_NTASKS` too, but is one process.
 const SLURM_SIZE: &str = "SLURM_STEP_NUM_TASKS";
+
+/// Launchers that speak nothing known here, such as Cray's and MVAPICH's, still set one of these.
+const OTHER_SIZES: [&str; 3] = ["PMI_SIZE", "MV2_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"];
 
 /// The value of a variable of the environment, unless it is empty.
 pub(super) type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -49,10 +52,15 @@ fn guess(settings: &Settings, variables: Variables<'_>) -> Result<Plan> {
         by_torchrun(settings, variables)
     } else if has(SLURM_SIZE) {
         by_slurm(settings, variables)
-    } else if settings.root.is_empty() {
-        Ok(Plan::Alone)
-    } else {
+    } else if !settings.root.is_empty() {
         by_settings(settings)
+    } else if let Some(name) = OTHER_SIZES.iter().find(|name| number(variables, name).is_ok_and(|size| size > 1)) {
+        Err(misconfigured(format!(
+            "{name} shows a job of several ranks, but its launcher offers neither PMIx nor PMI-1; join through your \
+             own all-gather, or set GDRT_ROOT, GDRT_RANK and GDRT_WORLD_SIZE; {IF_NOT_A_RANK}"
+        )))
+    } else {
+        Ok(Plan::Alone)
     }
 }
 
@@ -161,6 +169,7 @@ mod tests {
     fn a_bad_environment_names_the_variable() {
         for (environment, expected) in [
             (SRUN, "--mpi=pmix"),
+            ("PMI_RANK=2 PMI_SIZE=4", "PMI_SIZE shows a job of several ranks"),
             ("GDRT_RANK=1", "GDRT_WORLD_SIZE go together"),
             ("GDRT_ROOT=a:1", "GDRT_WORLD_SIZE go together"),
             ("GDRT_ROOT=a GDRT_RANK=0 GDRT_WORLD_SIZE=2", "GDRT_ROOT is \"a\""),
