@@ -1017,7 +1017,8 @@ void gdrt_queue_destroy(struct gdrt_queue *queue);
 /**
  * Starts a send. The buffer must stay unchanged until the request has ended.
  *
- * Only a malformed call fails here; whatever goes wrong with the transfer is the request's outcome.
+ * An argument, buffer or stream that cannot be used fails here, as it does in `gdrt_irecv`; whatever goes wrong with
+ * the transfer is the request's outcome.
  */
 gdrt_status gdrt_isend(struct gdrt_endpoint *endpoint,
                        const void *buf,

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use crate::arguments::{buffer, required};
 use crate::endpoint::gdrt_endpoint;
 use crate::options::{Terms, gdrt_options, receiving};
+use crate::request::started;
 use crate::status::gdrt_status;
 use crate::transfer::{call_reporting, gdrt_transfer};
 
@@ -70,7 +71,7 @@ pub unsafe extern "C" fn gdrt_sendrecv(
         call_reporting(transfer, |transfer| {
             let (to, from, terms) = (required(to, "to")?.peer()?, required(from, "from")?, Terms::read(options)?);
             let (outgoing, incoming) = (buffer(send_buf, len)?, buffer(recv_buf, capacity)?);
-            let receive = receiving!(from, recv_tag, terms, recv_owned(incoming));
+            let receive = started(receiving!(from, recv_tag, terms, recv_owned(incoming)))?;
             let sent = terms.sending(to, send_tag).send(&outgoing);
             if sent.is_err() {
                 receive.cancel();

@@ -10,7 +10,7 @@ use crate::boundary::{Result, call};
 use crate::endpoint::gdrt_endpoint;
 use crate::growable::Output;
 use crate::options::{Terms, gdrt_options, receiving};
-use crate::request::{GDRT_REQUEST_NULL, gdrt_request};
+use crate::request::{GDRT_REQUEST_NULL, gdrt_request, started};
 use crate::status::gdrt_status;
 use crate::table::{self, Origin};
 use crate::transfer::{call_reporting, gdrt_transfer};
@@ -137,7 +137,7 @@ pub unsafe extern "C" fn gdrt_message_irecv(
         // SAFETY: the C contract.
         let (terms, buffer) = unsafe { (Terms::read(options)?, buffer(buf, capacity)?) };
         let (origin, message) = take(message)?;
-        *out = table::add_request(origin, start(message, buffer, &terms));
+        *out = table::add_request(origin, started(start(message, buffer, &terms))?);
         Ok(())
     })
 }

@@ -4,8 +4,10 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::slice;
 
+use gdr_transport::{RawBuffer, Request};
+
 use crate::arguments::{array, buffer, output, required};
-use crate::boundary::{Failure, call};
+use crate::boundary::{Failure, Result, call};
 use crate::endpoint::gdrt_endpoint;
 use crate::growable::Output;
 use crate::options::{Terms, gdrt_options, receiving};
@@ -22,9 +24,19 @@ pub type gdrt_request = u64;
 /// No request. The calls that take an array skip it.
 pub const GDRT_REQUEST_NULL: gdrt_request = 0;
 
+/// Fails the call for a mistake of the caller's. Left to the request, it would go unseen in a program whose ranks all
+/// make it and first wait for the message that none has sent. News about a peer stays with the request, which names it.
+pub(crate) fn started(request: Request<RawBuffer>) -> Result<Request<RawBuffer>> {
+    match request.start_error().filter(|error| error.peer().is_none()) {
+        Some(error) => Err(error.clone().into()),
+        None => Ok(request),
+    }
+}
+
 /// Starts a send. The buffer must stay unchanged until the request has ended.
 ///
-/// Only a malformed call fails here; whatever goes wrong with the transfer is the request's outcome.
+/// An argument, buffer or stream that cannot be used fails here, as it does in `gdrt_irecv`; whatever goes wrong with
+/// the transfer is the request's outcome.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrt_isend(
     endpoint: Option<&gdrt_endpoint>,
@@ -38,7 +50,8 @@ pub unsafe extern "C" fn gdrt_isend(
         let (out, endpoint) = (output(out, "out", GDRT_REQUEST_NULL)?, required(endpoint, "endpoint")?);
         // SAFETY: the C contract.
         let (terms, buffer) = unsafe { (Terms::read(options)?, buffer(buf, len)?) };
-        *out = table::add_request(Origin::of(endpoint), terms.sending(endpoint.peer()?, tag).send_owned(buffer));
+        *out =
+            table::add_request(Origin::of(endpoint), started(terms.sending(endpoint.peer()?, tag).send_owned(buffer))?);
         Ok(())
     })
 }
@@ -57,7 +70,7 @@ pub unsafe extern "C" fn gdrt_irecv(
         let (out, endpoint) = (output(out, "out", GDRT_REQUEST_NULL)?, required(endpoint, "endpoint")?);
         // SAFETY: the C contract.
         let (terms, buffer) = unsafe { (Terms::read(options)?, buffer(buf, capacity)?) };
-        *out = table::add_request(Origin::of(endpoint), receiving!(endpoint, tag, terms, recv_owned(buffer)));
+        *out = table::add_request(Origin::of(endpoint), started(receiving!(endpoint, tag, terms, recv_owned(buffer)))?);
         Ok(())
     })
 }

@@ -8,7 +8,7 @@ use std::{fmt, mem};
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::engine::{Engine, OpId};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::report::Transfer;
 
 /// What an operation keeps open while it runs.
@@ -93,6 +93,11 @@ impl<B> Request<B> {
     /// Makes progress, and tells whether [`wait`](Self::wait) would now return at once.
     pub fn is_finished(&self) -> bool {
         self.running().is_none_or(|(engine, op)| engine.test(op, None))
+    }
+
+    /// Why it could not start, if so. [`wait`](Self::wait) gives the same error, but a peer knows nothing of it.
+    pub fn start_error(&self) -> Option<&Error> {
+        self.op.as_ref()?.as_ref().err()
     }
 
     /// Asks for it to end with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled). After a match it runs to its

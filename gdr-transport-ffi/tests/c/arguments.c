@@ -50,6 +50,17 @@ static void null_is_an_error_that_names_the_argument(struct pair *pair) {
     INVALID(gdrt_connect_to(pair->a, &damaged, &endpoint), "not an address");
 }
 
+static void an_unusable_buffer_fails_before_anything_is_waited_for(struct pair *pair) {
+    char byte = 0;
+    gdrt_request request;
+    gdrt_options matched = within(50 * MILLISECONDS);
+    matched.flags |= GDRT_OPTION_SYNCHRONOUS;
+    INVALID(gdrt_sendrecv(pair->to_b, "x", 1, 0, pair->to_b, &byte, SIZE_MAX, 0, &matched, NULL), "address space");
+    INVALID(gdrt_isend(pair->to_b, &byte, SIZE_MAX, 0, NULL, &request), "address space");
+    INVALID(gdrt_irecv(pair->to_a, &byte, SIZE_MAX, 0, NULL, &request), "address space");
+    CHECK(request == GDRT_REQUEST_NULL);
+}
+
 static void a_short_struct_is_refused_before_anything_moves(struct pair *pair) {
     gdrt_config config = {.size = sizeof config - 1};
     gdrt_options options = {.size = 0};
@@ -116,6 +127,7 @@ static void every_number_has_a_name(struct pair *pair) {
 
 void test_arguments(void) {
     RUN(null_is_an_error_that_names_the_argument);
+    RUN(an_unusable_buffer_fails_before_anything_is_waited_for);
     RUN(a_short_struct_is_refused_before_anything_moves);
     RUN(a_longer_struct_works_while_its_new_fields_are_zero);
     RUN(an_option_is_never_silently_ignored);

@@ -29,8 +29,3 @@ pub(crate) use port::Port;
 pub(crate) use protection_domain::ProtectionDomain;
 pub(crate) use queue_pair::{PathConfig, QueuePair, QueuePairConfig, Unconnected};
 pub(crate) use request::{RemoteSegment, Segment, SendOptions};
-#[cfg(test)]
-pub(crate) use {
-    gid::GidKind,
-    port::{LinkLayer, PortState},
-};
