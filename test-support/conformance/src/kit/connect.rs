@@ -1,6 +1,6 @@
 //! Connecting ranks through the library.
 
-use gdr_transport::{Address, Context, Endpoint};
+use gdr_transport::{Address, Context, Endpoint, Result};
 
 use crate::harness::{RIG, Rank};
 
@@ -8,7 +8,11 @@ use crate::harness::{RIG, Rank};
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
 
 pub fn context_with(settings: Settings) -> Context {
-    settings.iter().fold(Context::builder(), |builder, (name, value)| builder.set(name, value)).build().unwrap()
+    try_context_with(settings).unwrap()
+}
+
+pub fn try_context_with(settings: Settings) -> Result<Context> {
+    settings.iter().fold(Context::builder(), |builder, (name, value)| builder.set(name, value)).build()
 }
 
 /// Connects to rank `other` by trading addresses. That rank must do the same.

@@ -10,7 +10,7 @@ mod way;
 
 pub use block::{Block, Mem, UNTOUCHED};
 pub use checks::{assert_mentions, eventually, fails_with, finish, within};
-pub use connect::{Settings, connect_all, connect_by_port, connect_pair, connect_with, context_with};
+pub use connect::{Settings, connect_all, connect_by_port, connect_pair, connect_with, context_with, try_context_with};
 pub use expected::Facts;
 pub use machine::{Fabric, cut, shell, unshare};
 pub use pair::{MARGIN, Pair};

@@ -56,17 +56,17 @@ pub fn trade(rank: &Rank, peer: &Endpoint, mem: Mem, len: usize) -> Transfer {
     transfer
 }
 
-/// Rank 1 calls rank 0 and gets the outcome, which must leave rank 0 with no peer.
+/// Rank 1 makes a context, calls rank 0 and gets the outcome, which must leave rank 0 with no peer.
 pub fn try_to_connect(rank: &Rank, settings: Settings) -> Option<Result<Endpoint>> {
-    let context = context_with(settings);
     if rank.leads() {
-        let listener = context.listen(&rank.any_port()).unwrap();
+        let listener = context_with(settings).listen(&rank.any_port()).unwrap();
         rank.tell(1, listener.local_addr());
         rank.meet();
         fails_with(ErrorKind::Timeout, listener.accept_timeout(MOMENT));
         return None;
     }
-    let outcome = context.connect(&rank.hear::<String>(0));
+    let port: String = rank.hear(0);
+    let outcome = try_context_with(settings).and_then(|context| context.connect(&port));
     rank.meet();
     Some(outcome)
 }

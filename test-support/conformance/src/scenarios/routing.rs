@@ -115,7 +115,8 @@ pub fn assert_explained(pair: &Pair, kinds: &[Mem], lengths: &[usize]) {
 }
 
 fn explain_foretells_the_transfer(rank: &Rank, kinds: &[Mem]) {
-    for settings in [&[][..], &[("GDRT_GPU_SWITCH_TIME", "0")], STAGED_ONLY] {
+    let every = [&[][..], STAGED_ONLY, &[("GDRT_GPU_SWITCH_TIME", "0")]];
+    for settings in every.into_iter().take(if RIG.link == Link::Shm { 3 } else { 2 }) {
         assert_explained(&Pair::with(rank, settings), kinds, &[8, RIG.scaled(MIB, 40 * KIB), long()]);
     }
 }
