@@ -42,12 +42,6 @@ fn run(scenario: &Scenario) -> Result<Completion, Failed> {
     }
     let _whole = scenario.is_huge().then(|| MACHINE.write().unwrap_or_else(PoisonError::into_inner));
     let _share = (!scenario.is_huge()).then(|| MACHINE.read().unwrap_or_else(PoisonError::into_inner));
-    let t0 = std::time::Instant::now();
-    let r = launch::run(scenario);
-    eprintln!("TIME {:.1} {}", t0.elapsed().as_secs_f64(), scenario.name);
-    if let Err(e) = &r {
-        eprintln!("PROBLEM {} {e}", scenario.name);
-    }
-    r?; // TEMP
+    launch::run(scenario)?;
     Ok(Completion::Completed)
 }
