@@ -90,6 +90,8 @@ settings! {
     "GDRT_INTERFACES" interfaces: Names = "";
     "GDRT_RDMA_DEVICES" rdma_devices: Names = "";
     "GDRT_GID_INDEX" gid_index: Option<u8> = "auto";
+    "GDRT_RDMA_TRAFFIC_CLASS" rdma_traffic_class: usize = "0", 0..=255;
+    "GDRT_RDMA_SERVICE_LEVEL" rdma_service_level: usize = "0", 0..=15;
     "GDRT_TOPO_FILE" topo_file: String = "";
     "GDRT_GDR_LEVEL" gdr_level: Distance = "PXB";
     "GDRT_GDR_MIN_SIZE" gdr_min_size: Size = "8 KiB";
@@ -177,7 +179,8 @@ mod tests {
 
     #[test]
     fn the_manual_lists_every_setting_with_its_default() {
-        let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/settings.md")).unwrap();
+        // A link to docs/settings.md, so that the packaged crate has it too.
+        let manual = include_str!("../../tests/settings.md");
         let cell = |text: &str| text.trim().trim_matches('`').to_owned();
         let rows = manual.lines().filter(|line| line.starts_with("| `GDRT_"));
         let documented: Vec<Vec<_>> = rows.map(|row| row.split('|').skip(1).take(2).map(cell).collect()).collect();
