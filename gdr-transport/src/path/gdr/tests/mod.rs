@@ -53,6 +53,8 @@ fn with_each(variants: &[&[&str]], body: impl FnOnce(&mut Rig)) {
     for variables in variants {
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(["--exact", &test, "--nocapture"]).env(IN_OWN_PROCESS, "1");
+        // Tests that run side by side must not count each other's GPU memory.
+        command.env("CUDA_STAND_IN_MACHINE", format!("{} {test}", std::process::id()));
         let output = command.envs(variables.iter().map(|it| it.split_once('=').unwrap())).output().unwrap();
         let finished = output.status.success() && String::from_utf8_lossy(&output.stdout).contains(FINISHED);
         assert!(finished, "with {variables:?}, {}: {}", output.status, String::from_utf8_lossy(&output.stderr));
