@@ -131,7 +131,8 @@ fn registered_host_memory_is_not_copied_until_it_is_released(rank: &Rank) {
 
 fn new_host_pages_at_an_old_address_carry_new_bytes(rank: &Rank) {
     let pair = Pair::new(rank);
-    let block = pair.alloc(Mem::Pageable, MIB + 1);
+    // A buffer is pinned for one message from 1 MiB for each card. A context has at most 32, and the guest two.
+    let block = pair.alloc(Mem::Pageable, RIG.scaled(32, 2) * MIB + 1);
     for _ in 0..3 {
         assert_eq!(pair.pass(&block, 0, block.len()).method(), Method::Direct);
         replace_pages(&block);
