@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
@@ -37,7 +37,7 @@ impl Ranks {
     fn start(scenario: &Scenario, folder: &Path) -> io::Result<Self> {
         fs::create_dir(home_in(folder))?;
         let mut ranks = Self(Vec::new());
-        for (index, sockets) in side_channels(scenario.ranks)?.iter().enumerate() {
+        for (index, sockets) in side_channels(scenario.ranks)? {
             let channels = sockets.iter().map(|socket| socket.as_ref().map(AsRawFd::as_raw_fd)).collect();
             let host = RIG.host(scenario, index).unwrap_or("127.0.0.1").to_owned();
             let role = Role { scenario: scenario.name.clone(), index, host, folder: folder.to_owned(), channels };
@@ -51,7 +51,7 @@ impl Ranks {
         let start = Instant::now();
         while start.elapsed() < limit {
             let mut running = false;
-            for (index, child) in self.0.iter_mut().enumerate() {
+            for (index, child) in (RIG.across.as_ref().map_or(0, |across| across.rank)..).zip(&mut self.0) {
                 match child.try_wait().map_err(|error| format!("cannot wait for rank {index}: {error}"))? {
                     None => running = true,
                     Some(status) if scenario.victims.contains(&index) && status.signal() == Some(libc::SIGKILL) => {}
@@ -91,20 +91,25 @@ impl Drop for Ranks {
     }
 }
 
-/// For each rank, its socket to each other rank.
-fn side_channels(ranks: usize) -> io::Result<Vec<Vec<Option<UnixStream>>>> {
-    let mut channels: Vec<Vec<Option<UnixStream>>> = Vec::new();
+/// For each rank that starts here, its number and its socket to each other rank.
+fn side_channels(ranks: usize) -> io::Result<Vec<(usize, Vec<Option<OwnedFd>>)>> {
+    if let Some(across) = &RIG.across {
+        let mut sockets = vec![None, None];
+        sockets[1 - across.rank] = Some(across.channel()?);
+        return Ok(vec![(across.rank, sockets)]);
+    }
+    let mut channels: Vec<Vec<Option<OwnedFd>>> = Vec::new();
     for _ in 0..ranks {
         let mut own = Vec::new();
         for earlier in &mut channels {
             let (theirs, ours) = UnixStream::pair()?;
-            earlier.push(Some(theirs));
-            own.push(Some(ours));
+            earlier.push(Some(theirs.into()));
+            own.push(Some(ours.into()));
         }
         own.push(None);
         channels.push(own);
     }
-    Ok(channels)
+    Ok(channels.into_iter().enumerate().collect())
 }
 
 fn command(scenario: &Scenario, role: &Role) -> io::Result<Command> {

@@ -1,5 +1,6 @@
 //! Runs each scenario in processes of its own.
 
+mod across;
 mod launch;
 pub mod process;
 mod rank;

@@ -7,6 +7,7 @@ use cudarc::driver::{result, sys};
 use gdr_transport::Link;
 use gpu_kit::StandIn;
 
+use super::across::Across;
 use super::scenario::{Driver, Scenario};
 
 /// Scenarios declare only the messages that are longer than this.
@@ -31,6 +32,7 @@ pub static RIG: LazyLock<Rig> = LazyLock::new(|| Rig {
     required: list("TEST_REQUIRE"),
     prefixes: list("TEST_PREFIXES"),
     hosts: list("TEST_HOSTS"),
+    across: variable("TEST_ACROSS", "0@ADDRESS:PORT or 1@ADDRESS:PORT", Across::parse),
 });
 
 /// What a machine is said to have. The suite does not ask the library, which could then lose it unnoticed.
@@ -67,6 +69,7 @@ pub struct Rig {
     required: Vec<String>,
     prefixes: Vec<String>,
     hosts: Vec<String>,
+    pub(super) across: Option<Across>,
 }
 
 impl Rig {
@@ -108,6 +111,9 @@ impl Rig {
         }
         if scenario.full_scale_only && self.brief {
             return Ok(Some("it cannot be shortened for TEST_SCALE=brief".to_owned()));
+        }
+        if self.across.is_some() && (scenario.ranks != 2 || scenario.sends_signals) {
+            return Ok(Some("needs its ranks on one machine".to_owned()));
         }
         if scenario.longest_message > self.max_bytes {
             return Ok(Some("its messages exceed TEST_MAX_BYTES".to_owned()));
