@@ -151,7 +151,7 @@ fn a_failed_trial_sticks_for_that_pair_of_gpus(rank: &Rank) {
         assert_eq!((transfer.path(), transfer.reason()), (Path::Staged, Some(Reason::GpuUnreachable)));
     }
     if !rank.leads() {
-        assert_mentions(pair.peer.explain(&block.whole()), &["last failure", "OUT_OF_MEMORY"]);
+        assert_mentions(pair.peer.explain(&block.whole()), &["gpu-unreachable: ", "OUT_OF_MEMORY"]);
     }
 }
 
