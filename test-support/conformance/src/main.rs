@@ -20,7 +20,7 @@
 //! | `TEST_SLOWDOWN` | `1` | Multiplies every time limit, for an emulated machine. |
 //! | `TEST_PREFIXES` | | Commands to start ranks under, dealt out in turn: `ip netns exec a, ip netns exec b`. |
 //! | `TEST_HOSTS` | | Addresses that ranks listen at, dealt out in turn. If empty, every listener stays on loopback. |
-//! | `TEST_ACROSS` | | `RANK@ADDRESS:PORT`: start only rank 0 or 1, and meet the other machine's run at rank 0's address. Give both the same filters and `--test-threads 1`. |
+//! | `TEST_ACROSS` | | `RANK@ADDRESS:PORT`: start only rank 0 or 1, and meet the other machine's run at rank 0's address. Give both the same filter and `--test-threads 1`. |
 //!
 //! Ranks inherit `GDRT_*` variables, but the scenarios assume the default limits and cost model.
 
