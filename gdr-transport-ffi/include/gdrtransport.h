@@ -1090,7 +1090,7 @@ gdrt_status gdrt_set_log_level(gdrt_log_level level);
 gdrt_status gdrt_alloc(struct gdrt_context *context, int device, size_t len, void **out);
 
 /**
- * Frees what `gdrt_alloc` gave, after peers have unmapped it. No transfer may be using it. A NULL `buf` is ignored.
+ * Frees what `gdrt_alloc` gave, and has peers unmap it. No transfer may be using it. A NULL `buf` is ignored.
  */
 gdrt_status gdrt_free(struct gdrt_context *context, void *buf);
 

@@ -44,7 +44,7 @@ pub extern "C" fn gdrt_alloc(
     })
 }
 
-/// Frees what `gdrt_alloc` gave, after peers have unmapped it. No transfer may be using it. A NULL `buf` is ignored.
+/// Frees what `gdrt_alloc` gave, and has peers unmap it. No transfer may be using it. A NULL `buf` is ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrt_free(context: Option<&gdrt_context>, buf: *mut c_void) -> gdrt_status {
     call(|| {

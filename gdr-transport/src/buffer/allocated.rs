@@ -30,7 +30,7 @@ impl Memory {
 
 /// Bytes from [`Context::alloc`]. Host memory starts as zeros; device memory's contents are unspecified.
 ///
-/// Dropping it has the peers unmap it first.
+/// Dropping it has the peers unmap it. For device memory it waits until they have.
 pub struct Buffer {
     allocation: ManuallyDrop<Allocation>,
     memory: Memory,

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use gdr_transport::{Context, Endpoint, Path};
+use gdr_transport::{Context, Endpoint, Memory, Path};
 use gpu_kit::{StandIn, pattern, sys};
 
 use crate::harness::{Rank, Scenario};
@@ -20,8 +20,8 @@ pub fn scenarios() -> Vec<Scenario> {
         on_mapping_ways(a_tiny_cache_never_closes_a_mapping_in_use),
         on_mapping_ways(a_mapping_is_reused_until_it_is_released),
         on_mapping_ways(an_idle_peer_unmaps_what_was_freed),
-        Scenario::variant(dropping_a_library_buffer_unmaps_it_first, "host", Mem::LibraryHost),
-        Scenario::variant(dropping_a_library_buffer_unmaps_it_first, "device", Mem::LibraryDevice).gpu(),
+        Scenario::variant(dropping_a_library_buffer_unmaps_it, "host", Mem::LibraryHost),
+        Scenario::variant(dropping_a_library_buffer_unmaps_it, "device", Mem::LibraryDevice).gpu(),
         Scenario::new(endpoints_share_a_buffer_through_close_and_reconnect).gpu(),
         Scenario::new(the_application_may_open_the_same_handle).gpu(),
     ];
@@ -144,7 +144,7 @@ fn an_idle_peer_unmaps_what_was_freed(rank: &Rank, way: Way) {
     pair.pass(&kept, 0, MIB);
 }
 
-fn dropping_a_library_buffer_unmaps_it_first(rank: &Rank, mem: Mem) {
+fn dropping_a_library_buffer_unmaps_it(rank: &Rank, mem: Mem) {
     let way = Way::new("library", IPC_ONLY, mem, mem);
     let pair = warm_pair(rank, way, &[]);
     let (_, open) = mappings(&pair);
@@ -153,6 +153,10 @@ fn dropping_a_library_buffer_unmaps_it_first(rank: &Rank, mem: Mem) {
         pair.pass(&block, 0, large());
         assert_eq!(mappings(&pair).1, open + 1);
         drop(block);
+        if mem == Mem::LibraryHost {
+            // Its drop does not wait for the peer, whose answer to this comes after the unmapping.
+            pair.peer.warm_up(Memory::Host).unwrap();
+        }
         assert_eq!(mappings(&pair).1, open);
     }
 }
