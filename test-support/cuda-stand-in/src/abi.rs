@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 
 use crate::error::{Error, Result, ensure};
 
-/// A context, stream, event, module, function or VMM handle. Never reused.
+/// A context, stream, event, module, function, graph, user object or VMM handle. Never reused.
 pub type Handle = u64;
 
 pub const MEMORY_HOST: u32 = 1;
@@ -51,6 +51,13 @@ impl Out<c_char> {
 /// The caller's value or array.
 #[repr(transparent)]
 pub struct In<T>(*const T);
+
+impl<T> From<&Out<T>> for In<T> {
+    /// For an argument that is both read and written.
+    fn from(out: &Out<T>) -> Self {
+        Self(out.0)
+    }
+}
 
 impl<T> In<T> {
     pub fn get(&self) -> Result<&T> {

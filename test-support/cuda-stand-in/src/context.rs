@@ -161,6 +161,9 @@ pub fn priority_range(least: Out<i32>, greatest: Out<i32>) -> Result {
 }
 
 pub fn synchronize() -> Result {
-    let context = driver::lock()?.current()?;
-    wait_for(context.handle)
+    let mut driver = driver::lock_outside_capture()?;
+    let context = driver.current()?.handle;
+    driver.break_captures(Error::STREAM_CAPTURE_UNSUPPORTED, |_, stream, _| stream.context == context)?;
+    drop(driver);
+    wait_for(context)
 }

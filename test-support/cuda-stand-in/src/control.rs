@@ -39,7 +39,9 @@ pub fn dispatch(index: usize, body: impl FnOnce() -> Result) -> u32 {
     if code != 0 && [EVERY_CALL, call].contains(&meter.failing_call.load(SeqCst)) {
         return code;
     }
-    body().err().map_or(0, |error| error.0)
+    // The other exports play the kernel's half of the driver, which a network card reaches without its locks.
+    let admitted = if NAMES[index].starts_with("cu") { driver::admit() } else { Ok(()) };
+    admitted.and_then(|()| body()).err().map_or(0, |error| error.0)
 }
 
 /// Has the `nth` next call, or every call if that is 0, return `code`; code 0 clears. False for an unknown function.
@@ -71,6 +73,7 @@ extern "C" fn live(what: In<c_char>) -> i64 {
         Ok("pins") => driver.memory.pin_count(),
         Ok("streams") => driver.streams.values().filter(|stream| !stream.is_built_in()).count(),
         Ok("events") => driver.events.len(),
+        Ok("allocations") => driver.memory.regions().filter(|region| matches!(region.kind, Kind::Device(_))).count(),
         _ => return -1,
     };
     count as i64

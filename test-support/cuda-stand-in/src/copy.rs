@@ -50,7 +50,7 @@ fn has_sync_memops(span: &Span) -> bool {
 }
 
 fn linear(target: End, source: End, len: usize, stream: Handle, host: Host) -> Result {
-    let mut driver = driver::lock_for_copy()?;
+    let mut driver = driver::lock()?;
     let target = span(&driver, target, len, Access::Write)?;
     let mut source = span(&driver, source, len, Access::Read)?;
     let dropped = is_dropped(&target, &source, driver.current()?.gpu);
@@ -65,7 +65,8 @@ fn linear(target: End, source: End, len: usize, stream: Handle, host: Host) -> R
     if snapshot {
         source = source.snapshot(len);
     }
-    let done = driver.enqueue(stream, None, move || target.copy_from(0, &source, 0, if dropped { 0 } else { len }))?;
+    let done =
+        driver.enqueue_or_capture(stream, move || target.copy_from(0, &source, 0, if dropped { 0 } else { len }))?;
     drop(driver);
     if forced || (wait && !snapshot) {
         done.wait();
@@ -110,7 +111,7 @@ pub fn peer_async(target: u64, _to: Handle, source: u64, _from: Handle, len: usi
 }
 
 pub fn rows_async(copy: In<Copy2d>, stream: Handle) -> Result {
-    let mut driver = driver::lock_for_copy()?;
+    let mut driver = driver::lock()?;
     let copy = copy.get()?;
     let (width, height) = (copy.width, copy.height);
     let extent = |side: &Side2d, access| {
@@ -125,15 +126,15 @@ pub fn rows_async(copy: In<Copy2d>, stream: Handle) -> Result {
     let rows = if is_dropped(&target, &source, driver.current()?.gpu) { 0 } else { height };
     let work =
         move || (0..rows).for_each(|row| target.copy_from(row * target_pitch, &source, row * source_pitch, width));
-    driver.enqueue(stream, None, work).map(drop)
+    driver.enqueue_or_capture(stream, work).map(drop)
 }
 
 /// Queues a fill, and returns it if the synchronous call has to wait for it.
 fn queue_fill(address: u64, byte: u8, len: usize, stream: Handle) -> Result<Option<Marker>> {
-    let mut driver = driver::lock_for_copy()?;
+    let mut driver = driver::lock()?;
     let target = span(&driver, (address, MEMORY_DEVICE), len, Access::Write)?;
     let wait = target.gpu().is_none() || has_sync_memops(&target);
-    Ok(wait.then_some(driver.enqueue(stream, None, move || target.fill(byte))?))
+    Ok(wait.then_some(driver.enqueue_or_capture(stream, move || target.fill(byte))?))
 }
 
 pub fn fill(address: u64, byte: u8, len: usize) -> Result {

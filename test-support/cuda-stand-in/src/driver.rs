@@ -12,16 +12,18 @@ use crate::config::CONFIG;
 use crate::context::Context;
 use crate::error::{Error, Result, ensure};
 use crate::event::Event;
+use crate::graph::{Executable, Graph};
 use crate::kernel::{Function, Module};
 use crate::memory::Memory;
 use crate::queue::{Marker, Queue};
 use crate::stream::Stream;
+use crate::user_object;
 
 const VERSION: i32 = 12080;
 
 static DRIVER: OnceLock<Mutex<Driver>> = OnceLock::new();
 static FORKED: AtomicBool = AtomicBool::new(false);
-/// Held by a call that drains the process's work, and passed through by every copy.
+/// Held by a call that drains the process's work, and passed through by every call.
 static DRAINING: Mutex<()> = Mutex::new(());
 
 #[derive(Default)]
@@ -33,6 +35,9 @@ pub struct Driver {
     pub events: HashMap<Handle, Event>,
     pub modules: HashMap<Handle, Module>,
     pub functions: HashMap<Handle, Function>,
+    pub graphs: HashMap<Handle, Graph>,
+    pub executables: HashMap<Handle, Executable>,
+    pub user_objects: HashMap<Handle, user_object::Owned>,
     pub memory: Memory,
 }
 
@@ -64,7 +69,7 @@ pub fn lock() -> Result<MutexGuard<'static, Driver>> {
     Ok(DRIVER.get().ok_or(Error::NOT_INITIALIZED)?.lock())
 }
 
-/// Locks the driver once the work queued so far, in any context, has finished.
+/// Locks the driver once the work queued so far, in any context, has finished. Every other thread's calls wait too.
 pub fn lock_drained() -> Result<MutexGuard<'static, Driver>> {
     lock()?.current()?;
     let _draining = DRAINING.lock();
@@ -73,11 +78,25 @@ pub fn lock_drained() -> Result<MutexGuard<'static, Driver>> {
     lock()
 }
 
-/// Locks the driver once no other thread is draining it.
-pub fn lock_for_copy() -> Result<MutexGuard<'static, Driver>> {
-    ensure(!FORKED.load(Ordering::Relaxed), Error::NOT_INITIALIZED)?;
-    let _draining = DRAINING.lock();
-    lock()
+/// Locks the driver for a call that the mode of a capture may forbid.
+pub fn lock_outside_capture() -> Result<MutexGuard<'static, Driver>> {
+    let mut driver = lock()?;
+    driver.check_capture_mode().map(|()| driver)
+}
+
+/// Locks the driver for a call that takes memory away.
+pub fn lock_to_free() -> Result<MutexGuard<'static, Driver>> {
+    drop(lock_outside_capture()?);
+    lock_drained()
+}
+
+/// Lets a call begin, once no other thread is draining the driver.
+pub fn admit() -> Result {
+    ensure(!user_object::in_destructor(), Error::NOT_PERMITTED)?;
+    if !FORKED.load(Ordering::Relaxed) {
+        drop(DRAINING.lock());
+    }
+    Ok(())
 }
 
 pub fn init(flags: u32) -> Result {

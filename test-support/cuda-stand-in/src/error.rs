@@ -43,6 +43,7 @@ errors! {
     217 PEER_ACCESS_UNSUPPORTED c"no peer access between these devices",
     304 OPERATING_SYSTEM c"a system call failed",
     400 INVALID_HANDLE c"invalid handle",
+    401 ILLEGAL_STATE c"not allowed in this state",
     500 NOT_FOUND c"not found",
     600 NOT_READY c"not ready",
     700 ILLEGAL_ADDRESS c"illegal memory access",
@@ -53,6 +54,12 @@ errors! {
     800 NOT_PERMITTED c"not permitted",
     801 NOT_SUPPORTED c"not supported",
     803 SYSTEM_DRIVER_MISMATCH c"the kernel and user drivers differ",
+    900 STREAM_CAPTURE_UNSUPPORTED c"not allowed during a capture",
+    901 STREAM_CAPTURE_INVALIDATED c"an earlier error broke the capture",
+    905 STREAM_CAPTURE_ISOLATION c"captured work cannot wait for work outside its capture",
+    906 STREAM_CAPTURE_IMPLICIT c"the legacy stream would wait for a capturing stream",
+    907 CAPTURED_EVENT c"the event was recorded in a capture",
+    908 STREAM_CAPTURE_WRONG_THREAD c"another thread began the capture",
     999 UNKNOWN c"unknown error",
 }
 

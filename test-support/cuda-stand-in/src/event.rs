@@ -15,6 +15,8 @@ pub struct Event {
     pub context: Handle,
     /// Reached already if the event was never recorded.
     marker: Marker,
+    /// The capture in which it was last recorded.
+    captured_in: Option<Handle>,
     timed: bool,
     fired_at: Option<Arc<OnceLock<Instant>>>,
 }
@@ -22,6 +24,15 @@ pub struct Event {
 impl Driver {
     fn event(&mut self, handle: Handle) -> Result<&mut Event> {
         self.events.get_mut(&handle).ok_or(Error::INVALID_HANDLE)
+    }
+
+    /// What the host waits for.
+    fn event_marker(&mut self, handle: Handle) -> Result<Marker> {
+        if let Some(graph) = self.event(handle)?.captured_in {
+            self.break_captures(Error::CAPTURED_EVENT, |_, _, capture| capture.graph == graph)?;
+            return Err(Error::CAPTURED_EVENT);
+        }
+        Ok(self.event(handle)?.marker.clone())
     }
 }
 
@@ -32,7 +43,9 @@ pub fn create(out: Out<Handle>, flags: u32) -> Result {
     let handle = fresh_id();
     out.set(handle)?;
     let timed = flags & DISABLE_TIMING == 0;
-    driver.events.insert(handle, Event { context, marker: Marker::default(), timed, fired_at: None });
+    driver
+        .events
+        .insert(handle, Event { context, marker: Marker::default(), captured_in: None, timed, fired_at: None });
     Ok(())
 }
 
@@ -45,6 +58,12 @@ pub fn destroy(handle: Handle) -> Result {
 pub fn record(handle: Handle, stream: Handle) -> Result {
     let mut driver = driver::lock()?;
     ensure(driver.current()?.handle == driver.event(handle)?.context, Error::INVALID_HANDLE)?;
+    let key = driver.own_stream(stream)?;
+    let capture = driver.capturing_into(key)?;
+    driver.event(handle)?.captured_in = capture;
+    if capture.is_some() {
+        return Ok(());
+    }
     let fired_at = Arc::new(OnceLock::new());
     let stamp = Arc::clone(&fired_at);
     let marker = driver.enqueue(stream, None, move || _ = stamp.set(Instant::now()))?;
@@ -55,13 +74,13 @@ pub fn record(handle: Handle, stream: Handle) -> Result {
 }
 
 pub fn query(handle: Handle) -> Result {
-    ensure(driver::lock()?.event(handle)?.marker.is_reached(), Error::NOT_READY)
+    ensure(driver::lock_outside_capture()?.event_marker(handle)?.is_reached(), Error::NOT_READY)
 }
 
 pub fn synchronize(handle: Handle) -> Result {
-    let mut driver = driver::lock()?;
+    let mut driver = driver::lock_outside_capture()?;
     driver.current()?;
-    let marker = driver.event(handle)?.marker.clone();
+    let marker = driver.event_marker(handle)?;
     drop(driver);
     marker.wait();
     Ok(())
@@ -80,6 +99,12 @@ pub fn elapsed_ms(out: Out<f32>, start: Handle, end: Handle) -> Result {
 /// The event may belong to another context.
 pub fn make_stream_wait(stream: Handle, handle: Handle, _flags: u32) -> Result {
     let mut driver = driver::lock()?;
-    let marker = driver.event(handle)?.marker.clone();
-    driver.enqueue(stream, Some(marker), || ()).map(drop)
+    let key = driver.own_stream(stream)?;
+    let Some(graph) = driver.capturing_into(key)? else {
+        let marker = driver.event_marker(handle)?;
+        return driver.enqueue(stream, Some(marker), || ()).map(drop);
+    };
+    let event = driver.event(handle)?;
+    let is_outside = event.captured_in.map_or(!event.marker.is_start(), |capture| capture != graph);
+    driver.break_captures(Error::STREAM_CAPTURE_ISOLATION, |capturing, _, _| is_outside && capturing == key)
 }

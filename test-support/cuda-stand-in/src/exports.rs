@@ -4,7 +4,8 @@ use std::ffi::c_char;
 
 use crate::abi::{AccessDescription, AllocationProperties, Copy2d, Handle, In, IpcHandle, Out};
 use crate::memory::{allocate, ipc, pin, pointer, vmm};
-use crate::{context, control, copy, device, driver, error, event, kernel, stream};
+use crate::user_object::{self, Destructor};
+use crate::{capture, context, control, copy, device, driver, error, event, graph, kernel, stream, value};
 
 macro_rules! exports {
     ($($name:ident($($argument:ident: $type:ty),*) => $body:path;)*) => {
@@ -120,9 +121,28 @@ exports! {
     cuStreamQuery(stream: Handle) => stream::query;
     cuStreamSynchronize(stream: Handle) => stream::synchronize;
     cuStreamGetCtx(stream: Handle, out: Out<Handle>) => stream::context;
-    cuStreamIsCapturing(stream: Handle, out: Out<u32>) => stream::is_capturing;
-    cuStreamWriteValue64_v2(stream: Handle, address: u64, value: u64, flags: u32) => stream::write_value;
+    cuStreamWriteValue64_v2(stream: Handle, address: u64, value: u64, flags: u32) => value::write;
+    cuStreamWaitValue64_v2(stream: Handle, address: u64, value: u64, flags: u32) => value::wait;
     cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) => event::make_stream_wait;
+
+    cuStreamBeginCapture_v2(stream: Handle, mode: u32) => capture::begin;
+    cuStreamEndCapture(stream: Handle, out: Out<Handle>) => capture::end;
+    cuStreamIsCapturing(stream: Handle, out: Out<u32>) => capture::status;
+    cuStreamGetCaptureInfo_v2(
+        stream: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>, dependencies: Out<usize>, count: Out<usize>
+    ) => capture::info;
+    cuThreadExchangeStreamCaptureMode(mode: Out<u32>) => capture::exchange_mode;
+
+    cuGraphDestroy(graph: Handle) => graph::destroy;
+    cuGraphInstantiateWithFlags(out: Out<Handle>, graph: Handle, flags: u64) => graph::instantiate;
+    cuGraphExecDestroy(executable: Handle) => graph::destroy_executable;
+    cuGraphUpload(executable: Handle, stream: Handle) => graph::upload;
+    cuGraphLaunch(executable: Handle, stream: Handle) => graph::launch;
+
+    cuUserObjectCreate(out: Out<Handle>, argument: usize, destructor: Option<Destructor>, count: u32, flags: u32)
+        => user_object::create;
+    cuUserObjectRelease(object: Handle, count: u32) => user_object::release;
+    cuGraphRetainUserObject(graph: Handle, object: Handle, count: u32, flags: u32) => user_object::give_to_graph;
 
     cuEventCreate(out: Out<Handle>, flags: u32) => event::create;
     cuEventDestroy_v2(event: Handle) => event::destroy;

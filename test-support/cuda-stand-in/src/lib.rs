@@ -29,7 +29,11 @@
 //! - Work that finds its memory unmapped, or freed on another stream, aborts the process with a message.
 //! - Work is queued only on a stream of the current context. Only device queries, pointer attributes, the VMM calls,
 //!   `cuEventQuery` and `cuStreamGetCtx` do without a current context.
-//! - Freeing, unregistering and closing wait for all the process's queued work, and hold up new copies meanwhile.
+//! - Freeing, unregistering, closing, and loading a module or a kernel wait for all the process's queued work, streams
+//!   that wait for a value included. Meanwhile every call of every other thread blocks. `cuCtxSynchronize` blocks nobody.
+//! - A capture is invalidated by a query or a wait on its stream, and by any allocation, query or wait that its mode and
+//!   the calling thread's forbid.
+//! - A user object's destructor runs on a thread of its own, where every driver call fails.
 //! - An IPC mapping keeps freed memory allocated, and blocks the opening of whatever overlaps it in the exporter.
 //! - Only `cuMemAlloc` memory, and VMM chunks made with `gpuDirectRDMACapable`, can be pinned or exported as a dma-buf;
 //!   `gpudirect-stand-in` does the pinning. A pin keeps the old pages after a free, and a dma-buf is refused once the
@@ -37,13 +41,16 @@
 //!
 //! # Where it falls short
 //!
-//! - A kernel is a native function found by its entry name, in `kernel.rs`. PTX is not run.
+//! - A kernel is a native function found by its entry name, in `twins/`. PTX is not run.
+//! - A graph is one stream's chain of kernels, copies, fills and value operations. No other stream can join a capture.
+//! - A stream takes any amount of work, and never shares a hardware queue with another.
 //! - A NIC's writes are visible without `cuFlushGPUDirectRDMAWrites`, so a test has to count its calls.
 //! - Opening a legacy IPC handle needs the exporter to be visible in `/proc`.
 //! - Each device allocation holds a file descriptor, so `cuInit` raises the soft limit on them.
 //! - An exported VMM descriptor keeps its bytes, but alone does not count as used memory.
 
 mod abi;
+mod capture;
 mod config;
 mod context;
 mod control;
@@ -53,7 +60,11 @@ mod driver;
 mod error;
 mod event;
 mod exports;
+mod graph;
 mod kernel;
 mod memory;
 mod queue;
 mod stream;
+mod twins;
+mod user_object;
+mod value;

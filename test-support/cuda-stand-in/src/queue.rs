@@ -83,6 +83,11 @@ fn run(inbox: mpsc::Receiver<Job>, progress: &Progress) {
 }
 
 impl Marker {
+    /// Whether no work comes before it.
+    pub fn is_start(&self) -> bool {
+        self.position == 0
+    }
+
     pub fn is_reached(&self) -> bool {
         *self.progress.finished.lock() >= self.position
     }

@@ -1,13 +1,13 @@
 //! Streams, and the implicit ordering between the legacy stream and blocking ones.
 
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
 
 use rustix::thread::{Pid, gettid};
 
 use crate::abi::{Handle, Out};
+use crate::capture::Capture;
 use crate::driver::{self, Driver, fresh_id};
 use crate::error::{Error, Result, ensure};
-use crate::memory::{Access, Kind};
 use crate::queue::{Marker, Queue};
 
 pub const NULL: Handle = 0;
@@ -18,6 +18,7 @@ const NON_BLOCKING: u32 = 1;
 pub struct Stream {
     pub context: Handle,
     pub queue: Queue,
+    pub capture: Option<Capture>,
     role: Role,
 }
 
@@ -29,13 +30,20 @@ enum Role {
     NonBlocking,
 }
 
-impl Role {
-    fn waits_for(self, other: Self) -> bool {
-        (self == Self::Legacy) != (other == Self::Legacy) && self != Self::NonBlocking && other != Self::NonBlocking
-    }
-}
-
 impl Stream {
+    fn new(context: Handle, role: Role) -> Self {
+        Self { context, queue: Queue::new(), capture: None, role }
+    }
+
+    pub fn is_legacy(&self) -> bool {
+        self.role == Role::Legacy
+    }
+
+    pub fn waits_for(&self, other: &Self) -> bool {
+        let both_block = self.role != Role::NonBlocking && other.role != Role::NonBlocking;
+        self.context == other.context && self.is_legacy() != other.is_legacy() && both_block
+    }
+
     pub fn is_built_in(&self) -> bool {
         matches!(self.role, Role::Legacy | Role::PerThread(_))
     }
@@ -49,9 +57,34 @@ impl Driver {
         after: Option<Marker>,
         work: impl FnOnce() + Send + 'static,
     ) -> Result<Marker> {
-        let handle = self.own_stream(stream)?;
+        let handle = self.live_stream(stream)?;
         let after = self.implicit_waits(handle).into_iter().chain(after).collect();
-        Ok(self.streams.get_mut(&handle).ok_or(Error::INVALID_HANDLE)?.queue.push(after, work))
+        Ok(self.stream_mut(handle)?.queue.push(after, work))
+    }
+
+    /// Queues `work`, or adds it to the graph that the stream is capturing.
+    pub fn enqueue_or_capture(&mut self, stream: Handle, work: impl Fn() + Send + Sync + 'static) -> Result<Marker> {
+        let handle = self.own_stream(stream)?;
+        let Some(graph) = self.capturing_into(handle)? else { return self.enqueue(stream, None, work) };
+        self.graph(graph)?.nodes.push(Arc::new(work));
+        Ok(Marker::default())
+    }
+
+    pub fn stream_mut(&mut self, handle: Handle) -> Result<&mut Stream> {
+        self.streams.get_mut(&handle).ok_or(Error::INVALID_HANDLE)
+    }
+
+    /// As [`own_stream`](Self::own_stream), for a call that cannot be captured.
+    pub fn live_stream(&mut self, stream: Handle) -> Result<Handle> {
+        let handle = self.own_stream(stream)?;
+        self.check_not_capturing(handle).map(|()| handle)
+    }
+
+    fn check_not_capturing(&mut self, handle: Handle) -> Result {
+        self.break_captures(Error::STREAM_CAPTURE_UNSUPPORTED, |capturing, _, _| capturing == handle)?;
+        let (context, is_legacy) = (self.streams[&handle].context, self.streams[&handle].is_legacy());
+        let is_waited_for = |other: &Stream| is_legacy && other.context == context && other.role != Role::NonBlocking;
+        self.break_captures(Error::STREAM_CAPTURE_IMPLICIT, |_, other, _| is_waited_for(other))
     }
 
     /// The key of `stream`, which must belong to the current context.
@@ -62,7 +95,7 @@ impl Driver {
     }
 
     /// The key of `stream` in the table; a built-in stream is made on first use.
-    fn stream_key(&mut self, stream: Handle) -> Result<Handle> {
+    pub fn stream_key(&mut self, stream: Handle) -> Result<Handle> {
         let context = self.current()?.handle;
         let role = match stream {
             NULL | LEGACY => Role::Legacy,
@@ -71,22 +104,22 @@ impl Driver {
         };
         let known = self.streams.iter().find(|(_, stream)| stream.context == context && stream.role == role);
         let handle = known.map_or_else(fresh_id, |(&handle, _)| handle);
-        self.streams.entry(handle).or_insert_with(|| Stream { context, queue: Queue::new(), role });
+        self.streams.entry(handle).or_insert_with(|| Stream::new(context, role));
         Ok(handle)
     }
 
     fn implicit_waits(&self, handle: Handle) -> Vec<Marker> {
         let stream = &self.streams[&handle];
-        let earlier = |other: &&Stream| other.context == stream.context && stream.role.waits_for(other.role);
-        self.streams.values().filter(earlier).map(|other| other.queue.tail()).collect()
+        self.streams.values().filter(|other| stream.waits_for(other)).map(|other| other.queue.tail()).collect()
     }
 }
 
 fn pending(stream: Handle) -> Result<Vec<Marker>> {
-    let mut driver = driver::lock()?;
+    let mut driver = driver::lock_outside_capture()?;
     let handle = driver.stream_key(stream)?;
+    driver.check_not_capturing(handle)?;
     let stream = &driver.streams[&handle];
-    let mut pending = if stream.role == Role::Legacy { driver.implicit_waits(handle) } else { Vec::new() };
+    let mut pending = if stream.is_legacy() { driver.implicit_waits(handle) } else { Vec::new() };
     pending.push(stream.queue.tail());
     Ok(pending)
 }
@@ -98,7 +131,7 @@ pub fn create(out: Out<Handle>, flags: u32) -> Result {
     let role = if flags == NON_BLOCKING { Role::NonBlocking } else { Role::Blocking };
     let handle = fresh_id();
     out.set(handle)?;
-    driver.streams.insert(handle, Stream { context, queue: Queue::new(), role });
+    driver.streams.insert(handle, Stream::new(context, role));
     Ok(())
 }
 
@@ -130,18 +163,4 @@ pub fn context(stream: Handle, out: Out<Handle>) -> Result {
         NULL | LEGACY | PER_THREAD => driver.current()?.handle,
         _ => driver.streams.get(&stream).ok_or(Error::INVALID_HANDLE)?.context,
     })
-}
-
-/// With no graphs, no stream is ever capturing.
-pub fn is_capturing(stream: Handle, out: Out<u32>) -> Result {
-    driver::lock()?.stream_key(stream)?;
-    out.set(0)
-}
-
-pub fn write_value(stream: Handle, address: u64, value: u64, _flags: u32) -> Result {
-    let mut driver = driver::lock()?;
-    let span = driver.span(address, size_of::<u64>(), Access::Write)?;
-    let allowed = span.region().is_some_and(|region| !matches!(region.kind, Kind::Managed(_)));
-    ensure(allowed && address.is_multiple_of(8), Error::INVALID_VALUE)?;
-    driver.enqueue(stream, None, move || span.word64().store(value, Ordering::Release)).map(drop)
 }

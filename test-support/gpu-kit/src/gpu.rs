@@ -1,13 +1,11 @@
 //! Finding GPUs and holding their primary contexts.
 
-use std::ffi::CStr;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::{DriverError, result, sys};
 
+use crate::kernels::Kernels;
 use crate::{Buffer, Kind, Stream, output};
-
-const KERNELS: &str = concat!(include_str!("kernels.ptx"), "\0");
 
 /// Whether a CUDA driver library can be loaded. Does not initialise it.
 pub fn driver_present() -> bool {
@@ -50,7 +48,7 @@ struct Primary {
     ordinal: usize,
     device: sys::CUdevice,
     context: usize,
-    module: OnceLock<usize>,
+    kernels: OnceLock<Kernels>,
 }
 
 impl Gpu {
@@ -63,7 +61,7 @@ impl Gpu {
         let device = result::device::get(ordinal as i32)?;
         // SAFETY: the driver has just returned `device`.
         let context = unsafe { result::primary_ctx::retain(device) }? as usize;
-        Ok(Self(Arc::new(Primary { ordinal, device, context, module: OnceLock::new() })))
+        Ok(Self(Arc::new(Primary { ordinal, device, context, kernels: OnceLock::new() })))
     }
 
     /// The GPU's number in this process.
@@ -131,14 +129,9 @@ impl Gpu {
         self.0.device
     }
 
-    /// Looks up an entry of `kernels.ptx`. The context must be current.
-    pub(crate) fn kernel(&self, name: &CStr) -> sys::CUfunction {
-        let module = *self.0.module.get_or_init(|| {
-            // SAFETY: the text ends in a NUL.
-            unsafe { result::module::load_data(KERNELS.as_ptr().cast()) }.expect("load the test kernels") as usize
-        });
-        // SAFETY: the module stays loaded for as long as the context lives.
-        unsafe { result::module::get_function(module as sys::CUmodule, name.into()) }.expect("find a test kernel")
+    /// The first call loads them all, which waits for the context's queued work.
+    pub(crate) fn kernels(&self) -> &Kernels {
+        self.0.kernels.get_or_init(|| self.with_current(Kernels::load))
     }
 }
 

@@ -16,7 +16,10 @@
 mod allocation;
 mod buffer;
 mod gpu;
+mod graph;
+mod kernels;
 pub mod pattern;
+mod series;
 mod stand_in;
 mod stream;
 mod vmm;
@@ -25,6 +28,8 @@ pub use allocation::Kind;
 pub use buffer::{Buffer, Mismatch};
 pub use cudarc::driver::{DriverError, sys};
 pub use gpu::{Gpu, current_context, device_count, driver_present, primary_context_active};
+pub use graph::Graph;
+pub use series::Series;
 pub use stand_in::StandIn;
 pub use stream::Stream;
 

@@ -70,6 +70,11 @@ impl StandIn {
         self.live(c"vmm-imports")
     }
 
+    /// Allocations of `cuMemAlloc` that have not been freed.
+    pub fn allocations(&self) -> usize {
+        self.live(c"allocations")
+    }
+
     /// Ranges pinned by `cuMemHostRegister`.
     pub fn registrations(&self) -> usize {
         self.live(c"registrations")

@@ -1,22 +1,18 @@
 //! Streams, and slow kernels to put on them.
 
-use std::ffi::CStr;
 use std::ops::RangeBounds;
 use std::time::Duration;
 
 use cudarc::driver::result::stream::StreamKind;
 use cudarc::driver::{result, sys};
 
+use crate::kernels::Kernel;
 use crate::{Buffer, Gpu, Kind};
-
-// Few enough that every block is resident at once, so the delay is paid only once.
-const GRID: (u32, u32, u32) = (32, 1, 1);
-const BLOCK: (u32, u32, u32) = (256, 1, 1);
 
 /// A non-blocking stream. Dropping it waits for its work.
 #[derive(Debug)]
 pub struct Stream {
-    gpu: Gpu,
+    pub(crate) gpu: Gpu,
     raw: usize,
 }
 
@@ -49,30 +45,30 @@ impl Stream {
 
     /// Queues a kernel that only keeps the stream and the GPU busy for `delay`.
     pub fn delay(&self, delay: Duration) {
-        self.launch(c"delayed_fill", delay, 0, 0, 0);
+        self.delayed(self.gpu.kernels().delayed_fill, delay, 0, 0, 0);
     }
 
     /// Queues a kernel that waits for `delay` and then sets `range` of `buffer` to `byte`.
     pub fn fill_after(&self, delay: Duration, buffer: &Buffer, range: impl RangeBounds<usize>, byte: u8) {
         let range = buffer.checked(range);
-        self.launch(c"delayed_fill", delay, kernel_address(buffer) + range.start as u64, range.len(), byte.into());
+        let target = kernel_address(buffer) + range.start as u64;
+        self.delayed(self.gpu.kernels().delayed_fill, delay, target, range.len(), byte.into());
     }
 
     /// Queues a kernel that waits for `delay` and then copies all of `source` to the start of `target`.
     pub fn copy_after(&self, delay: Duration, source: &Buffer, target: &Buffer) {
         let len = target.checked(..source.len()).len();
-        self.launch(c"delayed_copy", delay, kernel_address(target), len, kernel_address(source));
+        self.delayed(self.gpu.kernels().delayed_copy, delay, kernel_address(target), len, kernel_address(source));
     }
 
-    fn launch(&self, name: &CStr, delay: Duration, target: u64, len: usize, operand: u64) {
-        let mut values = [delay.as_nanos() as u64, target, len as u64, operand];
-        let mut parameters = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
-        self.gpu.with_current(|| {
-            // SAFETY: both kernels take these four words, the ranges were checked, and a buffer waits for its GPU
-            // before it is freed.
-            unsafe { result::launch_kernel(self.gpu.kernel(name), GRID, BLOCK, 0, self.raw(), &mut parameters) }
-                .expect("cuLaunchKernel");
-        });
+    /// Loads a kernel that the context has never run, and queues it. Loading may wait for every stream.
+    pub fn launch_for_the_first_time(&self) {
+        self.delayed(self.gpu.with_current(Kernel::fresh_delayed_fill), Duration::ZERO, 0, 0, 0);
+    }
+
+    fn delayed(&self, kernel: Kernel, delay: Duration, target: u64, len: usize, operand: u64) {
+        // SAFETY: the ranges were checked, and a buffer waits for its GPU before it is freed.
+        unsafe { kernel.launch(self, [delay.as_nanos() as u64, target, len as u64, operand]) };
     }
 }
 

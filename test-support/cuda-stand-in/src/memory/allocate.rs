@@ -25,7 +25,7 @@ fn on_device(driver: &mut Driver, len: usize, kind: fn(Backing) -> Kind) -> Resu
 }
 
 fn on_host(len: usize, kind: fn(Mapping) -> Kind) -> Result<u64> {
-    let mut driver = driver::lock()?;
+    let mut driver = driver::lock_outside_capture()?;
     let context = driver.current()?;
     ensure(len > 0, Error::INVALID_VALUE)?;
     let mapping = Mapping::anonymous(len)?;
@@ -35,7 +35,7 @@ fn on_host(len: usize, kind: fn(Mapping) -> Kind) -> Result<u64> {
 }
 
 fn remove(address: u64, wanted: impl Fn(&Kind) -> bool, otherwise: Error) -> Result {
-    let mut driver = driver::lock_drained()?;
+    let mut driver = driver::lock_to_free()?;
     let region = driver.memory.starting_at(address, wanted).map_err(|_| otherwise)?;
     driver.memory.remove(&region);
     Ok(())
@@ -49,7 +49,7 @@ pub fn info(free: Out<usize>, total: Out<usize>) -> Result {
 }
 
 pub fn device(out: Out<u64>, len: usize) -> Result {
-    out.set(on_device(&mut *driver::lock()?, len, Kind::Device)?)
+    out.set(on_device(&mut *driver::lock_outside_capture()?, len, Kind::Device)?)
 }
 
 pub fn managed(out: Out<u64>, len: usize, _flags: u32) -> Result {
@@ -65,14 +65,14 @@ pub fn free(address: u64) -> Result {
 
 pub fn pooled(out: Out<u64>, len: usize, stream: Handle) -> Result {
     let mut driver = driver::lock()?;
-    driver.own_stream(stream)?;
+    driver.live_stream(stream)?;
     out.set(if len == 0 { 0 } else { on_device(&mut driver, len, Kind::Pool)? })
 }
 
 /// The address is free at once; the bytes last until the stream gets here.
 pub fn free_async(address: u64, stream: Handle) -> Result {
     let mut driver = driver::lock()?;
-    driver.own_stream(stream)?;
+    driver.live_stream(stream)?;
     if address == 0 {
         return Ok(());
     }
@@ -94,7 +94,7 @@ pub fn free_pinned(address: u64) -> Result {
 }
 
 pub fn register(address: u64, len: usize, _flags: u32) -> Result {
-    let mut driver = driver::lock()?;
+    let mut driver = driver::lock_outside_capture()?;
     let context = driver.current()?;
     let memory = &mut driver.memory;
     let on_device = memory.addresses.contains(address) || memory.import_addresses.contains(address);

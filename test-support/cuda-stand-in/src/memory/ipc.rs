@@ -83,7 +83,7 @@ pub fn export(out: Out<IpcHandle>, address: u64) -> Result {
 }
 
 pub fn open(out: Out<u64>, handle: IpcHandle, flags: u32) -> Result {
-    let mut driver = driver::lock()?;
+    let mut driver = driver::lock_outside_capture()?;
     let context = driver.current()?;
     let export: Export = transmute!(handle.0);
     ensure(flags == LAZY_ENABLE_PEER_ACCESS, Error::INVALID_VALUE)?;
@@ -108,7 +108,7 @@ pub fn open(out: Out<u64>, handle: IpcHandle, flags: u32) -> Result {
 }
 
 pub fn close(address: u64) -> Result {
-    let mut driver = driver::lock_drained()?;
+    let mut driver = driver::lock_to_free()?;
     let region = driver.memory.regions.get(&address).cloned().ok_or(Error::INVALID_VALUE)?;
     let Kind::Ipc(import) = &region.kind else { return Err(Error::INVALID_VALUE) };
     ensure(region.owner() == Some(driver.current()?.handle), Error::INVALID_CONTEXT)?;

@@ -2,6 +2,8 @@
 
 #![allow(clippy::undocumented_unsafe_blocks, reason = "the tests are raw driver calls, many of them wrong on purpose")]
 
+mod graphs;
 mod one_process;
 mod rig;
 mod two_processes;
+mod waiting;

@@ -1,0 +1,45 @@
+//! Words that a stream writes or waits for.
+
+use std::sync::atomic::Ordering;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use crate::abi::Handle;
+use crate::driver::{self, Driver};
+use crate::error::{Error, Result, ensure};
+use crate::memory::{Access, Kind, Span};
+
+const SHORTEST_NAP: Duration = Duration::from_micros(20);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
+
+fn word(driver: &Driver, address: u64, access: Access) -> Result<Span> {
+    let span = driver.span(address, size_of::<u64>(), access)?;
+    let allowed = span.region().is_some_and(|region| !matches!(region.kind, Kind::Managed(_)));
+    ensure(allowed && address.is_multiple_of(8), Error::INVALID_VALUE).map(|()| span)
+}
+
+pub fn write(stream: Handle, address: u64, value: u64, _flags: u32) -> Result {
+    let mut driver = driver::lock()?;
+    let word = word(&driver, address, Access::Write)?;
+    driver.enqueue_or_capture(stream, move || word.word64().store(value, Ordering::Release)).map(drop)
+}
+
+pub fn wait(stream: Handle, address: u64, value: u64, flags: u32) -> Result {
+    let mut driver = driver::lock()?;
+    let word = word(&driver, address, Access::Read)?;
+    let is_met: fn(u64, u64) -> bool = match flags {
+        0 => |found, value| found.wrapping_sub(value).cast_signed() >= 0,
+        1 => |found, value| found == value,
+        2 => |found, value| found & value != 0,
+        _ => return Err(Error::NOT_SUPPORTED),
+    };
+    driver.enqueue_or_capture(stream, move || poll(|| is_met(word.word64().load(Ordering::Acquire), value))).map(drop)
+}
+
+/// Sleeps for a share of the time waited so far. Spinning or yielding would starve whoever is to store the word.
+pub fn poll(is_met: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !is_met() {
+        sleep((start.elapsed() / 4).clamp(SHORTEST_NAP, LONGEST_NAP));
+    }
+}
