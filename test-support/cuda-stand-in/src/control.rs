@@ -4,10 +4,10 @@ use std::ffi::c_char;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use crate::abi::In;
-use crate::driver;
 use crate::error::Result;
 use crate::exports::NAMES;
 use crate::memory::Kind;
+use crate::{driver, queue};
 
 const EVERY_CALL: u64 = 0;
 
@@ -41,7 +41,9 @@ pub fn dispatch(index: usize, body: impl FnOnce() -> Result) -> u32 {
     }
     // The other exports play the kernel's half of the driver, which a network card reaches without its locks.
     let admitted = if NAMES[index].starts_with("cu") { driver::admit() } else { Ok(()) };
-    admitted.and_then(|()| body()).err().map_or(0, |error| error.0)
+    let outcome = admitted.and_then(|()| body());
+    queue::wait_for_room();
+    outcome.err().map_or(0, |error| error.0)
 }
 
 /// Has the `nth` next call, or every call if that is 0, return `code`; code 0 clears. False for an unknown function.

@@ -31,6 +31,7 @@
 //!   `cuEventQuery` and `cuStreamGetCtx` do without a current context.
 //! - Freeing, unregistering, closing, and loading a module or a kernel wait for all the process's queued work, streams
 //!   that wait for a value included. Meanwhile every call of every other thread blocks. `cuCtxSynchronize` blocks nobody.
+//! - A call that leaves a stream with more than 1024 pieces of unfinished work blocks until one has finished.
 //! - A capture is invalidated by a query or a wait on its stream, and by any allocation, query or wait that its mode and
 //!   the calling thread's forbid.
 //! - A user object's destructor runs on a thread of its own, where every driver call fails.
@@ -43,7 +44,7 @@
 //!
 //! - A kernel is a native function found by its entry name, in `twins/`. PTX is not run.
 //! - A graph is one stream's chain of kernels, copies, fills and value operations. No other stream can join a capture.
-//! - A stream takes any amount of work, and never shares a hardware queue with another.
+//! - A stream never shares a hardware queue with another.
 //! - A NIC's writes are visible without `cuFlushGPUDirectRDMAWrites`, so a test has to count its calls.
 //! - Opening a legacy IPC handle needs the exporter to be visible in `/proc`.
 //! - Each device allocation holds a file descriptor, so `cuInit` raises the soft limit on them.

@@ -1,5 +1,7 @@
 //! A thread that runs one stream's work, in order and a little late.
 
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -14,6 +16,18 @@ const USUAL_DELAY_US: std::ops::Range<u64> = 10..80;
 /// Now and then work stalls for long enough that whole messages on other streams overtake it.
 const STALL_US: std::ops::Range<u64> = 300..1000;
 const STALL_ONE_IN: u32 = 64;
+/// How much unfinished work a queue holds before it makes its callers wait.
+const DEPTH: u64 = 1024;
+
+thread_local! {
+    /// With no destructor it stays usable from exit handlers.
+    static ROOM: Cell<ManuallyDrop<Option<Marker>>> = const { Cell::new(ManuallyDrop::new(None)) };
+}
+
+/// Waits until the queue that this thread has just pushed to is no longer overfull. No lock may be held.
+pub fn wait_for_room() {
+    ManuallyDrop::into_inner(ROOM.take()).iter().for_each(Marker::wait);
+}
 
 /// Dropping a queue lets its thread finish the work and end.
 pub struct Queue {
@@ -66,6 +80,8 @@ impl Queue {
             fatal("a stream's thread has died");
         }
         self.tail.position += 1;
+        let room = Marker { position: self.tail.position.saturating_sub(DEPTH), ..self.tail() };
+        drop(ManuallyDrop::into_inner(ROOM.replace(ManuallyDrop::new(Some(room)))));
         self.tail()
     }
 }

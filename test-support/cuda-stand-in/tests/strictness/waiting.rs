@@ -82,6 +82,22 @@ fn freeing_and_loading_behind_a_waiting_stream_block_every_other_thread() {
 }
 
 #[test]
+fn a_full_stream_blocks_its_caller() {
+    passes(&[], || {
+        let gpu = Gpu::new(0).unwrap();
+        let (stream, flag) = (gpu.stream(), Flag::new(&gpu));
+        (0..1024).for_each(|_| flag.hold(&stream, 1));
+        thread::scope(|scope| {
+            let caller = scope.spawn(|| flag.hold(&stream, 1));
+            sleep(MOMENT);
+            let returned = caller.is_finished();
+            flag.set(1);
+            assert!(!returned);
+        });
+    });
+}
+
+#[test]
 fn synchronising_behind_a_waiting_stream_blocks_nobody() {
     passes(&[], || {
         let gpu = Gpu::new(0).unwrap();
