@@ -1,11 +1,12 @@
 //! The command line of `gdrt bench`.
 
 use std::str::FromStr;
+use std::time::Duration;
 
 use clap::ValueEnum;
 
 use super::output::Format;
-use super::plan::{DeviceAllocator, HostAllocator, Place, Rank, Size, Wish};
+use super::plan::{DeviceAllocator, Figure, HostAllocator, Method, Place, Rank, Repeats, Size, Wish};
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Options that take SRC,DST also take one value for both sides.")]
@@ -17,6 +18,18 @@ pub struct Args {
     /// Message sizes, such as 8,4K,1.5MiB
     #[arg(long, value_delimiter = ',', default_value = "8,512,4K,32K,256K,1M,4M,32M,256M")]
     pub sizes: Vec<Size>,
+
+    /// What to measure at each size
+    #[arg(long, value_enum, value_delimiter = ',', ignore_case = true, default_value = "latency,busy,window,copy")]
+    figures: Vec<Figure>,
+
+    /// Rows for each size, all on the same buffers
+    #[arg(long, value_name = "N", default_value = "1")]
+    repeats: Repeats,
+
+    /// Milliseconds of timed rounds for each figure
+    #[arg(long, value_name = "MS", default_value = "150", value_parser = clap::value_parser!(u16).range(1..=1000))]
+    figure_ms: u16,
 
     /// Kind of device memory: cuMemAlloc, pool, vmm, managed or library [default: cuMemAlloc]
     #[arg(long, value_name = "SRC,DST", value_parser = choices::<DeviceAllocator>)]
@@ -37,6 +50,7 @@ pub struct Args {
     /// Be the DST side of one run, which the connecting side plans and prints
     #[arg(long, value_name = "HOST:PORT")]
     #[arg(conflicts_with_all = ["mem", "sizes", "allocator", "host_allocator", "device", "format", "connect"])]
+    #[arg(conflicts_with_all = ["figures", "repeats", "figure_ms"])]
     pub listen: Option<String>,
 
     /// Measure against a `gdrt bench --listen`, instead of starting a second process
@@ -49,6 +63,11 @@ pub struct Args {
 }
 
 impl Args {
+    pub fn method(&self) -> Method {
+        let time = Duration::from_millis(self.figure_ms.into());
+        Method { figures: self.figures.iter().copied().collect(), repeats: self.repeats, time }
+    }
+
     /// What the options ask of one side.
     pub fn wish(&self, rank: Rank) -> Wish {
         let implied = if self.allocator.is_some() {

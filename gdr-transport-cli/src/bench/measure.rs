@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use gdr_transport::Transfer;
 
 use super::control::{Control, Tag};
-use super::plan::{Rank, Size};
+use super::plan::{Figure, Method, Rank, Size};
 use super::route::Route;
 use super::samples::{MAX_ROUNDS, MIN_ROUNDS, Samples, WARM_UP_ROUNDS, rounds_for};
 use super::side::Side;
@@ -15,18 +15,30 @@ use crate::storage::Storage;
 
 /// A check of more bytes than this runs once, not three times.
 const LONG_CHECK: usize = 16 << 20;
+/// The alternating figure has this many phases of this length, idle and computing by turns.
+const PHASES: u32 = 20;
+const PHASE: Duration = Duration::from_millis(20);
+/// More round trips than any link makes in that time.
+const MAX_ALTERNATING_ROUNDS: usize = 1 << 22;
 
 /// What one side saw. Times are of whole round trips, windows and copies.
 #[derive(Debug)]
 pub struct Figures {
     pub first: Duration,
-    pub idle: Samples,
-    pub busy: Samples,
-    pub window: Samples,
+    pub idle: Option<Samples>,
+    pub busy: Option<Samples>,
+    pub alternating: Option<Samples>,
+    pub window: Option<Samples>,
     pub copy: Option<Samples>,
     /// Of the last idle message from source to destination.
     pub route: Route,
-    pub window_route: Route,
+    pub window_route: Option<Route>,
+}
+
+impl Figures {
+    pub fn new(first: Duration, route: Route) -> Self {
+        Self { first, idle: None, busy: None, alternating: None, window: None, copy: None, route, window_route: None }
+    }
 }
 
 /// What the two sides have settled for the whole run.
@@ -34,29 +46,30 @@ pub struct Figures {
 pub struct Session<'a> {
     control: Control<'a>,
     side: &'a Side,
+    method: &'a Method,
     /// Counts the checks, so that no two use the same contents.
     checks: u64,
 }
 
 impl<'a> Session<'a> {
     /// Pays the library's set-up cost, and then pins this thread.
-    pub fn start(control: Control<'a>, side: &'a Side) -> Result<Self> {
+    pub fn start(control: Control<'a>, side: &'a Side, method: &'a Method) -> Result<Self> {
         control.peer.warm_up(side.memory())?;
         control.barrier()?;
         // Only now, so that the library's and the driver's threads do not inherit the core.
         if let Err(error) = crate::affinity::pin_thread(control.rank as usize, 2) {
             tracing::warn!(%error, "cannot pin the measuring thread to a core");
         }
-        Ok(Self { control, side, checks: 0 })
+        Ok(Self { control, side, method, checks: 0 })
     }
 
-    /// Measures one size on new buffers, calling `announce` before each phase.
-    pub fn measure(&mut self, size: Size, time_copy: bool, announce: impl Fn(&str)) -> Result<Figures> {
+    /// Measures one size on new buffers, once for each repeat, calling `announce` before each phase.
+    pub fn measure(&mut self, size: Size, announce: impl Fn(&str)) -> Result<Vec<Figures>> {
         announce("allocating");
-        let context = self.control.peer.context();
-        let (outgoing, incoming) = (Slots::new(context, self.side, size)?, Slots::new(context, self.side, size)?);
+        let slots = || Slots::new(self.control.peer.context(), self.side, size, self.method.slots(size));
+        let (outgoing, incoming) = (slots()?, slots()?);
         let mut trial = Trial { session: self, size, outgoing, incoming };
-        let figures = trial.run(time_copy, announce);
+        let figures = trial.run(&announce);
         let freed = trial.outgoing.free().and(trial.incoming.free());
         figures.and_then(|figures| freed.map(|()| figures))
     }
@@ -76,26 +89,54 @@ struct Trial<'s, 'a> {
 }
 
 impl Trial<'_, '_> {
-    fn run(&mut self, time_copy: bool, announce: impl Fn(&str)) -> Result<Figures> {
-        let Session { control, side, .. } = *self.session;
-        self.outgoing.fill(self.size.window(), 0)?;
-        announce("latency");
+    fn run(&mut self, announce: &impl Fn(&str)) -> Result<Vec<Figures>> {
+        let Session { control, method, .. } = *self.session;
+        self.outgoing.fill(method.slots(self.size), 0)?;
         control.barrier()?;
-        let (first, _) = self.time(Step::RoundTrip)?;
-        let (idle, route) = self.sample(Step::RoundTrip)?;
-        announce("latency while computing");
-        let (busy, _) = side.while_busy(|| self.sample(Step::RoundTrip))?;
-        announce("bandwidth");
-        let (window, window_route) = self.sample(Step::Window)?;
+        let first = self.time(Step::RoundTrip)?;
+        let figures = (0..method.repeats.count()).map(|_| self.figures(first, announce)).collect::<Result<_>>()?;
         announce("checking the data");
         self.check(Step::RoundTrip)?;
-        self.check(Step::Window)?;
+        if method.has(Figure::Window) {
+            self.check(Step::Window)?;
+        }
+        control.barrier()?;
+        Ok(figures)
+    }
 
-        // The barriers keep the other side off the GPU while the plain copy runs.
-        control.barrier()?;
-        let copy = if time_copy { self.sample_plain_copy()? } else { None };
-        control.barrier()?;
-        Ok(Figures { first, idle, busy, window, copy, route, window_route })
+    fn figures(&mut self, first: (Duration, Transfer), announce: &impl Fn(&str)) -> Result<Figures> {
+        let Session { control, side, method, .. } = *self.session;
+        let mut figures = Figures::new(first.0, Route::of(first.1));
+        for figure in &method.figures {
+            match figure {
+                Figure::First => (),
+                Figure::Latency => {
+                    announce("latency");
+                    let (samples, route) = self.sample(Step::RoundTrip)?;
+                    (figures.idle, figures.route) = (Some(samples), route);
+                }
+                Figure::Busy => {
+                    announce("latency while computing");
+                    let busy = || side.set_busy(true).and_then(|()| self.sample(Step::RoundTrip));
+                    figures.busy = Some(side.ending_idle(busy)?.0);
+                }
+                Figure::Alternating => {
+                    announce("latency in alternating phases");
+                    figures.alternating = Some(side.ending_idle(|| self.sample_alternating())?);
+                }
+                Figure::Window => {
+                    announce("bandwidth");
+                    (figures.window, figures.window_route) = Some(self.sample(Step::Window)?).unzip();
+                }
+                Figure::Copy => {
+                    // The barriers keep the other side off the GPU while the plain copy runs.
+                    control.barrier()?;
+                    figures.copy = if control.rank == Rank::Source { self.sample_plain_copy()? } else { None };
+                    control.barrier()?;
+                }
+            }
+        }
+        Ok(figures)
     }
 
     /// Runs one step. The report is of a message from source to destination.
@@ -138,10 +179,40 @@ impl Trial<'_, '_> {
         Ok((Samples::new(times), Route::of(last.1)))
     }
 
+    /// Round trips with no pause, while each side starts and stops its long kernel by its own clock.
+    fn sample_alternating(&mut self) -> Result<Samples> {
+        let Session { control, side, .. } = *self.session;
+        let options = control.on(Tag::RoundTrip);
+        control.barrier()?;
+        let (origin, mut times, mut busy, mut last) = (Instant::now(), Vec::new(), false, false);
+        while !last {
+            let phase = origin.elapsed().div_duration_f64(PHASE) as u32;
+            if busy != (phase % 2 == 1) {
+                busy = !busy;
+                side.set_busy(busy)?;
+            }
+            let start = Instant::now();
+            if control.rank == Rank::Source {
+                last = phase >= PHASES;
+                self.outgoing.send(options.word(last.into()))?;
+                self.incoming.recv(options)?;
+            } else {
+                last = self.incoming.recv(options)?.word() != 0;
+                self.outgoing.send(options)?;
+                ensure!(
+                    times.len() < MAX_ALTERNATING_ROUNDS,
+                    "the other side went past {MAX_ALTERNATING_ROUNDS} rounds"
+                );
+            }
+            times.push(start.elapsed());
+        }
+        Ok(Samples::new(times))
+    }
+
     fn agree_on_rounds(&self, one_round: Duration) -> Result<u64> {
         let control = self.session.control;
         if control.rank == Rank::Source {
-            let rounds = rounds_for(one_round);
+            let rounds = rounds_for(self.session.method.time, one_round);
             return control.send_word(rounds).map(|()| rounds);
         }
         let rounds = control.recv_word()?;
@@ -180,6 +251,6 @@ impl Trial<'_, '_> {
             target.copy_from(source).map(|()| start.elapsed())
         };
         let warm = (0..WARM_UP_ROUNDS).try_fold(Duration::ZERO, |_, _| time())?;
-        Ok(Some(Samples::new((0..rounds_for(warm)).map(|_| time()).collect::<Result<_>>()?)))
+        Ok(Some(Samples::new((0..rounds_for(self.session.method.time, warm)).map(|_| time()).collect::<Result<_>>()?)))
     }
 }

@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::measure::Figures;
 use super::plan::{Allocator, Place, Size};
 use super::route::Name;
+use super::samples::Samples;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -23,26 +24,31 @@ pub enum Format {
 pub struct Row {
     bytes: usize,
     first_us: f64,
-    latency_us: f64,
-    busy_us: f64,
-    window_gbps: f64,
-    mean_us: f64,
-    p99_us: f64,
+    latency_us: Option<f64>,
+    busy_us: Option<f64>,
+    window_gbps: Option<f64>,
+    mean_us: Option<f64>,
+    p99_us: Option<f64>,
     path: Name,
     link: &'static str,
     method: Name,
     reason: Option<Name>,
-    window_path: Name,
+    window_path: Option<Name>,
     copy_gbps: Option<f64>,
     src_memory: Place,
     src_allocator: String,
     dst_memory: Place,
     dst_allocator: String,
+    alternating_mean_us: Option<f64>,
+    alternating_p99_us: Option<f64>,
 }
 
 impl Row {
     pub fn new(size: Size, figures: Figures, link: Link, [source, destination]: [Allocator; 2]) -> Self {
         let one_way_us = |round_trip: Duration| round_trip.as_nanos() as f64 / 2000.0;
+        let latency = |samples: &Option<Samples>, statistic: fn(&Samples) -> Duration| {
+            samples.as_ref().map(statistic).map(one_way_us)
+        };
         let gbps = |time: Duration| {
             let rate = (size.bytes() * size.window()) as f64 / time.as_nanos().max(1) as f64;
             (rate * 1e9).round() / 1e9
@@ -50,21 +56,23 @@ impl Row {
         Self {
             bytes: size.bytes(),
             first_us: one_way_us(figures.first),
-            latency_us: one_way_us(figures.idle.median()),
-            busy_us: one_way_us(figures.busy.median()),
-            window_gbps: gbps(figures.window.median()),
-            mean_us: one_way_us(figures.idle.mean()),
-            p99_us: one_way_us(figures.idle.p99()),
+            latency_us: latency(&figures.idle, Samples::median),
+            busy_us: latency(&figures.busy, Samples::median),
+            window_gbps: figures.window.map(|window| gbps(window.median())),
+            mean_us: latency(&figures.idle, Samples::mean),
+            p99_us: latency(&figures.idle, Samples::p99),
             path: figures.route.path,
             link: link.name(),
             method: figures.route.method,
             reason: figures.route.reason,
-            window_path: figures.window_route.path,
+            window_path: figures.window_route.map(|route| route.path),
             copy_gbps: figures.copy.map(|copy| gbps(copy.median())),
             src_memory: source.place(),
             src_allocator: source.to_string(),
             dst_memory: destination.place(),
             dst_allocator: destination.to_string(),
+            alternating_mean_us: latency(&figures.alternating, Samples::mean),
+            alternating_p99_us: latency(&figures.alternating, Samples::p99),
         }
     }
 
@@ -81,16 +89,21 @@ impl Row {
     }
 
     fn write_table(&self, first: bool, out: &mut impl Write) -> io::Result<()> {
-        let mut figures = vec![
-            ("bytes", self.bytes.to_string()),
-            ("first_us", format!("{:.1}", self.first_us)),
-            ("latency_us", format!("{:.2}", self.latency_us)),
-            ("mean_us", format!("{:.2}", self.mean_us)),
-            ("p99_us", format!("{:.2}", self.p99_us)),
-            ("busy_us", format!("{:.2}", self.busy_us)),
-            ("window_GB/s", format!("{:.4}", self.window_gbps)),
+        let columns = [
+            ("bytes", Some(self.bytes as f64), 0),
+            ("first_us", Some(self.first_us), 1),
+            ("latency_us", self.latency_us, 2),
+            ("mean_us", self.mean_us, 2),
+            ("p99_us", self.p99_us, 2),
+            ("busy_us", self.busy_us, 2),
+            ("alt_mean_us", self.alternating_mean_us, 2),
+            ("alt_p99_us", self.alternating_p99_us, 2),
+            ("window_GB/s", self.window_gbps, 4),
+            ("copy_GB/s", self.copy_gbps, 4),
         ];
-        figures.extend(self.copy_gbps.map(|rate| ("copy_GB/s", format!("{rate:.4}"))));
+        let measured =
+            |(title, value, decimals): (_, Option<f64>, usize)| Some((title, format!("{:.decimals$}", value?)));
+        let figures: Vec<(&str, _)> = columns.into_iter().filter_map(measured).collect();
 
         let mut line = |is_header: bool, [link, path, method]: [&str; 3]| {
             for (title, value) in &figures {
@@ -105,8 +118,8 @@ impl Row {
         if let Some(reason) = &self.reason {
             method += &format!(" ({})", reason.as_str());
         }
-        if self.window_path != self.path {
-            method += &format!(", window by {}", self.window_path.as_str());
+        if let Some(path) = self.window_path.as_ref().filter(|path| **path != self.path) {
+            method += &format!(", window by {}", path.as_str());
         }
         line(false, [self.link, self.path.as_str(), &method])
     }
@@ -116,19 +129,19 @@ impl Row {
 mod tests {
     use super::super::plan::DeviceAllocator;
     use super::super::route::Route;
-    use super::super::samples::Samples;
     use super::*;
 
     fn printed(format: Format, first: bool) -> String {
-        let samples = |times: &[u64]| Samples::new(times.iter().copied().map(Duration::from_micros).collect());
+        let samples = |times: &[u64]| Some(Samples::new(times.iter().copied().map(Duration::from_micros).collect()));
         let figures = Figures {
             first: Duration::from_micros(101),
             idle: samples(&[20, 22, 60]),
             busy: samples(&[30]),
             window: samples(&[128]),
-            copy: Some(samples(&[8])),
+            copy: samples(&[8]),
+            alternating: samples(&[20, 20, 80]),
             route: Route { path: "staged".into(), method: "eager".into(), reason: Some("shared-gpu".into()) },
-            window_route: Route { path: "cuda-ipc".into(), method: "direct".into(), reason: None },
+            window_route: Some(Route { path: "cuda-ipc".into(), method: "direct".into(), reason: None }),
         };
         let allocators = [DeviceAllocator::CuMemAlloc, DeviceAllocator::Pool].map(Allocator::Device);
         let mut text = Vec::new();
@@ -140,9 +153,10 @@ mod tests {
     #[test]
     fn csv_has_one_way_times_and_decimal_gigabytes() {
         let header = "bytes,first_us,latency_us,busy_us,window_gbps,mean_us,p99_us,path,link,method,reason,\
-                      window_path,copy_gbps,src_memory,src_allocator,dst_memory,dst_allocator\n";
+                      window_path,copy_gbps,src_memory,src_allocator,dst_memory,dst_allocator,\
+                      alternating_mean_us,alternating_p99_us\n";
         let row = "4096,50.5,11.0,15.0,2.048,17.0,30.0,staged,shm,eager,shared-gpu,cuda-ipc,32.768,\
-                   device,cuMemAlloc,device,pool\n";
+                   device,cuMemAlloc,device,pool,20.0,40.0\n";
         assert_eq!(printed(Format::Csv, true), format!("{header}{row}"));
         assert_eq!(printed(Format::Csv, false), row);
     }

@@ -1,7 +1,9 @@
 //! What is to be measured. A listener is sent these values, so each is valid by construction.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
@@ -84,6 +86,72 @@ impl fmt::Display for Allocator {
             Self::Host(allocator) => allocator.to_possible_value(),
         };
         f.pad(value.expect("no variant is skipped").get_name())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
+pub enum Figure {
+    /// The first round trip on new buffers, which every run measures
+    First,
+    /// Blocking round trips
+    Latency,
+    /// The same while both sides compute
+    Busy,
+    /// The same while idle and computing phases alternate every 20 ms
+    Alternating,
+    /// A window of non-blocking sends
+    Window,
+    /// A plain copy of a window within the GPU
+    Copy,
+}
+
+/// What is done at every size.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Method {
+    pub figures: BTreeSet<Figure>,
+    pub repeats: Repeats,
+    /// For the timed rounds of one figure. Only the source reads it.
+    #[serde(skip)]
+    pub time: Duration,
+}
+
+impl Method {
+    pub fn has(&self, figure: Figure) -> bool {
+        self.figures.contains(&figure)
+    }
+
+    /// How many messages of this size a buffer must hold.
+    pub fn slots(&self, size: Size) -> usize {
+        if self.has(Figure::Window) || self.has(Figure::Copy) { size.window() } else { 1 }
+    }
+}
+
+/// How many times the figures of a size are taken.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(try_from = "u8")]
+pub struct Repeats(u8);
+
+impl Repeats {
+    const EXPECTED: &str = "expected 1 to 100 repeats";
+
+    pub fn count(self) -> usize {
+        self.0.into()
+    }
+}
+
+impl TryFrom<u8> for Repeats {
+    type Error = &'static str;
+
+    fn try_from(count: u8) -> Result<Self, Self::Error> {
+        (1..=100).contains(&count).then_some(Self(count)).ok_or(Self::EXPECTED)
+    }
+}
+
+impl FromStr for Repeats {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Self::try_from(text.parse::<u8>().map_err(|_| Self::EXPECTED)?)
     }
 }
 

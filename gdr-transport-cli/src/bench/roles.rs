@@ -9,13 +9,13 @@ use super::args::Args;
 use super::control::Control;
 use super::measure::Session;
 use super::output::Row;
-use super::plan::{Place, Rank, Size};
+use super::plan::{Figure, Method, Place, Rank, Size};
 use super::route::Route;
 use super::side::{Side, Summary};
 use crate::log::{note, printable};
 
 /// The first word of a run. The last byte changes whenever the conversation does.
-const GREETING: u64 = u64::from_be_bytes(*b"bench\0\0\x01");
+const GREETING: u64 = u64::from_be_bytes(*b"bench\0\0\x02");
 
 /// Runs the source's half and prints the rows.
 pub fn lead(control: Control<'_>, side: &Side, args: &Args) -> Result<()> {
@@ -28,20 +28,27 @@ pub fn lead(control: Control<'_>, side: &Side, args: &Args) -> Result<()> {
         note(format_args!("SRC uses {}\nDST uses {}", ours.description, printable(&theirs.description)));
     }
     let allocators = [ours.allocator, theirs.allocator];
-    let time_copy = allocators.iter().all(|allocator| allocator.place() == Place::Device);
+    let mut method = args.method();
+    if allocators.iter().any(|allocator| allocator.place() == Place::Host) {
+        method.figures.remove(&Figure::Copy);
+    }
+    control.send(&method)?;
 
-    let mut session = Session::start(control, side)?;
+    let mut session = Session::start(control, side, &method)?;
     let progress = progress_bar(args.sizes.len());
     for (index, &size) in args.sizes.iter().enumerate() {
         control.send(&Some(size))?;
         let announce = |phase: &str| progress.set_message(format!("{} bytes: {phase}", size.bytes()));
-        let mut figures = session.measure(size, time_copy, announce)?;
-        let (route, window_route) = control.recv()?;
-        figures.route = Route::agreed(figures.route, route);
-        figures.window_route = Route::agreed(figures.window_route, window_route);
-
-        let row = Row::new(size, figures, control.peer.link(), allocators);
-        match progress.suspend(|| row.write(args.format, index == 0, io::stdout())) {
+        let mut rows = Vec::new();
+        for mut figures in session.measure(size, announce)? {
+            let (route, window_route): (_, Option<_>) = control.recv()?;
+            figures.route = Route::agreed(figures.route, route);
+            figures.window_route =
+                figures.window_route.zip(window_route).map(|(ours, theirs)| Route::agreed(ours, theirs));
+            rows.push(Row::new(size, figures, control.peer.link(), allocators));
+        }
+        let write = |(repeat, row): (usize, &Row)| row.write(args.format, index + repeat == 0, io::stdout());
+        match progress.suspend(|| rows.iter().enumerate().try_for_each(write)) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
             written => written.context("cannot write to standard output")?,
         }
@@ -57,10 +64,12 @@ pub fn follow(control: Control<'_>, chosen: impl FnOnce(&Summary)) -> Result<()>
     chosen(&side.summary);
     control.send(&side.summary)?;
 
-    let mut session = Session::start(control, &side)?;
+    let method: Method = control.recv()?;
+    let mut session = Session::start(control, &side, &method)?;
     while let Some(size) = control.recv()? {
-        let figures = session.measure(size, false, |_| ())?;
-        control.send(&(figures.route, figures.window_route))?;
+        for figures in session.measure(size, |_| ())? {
+            control.send(&(figures.route, figures.window_route))?;
+        }
     }
     Ok(())
 }

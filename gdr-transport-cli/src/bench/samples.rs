@@ -6,10 +6,9 @@ use std::time::Duration;
 pub const WARM_UP_ROUNDS: usize = 4;
 pub const MIN_ROUNDS: u64 = 5;
 pub const MAX_ROUNDS: u64 = 1000;
-const TIME_PER_FIGURE: Duration = Duration::from_millis(150);
 
-pub fn rounds_for(one_round: Duration) -> u64 {
-    (TIME_PER_FIGURE.div_duration_f64(one_round) as u64).clamp(MIN_ROUNDS, MAX_ROUNDS)
+pub fn rounds_for(time: Duration, one_round: Duration) -> u64 {
+    (time.div_duration_f64(one_round) as u64).clamp(MIN_ROUNDS, MAX_ROUNDS)
 }
 
 /// The times of at least one round, in ascending order.
@@ -42,7 +41,8 @@ mod tests {
 
     #[test]
     fn rounds_fill_the_time_within_limits() {
-        assert_eq!([0, 1, 1000, 1_000_000].map(Duration::from_micros).map(rounds_for), [1000, 1000, 150, 5]);
+        let rounds = |micros| rounds_for(Duration::from_millis(150), Duration::from_micros(micros));
+        assert_eq!([0, 1, 1000, 1_000_000].map(rounds), [1000, 1000, 150, 5]);
     }
 
     #[test]

@@ -80,11 +80,19 @@ impl Side {
         self.gpu.as_ref().expect("a side whose allocator needs a GPU has opened one")
     }
 
-    /// Runs `body` while this side's GPU computes. A side in host memory just runs it.
-    pub fn while_busy<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Starts or stops the long kernel, without waiting. A side in host memory has none.
+    pub fn set_busy(&self, busy: bool) -> Result<()> {
         match &self.spinner {
-            Some(spinner) => spinner.while_busy(body),
-            None => body(),
+            Some(spinner) if busy => spinner.start()?,
+            Some(spinner) => spinner.stop(),
+            None => (),
         }
+        Ok(())
+    }
+
+    /// Runs `body`, and then ends the long kernel if that left it running.
+    pub fn ending_idle<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        let outcome = body();
+        self.spinner.as_ref().map_or(Ok(()), Spinner::finish).and(outcome)
     }
 }

@@ -20,8 +20,8 @@ pub struct Slots<'a> {
 }
 
 impl<'a> Slots<'a> {
-    pub fn new(context: &'a Context, side: &Side, size: Size) -> Result<Self> {
-        let (len, count) = (size.bytes(), size.window());
+    pub fn new(context: &'a Context, side: &Side, size: Size, count: usize) -> Result<Self> {
+        let len = size.bytes();
         let total = len.max(1) * count;
         let storage = side.allocate(context, total).with_context(|| {
             let memory = &side.summary.description;
@@ -149,7 +149,7 @@ mod tests {
         let (device_allocator, host_allocator) = Default::default();
         let side = Side::new(Wish { place: Some(Place::Host), device_allocator, host_allocator, ordinal: 0 }).unwrap();
         let context = Context::new().unwrap();
-        let mut slots = Slots::new(&context, &side, Size::try_from(100_001).unwrap()).unwrap();
+        let mut slots = Slots::new(&context, &side, Size::try_from(100_001).unwrap(), 64).unwrap();
         slots.fill(64, 7).unwrap();
         slots.verify(64, 7).unwrap();
         assert!(slots.verify(1, 9).is_err());

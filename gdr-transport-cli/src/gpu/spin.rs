@@ -30,22 +30,29 @@ impl Spinner {
         Ok(Self { kernel: kernel.context("cannot load the spin kernel, which needs compute capability 7.0")?, flag })
     }
 
-    /// Runs `body` while the kernel occupies the GPU.
-    pub fn while_busy<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let stream = &self.flag.gpu().stream;
-        let mut address = self.flag.address();
-        // SAFETY: the memory is aligned and ours, the CPU can reach it, and the kernel only reads it.
-        let flag = unsafe { AtomicU32::from_ptr(ptr::with_exposed_provenance_mut(address as usize)) };
-        flag.store(1, Ordering::Release);
+    /// Launches the kernel.
+    pub fn start(&self) -> Result<()> {
+        self.flag().store(1, Ordering::Release);
+        let (stream, mut address) = (self.flag.gpu().stream.cu_stream(), self.flag.address());
         let parameters = &mut [(&raw mut address).cast()];
         // SAFETY: the parameter matches the kernel's, and freeing pinned memory waits for running kernels.
-        unsafe {
-            result::launch_kernel(self.kernel, (BLOCKS, 1, 1), (THREADS, 1, 1), 0, stream.cu_stream(), parameters)
-        }
-        .context("cannot launch the spin kernel")?;
-        let outcome = body();
-        flag.store(0, Ordering::Release);
-        stream.synchronize().context("the spin kernel failed")?;
-        outcome
+        unsafe { result::launch_kernel(self.kernel, (BLOCKS, 1, 1), (THREADS, 1, 1), 0, stream, parameters) }
+            .context("cannot launch the spin kernel")
+    }
+
+    /// Tells the kernel to end, without waiting for it.
+    pub fn stop(&self) {
+        self.flag().store(0, Ordering::Release);
+    }
+
+    /// Ends the kernel, if it is running.
+    pub fn finish(&self) -> Result<()> {
+        self.stop();
+        self.flag.gpu().stream.synchronize().context("the spin kernel failed")
+    }
+
+    fn flag(&self) -> &AtomicU32 {
+        // SAFETY: the memory is aligned and ours, the CPU can reach it, and the kernel only reads it.
+        unsafe { AtomicU32::from_ptr(ptr::with_exposed_provenance_mut(self.flag.address() as usize)) }
     }
 }

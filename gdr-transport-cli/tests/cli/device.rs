@@ -28,6 +28,15 @@ fn the_gpu_is_the_default() {
 }
 
 #[test]
+fn phases_alternate_until_the_source_ends_them() {
+    let Some(_turn) = turn_on_gpu() else { return };
+    for row in run(&mut bench("--sizes 4K --figures alternating --format json")).rows() {
+        assert!(row["alternating_mean_us"].is_f64() && row["alternating_p99_us"].is_f64(), "{row}");
+        assert!(row["window_gbps"].is_null() && row["window_path"].is_null(), "{row}");
+    }
+}
+
+#[test]
 fn every_allocator_carries_data() {
     let Some(_turn) = turn_on_gpu() else { return };
     for [source, destination] in [["pool", "vmm"], ["managed", "library"]] {

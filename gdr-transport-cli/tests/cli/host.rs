@@ -36,6 +36,16 @@ fn json_has_an_object_for_each_size() {
 }
 
 #[test]
+fn only_the_chosen_figures_are_taken_once_for_each_repeat() {
+    let _turn = turn();
+    let rows = run(&mut bench("--mem H --sizes 8,64K --figures window --repeats 2 --figure-ms 1 --format json")).rows();
+    assert_eq!(rows.iter().map(|row| &row["bytes"]).collect::<Vec<_>>(), [8, 8, 65536, 65536]);
+    for row in rows {
+        assert!(row["window_gbps"].is_f64() && row["latency_us"].is_null() && row["busy_us"].is_null(), "{row}");
+    }
+}
+
+#[test]
 fn csv_has_one_header() {
     let _turn = turn();
     let outcome = run(&mut bench("--mem H --sizes 0,8 --format csv")).succeeded();
@@ -62,6 +72,9 @@ fn bad_options_name_the_problem() {
         ("--mem H,H,H", "or two with a comma"),
         ("--allocator malloc", "cuMemAlloc, pool, vmm, managed, library"),
         ("--device first", "CUDA ordinal"),
+        ("--figures speed", "'speed'"),
+        ("--repeats 0", "1 to 100"),
+        ("--figure-ms 0", "1..=1000"),
         ("--format xml", "'xml'"),
         ("--listen 127.0.0.1:0 --sizes 8", "cannot be used with"),
     ] {
