@@ -1,0 +1,55 @@
+"""The conditions under which figures are taken. One setup on one stack is one job."""
+
+from dataclasses import dataclass
+
+KIB, MIB = 1 << 10, 1 << 20
+SIZES = (8, 512, 4 * KIB, 32 * KIB, 256 * KIB, MIB, 4 * MIB, 32 * MIB, 256 * MIB)
+OURS = "gdrt"
+
+# The solver's "sizes" are the sides of its grids.
+SMALL_GRID, LARGE_GRID = 256, 4096
+
+
+def sizes(least: int = SIZES[0], most: int = SIZES[-1]) -> tuple[int, ...]:
+    """Return the message sizes in a range."""
+    return tuple(size for size in SIZES if least <= size <= most)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is the same for all the figures of a job."""
+
+    name: str
+    memory: str = "DD"
+    mps: bool = False
+    # Whether each figure is taken several times.
+    repeated: bool = True
+    # How many ranks run the solver. With none, the job is a benchmark between two.
+    solver_ranks: int = 0
+    # Settings and options for gdrt alone.
+    settings: tuple[tuple[str, str], ...] = ()
+    options: tuple[str, ...] = ()
+    # A slow stack's rate, only to foresee how long a job takes.
+    rough_gbps: float = 1000
+
+    @property
+    def uses_gpu(self) -> bool:
+        """Whether either side has device memory."""
+        return "D" in self.memory
+
+
+DEVICE = Setup("device")
+COMPUTING = Setup("computing", repeated=False)
+POOL = Setup("pool", options=("--allocator", "pool"), rough_gbps=300)
+STAGED = Setup("staged", settings=(("GDRT_PATHS", "staged"),), rough_gbps=30)
+# A round trip goes host to device and back, so one setup covers both directions.
+HOST_DEVICE = Setup("host-device", memory="HD", repeated=False, rough_gbps=2)
+FIRST = Setup("first")
+STEP = Setup("step")
+MPS = Setup("mps", mps=True)
+STEP_MPS = Setup("step-mps", mps=True)
+SHM = Setup("shm", memory="HH", rough_gbps=4)
+TCP = Setup("tcp", memory="HH", settings=(("GDRT_LINKS", "tcp"),), rough_gbps=3)
+TCP_WINDOW = Setup("tcp-window", memory="HH", settings=TCP.settings, rough_gbps=3)
+JACOBI = tuple(Setup(f"jacobi-{ranks}", solver_ranks=ranks) for ranks in (2, 4))
+JACOBI_MPS = tuple(Setup(f"jacobi-{ranks}-mps", mps=True, solver_ranks=ranks) for ranks in (2, 4))

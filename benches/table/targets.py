@@ -1,0 +1,85 @@
+"""The lines of the table. A row, which is what the command line selects, has one line or more."""
+
+from dataclasses import dataclass
+
+from . import setups as s
+from .setups import KIB, MIB, OURS, Setup, sizes
+
+RIVALS = ("ucx", "smcuda")
+# "No slower", within the noise of a median of five.
+LEVEL = 0.95
+
+
+@dataclass(frozen=True)
+class Target:
+    """A least ratio between our figure and the best of some others, at every size and in every setup."""
+
+    row: str
+    case: str
+    least: float
+    setups: tuple[Setup, ...]
+    field: str
+    sizes: tuple[int, ...]
+    # With none, `least` is the figure itself.
+    against: tuple[str, ...] = RIVALS
+    # Where the others' figure is not the same as ours.
+    their_setup: Setup | None = None
+    their_field: str | None = None
+
+
+def _device() -> list[Target]:
+    short, top = sizes(most=4 * MIB), (256 * MIB,)
+    latency, busy, window = "latency_us", "busy_us", "window_gbps"
+    device, computing, mps, pool = (s.DEVICE,), (s.COMPUTING,), (s.MPS,), (s.POOL,)
+    phases, few, many = sizes(most=MIB), sizes(most=32 * KIB), sizes(256 * KIB)
+    return [
+        Target("latency", "device latency", 9, device, latency, short),
+        Target("busy", "latency while computing", 50, computing, busy, sizes(most=256 * KIB)),
+        Target("busy", "latency while computing", 12, computing, busy, sizes(MIB, 4 * MIB)),
+        Target("busy", "latency while computing", 1, computing, busy, sizes(32 * KIB, 4 * MIB), ("ucx-staged",)),
+        Target("alternating", "alternating phases, mean latency", 5, computing, "alternating_mean_us", phases),
+        Target("alternating", "alternating phases, 99th percentile", 1, computing, "alternating_p99_us", phases),
+        Target("latency-mps", "device latency under MPS", 1.3, mps, latency, short),
+        Target("window-small", "window rate", 8, device, window, few),
+        Target("window-small-mps", "window rate under MPS", 8, mps, window, few),
+        Target("window-large", "window rate", LEVEL, device, window, many),
+        Target("window-large", "window rate to a plain copy", 0.95, device, window, top, (OURS,), None, "copy_gbps"),
+        Target("window-large-mps", "window rate under MPS", LEVEL, mps, window, many),
+        Target("pool", "pool memory, latency", 8, pool, latency, sizes(most=4 * KIB), ("ucx",), s.DEVICE),
+        Target("pool", "pool memory, window rate in GB/s", 300, pool, window, top, ()),
+    ]
+
+
+def _through_the_host() -> list[Target]:
+    latency, window = "latency_us", "window_gbps"
+    staged, size, by_ucx = (s.STAGED,), (32 * MIB,), ("ucx-staged",)
+    shm_rivals, by_tcp = ("ucx", "sm"), ("ucx-tcp",)
+    return [
+        Target("staged", "staged window rate to PCIe's", 0.85, staged, window, size, by_ucx, None, "pcie_gbps"),
+        Target("staged", "staged window rate", LEVEL, staged, window, size, by_ucx),
+        Target("staged", "staged latency", LEVEL, staged, latency, size, by_ucx),
+        Target("host-device", "host to device and back, latency", 3, (s.HOST_DEVICE,), latency, sizes(MIB)),
+        Target("shm", "host latency over shm", LEVEL, (s.SHM,), latency, (8,), shm_rivals),
+        Target("shm", "host latency over shm", 1.3, (s.SHM,), latency, sizes(256 * KIB), shm_rivals),
+        Target("tcp", "host latency over tcp", LEVEL, (s.TCP,), latency, sizes(), by_tcp),
+        Target("tcp", "host window rate over tcp", LEVEL, (s.TCP_WINDOW,), window, sizes(most=4 * MIB), by_tcp),
+        Target("first", "first message", LEVEL, (s.FIRST,), "first_us", sizes(most=32 * MIB), ("ucx",)),
+    ]
+
+
+def _solver() -> list[Target]:
+    small, both = (s.SMALL_GRID,), (s.SMALL_GRID, s.LARGE_GRID)
+    rows = (
+        ("jacobi", "", LEVEL, s.JACOBI, both),
+        ("jacobi-mps", " under MPS", LEVEL, s.JACOBI_MPS, both),
+        ("jacobi-mps", " under MPS", 2, s.JACOBI_MPS, small),
+    )
+    return [
+        Target(row, f"Jacobi{where}, {mode} mode", least, setups, f"{mode}_us", grids, their_field="plain_us")
+        for row, where, least, setups, grids in rows
+        for mode in ("plain",)
+    ]
+
+
+TARGETS = (*_device(), *_through_the_host(), *_solver())
+ROWS = tuple(dict.fromkeys(target.row for target in TARGETS))
