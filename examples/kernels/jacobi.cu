@@ -1,4 +1,4 @@
-// The kernel of the Jacobi examples. `examples/kernels/compile` turns it into jacobi.ptx.
+// The kernel of the Jacobi examples. `scripts/compile-kernels` turns it into jacobi.ptx.
 
 // One step of Laplace's equation on a strip of the grid. Both arrays have rows + 2 rows of `columns` values: a halo,
 // the strip, and a halo. The halos and the first and last columns are read, and never written.

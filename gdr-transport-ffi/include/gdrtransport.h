@@ -685,6 +685,11 @@ typedef struct gdrt_counters {
  */
 #define GDRT_REASON_NO_COPIER 21
 
+/**
+ * The transfer is in stream order, or a stream was waiting for one.
+ */
+#define GDRT_REASON_STREAM_ORDERED 22
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus

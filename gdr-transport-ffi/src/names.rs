@@ -107,6 +107,8 @@ pub const GDRT_REASON_NOT_REGISTRABLE: gdrt_reason = 19;
 pub const GDRT_REASON_REGISTRATION_FAILED: gdrt_reason = 20;
 /// No copier that `GDRT_COPIERS` allows can do the copy.
 pub const GDRT_REASON_NO_COPIER: gdrt_reason = 21;
+/// The transfer is in stream order, or a stream was waiting for one.
+pub const GDRT_REASON_STREAM_ORDERED: gdrt_reason = 22;
 
 pub(crate) trait Choice: Copy + PartialEq + 'static {
     const EVERY: &[Self];

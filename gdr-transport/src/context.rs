@@ -3,8 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use crate::bootstrap::{Address, Bootstrap, ContextId};
 use crate::buffer::{Buffer, Memory, RawBuffer, SendBuffer, sealed::Source};
+use crate::channel::Proxy;
 use crate::config::{Setting, Settings};
 use crate::diagnosis::Diagnosis;
 use crate::endpoint::{Endpoint, Listener};
@@ -25,6 +28,8 @@ pub struct Context(Arc<Shared>);
 struct Shared {
     engine: Arc<Engine>,
     bootstrap: Bootstrap,
+    /// Started by the first channel.
+    proxy: Mutex<Option<Arc<Proxy>>>,
     _progress: ProgressThread,
 }
 
@@ -145,12 +150,25 @@ impl Context {
         let engine = Arc::new(Engine::new(settings)?);
         let bootstrap = Bootstrap::new(Arc::clone(&engine))?;
         let progress = ProgressThread::start(Arc::clone(&engine))?;
-        Ok(Self(Arc::new(Shared { engine, bootstrap, _progress: progress })))
+        Ok(Self(Arc::new(Shared { engine, bootstrap, proxy: Mutex::default(), _progress: progress })))
     }
 
     pub(crate) fn context_of(&self, peer: PeerId) -> Option<ContextId> {
         self.engine().check_process().ok()?;
         self.0.bootstrap.context_of(peer)
+    }
+
+    pub(crate) fn proxy(&self) -> Result<Arc<Proxy>> {
+        self.engine().check_open()?;
+        let mut proxy = self.0.proxy.lock();
+        if proxy.is_none() {
+            *proxy = Some(Arc::new(Proxy::start(self.engine().settings())?));
+        }
+        Ok(Arc::clone(proxy.as_ref().expect("just started")))
+    }
+
+    pub(crate) fn close_channels(&self, peer: PeerId) -> Result<()> {
+        self.0.close_channels(Some(peer))
     }
 
     pub(crate) fn engine(&self) -> &Engine {
@@ -162,7 +180,14 @@ impl Shared {
     fn close(&self) -> Result<()> {
         self.engine.check_process()?;
         self.bootstrap.stop();
-        self.engine.close_all()
+        let channels = self.close_channels(None);
+        self.engine.close_all().and(channels)
+    }
+
+    fn close_channels(&self, peer: Option<PeerId>) -> Result<()> {
+        self.engine.check_process()?;
+        let proxy = self.proxy.lock().clone();
+        proxy.map_or(Ok(()), |proxy| proxy.close(peer))
     }
 }
 

@@ -108,9 +108,10 @@ impl Endpoint {
     /// Closes the endpoint for all its clones. What was sent is still delivered.
     ///
     /// Unfinished sends get `GDRT_CLOSE_TIMEOUT` to find their receives; past that they fail, and so does this call.
-    /// Receives that have not matched fail with [`ErrorKind::Closed`](crate::ErrorKind::Closed).
+    /// Receives that have not matched fail with [`ErrorKind::Closed`](crate::ErrorKind::Closed). Its channels close too.
     pub fn close(&self) -> Result<()> {
-        self.context().engine().close(self.id())
+        let channels = self.context().close_channels(self.id());
+        self.context().engine().close(self.id()).and(channels)
     }
 }
 

@@ -21,6 +21,7 @@
 //! | block until done | [`Options::send`], [`Options::recv`], [`Options::sendrecv`] |
 //! | overlap, with borrowed buffers | [`Context::scope`] |
 //! | overlap or `await`, with owned buffers | [`Options::send_owned`], [`Options::recv_owned`] |
+//! | leave it to a CUDA stream or graph | [`Channel`], [`Options::enqueue_send`], [`Options::enqueue_recv`] |
 //! | wait for any of many | [`CompletionQueue`] |
 //! | look before receiving | [`Options::probe`], [`Options::claim`] |
 //! | talk to the ranks of a job | [`World`] |
@@ -28,10 +29,12 @@
 #![warn(missing_docs, missing_debug_implementations)]
 
 mod buffer;
+mod channel;
 mod config;
 mod context;
 mod diagnosis;
 mod endpoint;
+mod enqueued;
 mod error;
 mod options;
 mod queue;
@@ -53,10 +56,12 @@ mod verbs;
 
 pub use bootstrap::Address;
 pub use buffer::{Buffer, Memory, RawBuffer, RecvBuffer, SendBuffer, Stream};
+pub use channel::Channel;
 pub use config::Setting;
 pub use context::{Context, ContextBuilder};
 pub use diagnosis::{Check, Component, Diagnosis};
 pub use endpoint::{Endpoint, Listener};
+pub use enqueued::Enqueued;
 pub use error::{Error, ErrorKind, Result};
 pub use options::{Message, Options};
 pub use protocol::{Envelope, PeerId};

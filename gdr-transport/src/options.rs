@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use crate::buffer::{RecvBuffer, SendBuffer, Stream};
+use crate::channel::Channel;
 use crate::context::Context;
 use crate::endpoint::Endpoint;
-use crate::engine::{OpId, Terms};
+use crate::engine::{Described, OpId, Terms};
+use crate::enqueued::Enqueued;
 use crate::error::Result;
+use crate::path::mailbox::Side;
 use crate::protocol::{Envelope, Filter, PeerId};
 use crate::report::Transfer;
 use crate::request::{Owner, Request, Running};
@@ -121,6 +124,18 @@ impl<'a, P: Party> Options<'a, P> {
         Request::start(self.party.owner(), buffer, |buffer| unsafe { self.post_recv(buffer) })
     }
 
+    /// Puts a receive into device memory on `stream`, and returns. Later work there runs once the message is in.
+    ///
+    /// It matches any send. If it fails, is cancelled or times out, the stream goes on and the buffer is as it was.
+    /// Until then it takes as much of `GDRT_LANDING_LIMIT` as the buffer is long. It cannot be captured in a graph.
+    pub fn enqueue_recv<'s, B: RecvBuffer + 'static>(self, stream: impl Into<Stream<'s>>, buffer: B) -> Enqueued<B> {
+        let (engine, stream) = (self.party.context().engine(), stream.into().raw);
+        // SAFETY: the request keeps the buffer in place until the operation has ended.
+        let post =
+            |it: Described| unsafe { engine.enqueue_recv(self.filter(), stream, it.after(self.stream), self.terms) };
+        Enqueued::new(Request::start(self.party.owner(), buffer, |buffer| buffer.describe_mut(post)))
+    }
+
     /// Waits until a matching message has arrived and describes it, leaving it for a receive.
     pub fn probe(self) -> Result<Envelope> {
         self.party.context().engine().probe(self.filter(), self.terms.timeout)
@@ -196,6 +211,33 @@ impl Options<'_, Endpoint> {
     pub fn send_owned<B: SendBuffer + 'static>(self, buffer: B) -> Request<B> {
         // SAFETY: the request keeps the buffer in place until the operation has ended.
         Request::start(self.party.owner(), buffer, |buffer| unsafe { self.post_send(buffer) })
+    }
+
+    /// Puts a send from device memory on `stream`, and returns. Later work there may overwrite the buffer.
+    ///
+    /// It matches any receive, and the stream does not wait for that. Until it has been received, it takes as much of
+    /// `GDRT_LANDING_LIMIT` as the buffer is long. It cannot be captured in a graph.
+    pub fn enqueue_send<'s, B: SendBuffer + 'static>(self, stream: impl Into<Stream<'s>>, buffer: B) -> Enqueued<B> {
+        let (engine, stream) = (self.party.context().engine(), stream.into().raw);
+        // SAFETY: the request keeps the buffer in place until the operation has ended.
+        let post =
+            |it: Described| unsafe { engine.enqueue_send(self.party.id(), stream, it.after(self.stream), self.terms) };
+        Enqueued::new(Request::start(self.party.owner(), buffer, |buffer| buffer.describe(post)))
+    }
+
+    /// Begins to open a channel that sends `buffer`, which is device memory, at each step.
+    ///
+    /// It matches the peer's [`recv_channel`](Self::recv_channel) with the same tag, and never an ordinary receive.
+    /// An error shows in the channel's methods.
+    pub fn send_channel<B: SendBuffer + Send + Sync + 'static>(self, buffer: B) -> Channel<B> {
+        let placed = buffer.describe(|it| self.party.context().engine().place(it.after(self.stream), None));
+        Channel::open(self.party, Side::Sending, self.terms, buffer, placed)
+    }
+
+    /// Begins to open a channel that fills `buffer`, which is device memory, at each step.
+    pub fn recv_channel<B: RecvBuffer + Send + Sync + 'static>(self, mut buffer: B) -> Channel<B> {
+        let placed = buffer.describe_mut(|it| self.party.context().engine().place(it.after(self.stream), None));
+        Channel::open(self.party, Side::Receiving, self.terms, buffer, placed)
     }
 
     /// Sends and receives at once, so that two peers can both call it. Returns the receive's report.

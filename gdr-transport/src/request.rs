@@ -108,6 +108,13 @@ impl<B> Request<B> {
         }
     }
 
+    /// # Safety
+    /// The outcome must not have been taken, and the operation must not write anything that `&B` reaches.
+    pub(crate) unsafe fn buffer(&self) -> &B {
+        // SAFETY: passed on to the caller.
+        unsafe { self.buffer.as_ref() }
+    }
+
     pub(crate) fn running(&self) -> Option<(&Engine, OpId)> {
         Some((self.owner.engine(), *self.op.as_ref()?.as_ref().ok()?))
     }

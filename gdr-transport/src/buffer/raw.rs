@@ -40,7 +40,7 @@ impl Target for RawBuffer {
 /// A CUDA stream to order a transfer after. A reference to one of cudarc's converts into it.
 #[derive(Debug, Clone, Copy)]
 pub struct Stream<'a> {
-    pub(super) raw: RawStream,
+    pub(crate) raw: RawStream,
     _borrowed: PhantomData<&'a ()>,
 }
 

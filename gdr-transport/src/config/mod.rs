@@ -83,6 +83,7 @@ settings! {
     "GDRT_STAGING_SIZE" staging_size: Size = "8 MiB", Size(8 << 10)..=Size(MAX_STAGING_SIZE);
     "GDRT_CHUNK_SIZE" chunk_size: Size = "2 MiB", Size(4 << 10)..=Size(MAX_STAGING_SIZE);
     "GDRT_DEVICE_RING_SIZE" device_ring_size: Size = "128 MiB", Size(8 << 10)..=Size(16 << 30);
+    "GDRT_LANDING_LIMIT" landing_limit: Size = "256 MiB", Size(4 << 10)..=Size(1 << 40);
     "GDRT_IPC_CACHE" ipc_cache: usize = "256", 0..=MAX_IPC_CACHE;
     "GDRT_PULL_ONLY" pull_only: bool = "off";
     "GDRT_GPU_SWITCH_TIME" gpu_switch_time: Duration = "140 us", Duration::ZERO..=Duration::from_secs(1);

@@ -11,7 +11,7 @@ use libloading::Library;
 
 use crate::error::{Error, ErrorKind};
 
-/// A context, stream or event.
+/// A context, stream, event or other object of the driver's.
 pub(super) type Handle = usize;
 type DevicePointer = usize;
 pub(crate) type IpcHandle = [u8; 64];
@@ -78,7 +78,7 @@ macro_rules! entry_points {
         $(
             /// # Safety
             /// As the driver's documentation says for this call.
-            #[allow(non_snake_case)]
+            #[allow(non_snake_case, clippy::too_many_arguments)]
             pub(super) unsafe fn $name($($argument: $type),*) -> CudaResult<()> {
                 let function = table()?.$name.ok_or(CudaError::NoSymbol(stringify!($name)))?;
                 // SAFETY: passed on to the caller.
@@ -128,6 +128,22 @@ entry_points! {
     fn cuStreamSynchronize(stream: Handle);
     fn cuStreamGetCtx(stream: Handle, context: &mut Handle);
     fn cuStreamWriteValue64_v2(stream: Handle, address: DevicePointer, value: u64, flags: c_uint);
+    fn cuStreamWaitValue64_v2(stream: Handle, address: DevicePointer, value: u64, flags: c_uint);
+    fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
+    fn cuStreamGetCaptureInfo_v2(
+        stream: Handle, status: &mut c_uint, id: &mut u64, graph: &mut Handle, nodes: usize, node_count: usize
+    );
+    fn cuUserObjectCreate(
+        object: &mut Handle, value: *mut c_void, destroy: unsafe extern "C" fn(*mut c_void), count: c_uint, flags: c_uint
+    );
+    fn cuUserObjectRelease(object: Handle, count: c_uint);
+    fn cuGraphRetainUserObject(graph: Handle, object: Handle, count: c_uint, flags: c_uint);
+    fn cuModuleLoadData(module: &mut Handle, image: *const u8);
+    fn cuModuleGetFunction(function: &mut Handle, module: Handle, name: *const c_char);
+    fn cuLaunchKernel(
+        function: Handle, blocks_x: c_uint, blocks_y: c_uint, blocks_z: c_uint, threads_x: c_uint, threads_y: c_uint,
+        threads_z: c_uint, shared_len: c_uint, stream: Handle, arguments: *const *const c_void, extra: usize
+    );
     fn cuEventCreate(event: &mut Handle, flags: c_uint);
     fn cuEventRecord(event: Handle, stream: Handle);
     fn cuEventQuery(event: Handle);

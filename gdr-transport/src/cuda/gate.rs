@@ -14,6 +14,25 @@ pub struct RawStream {
     pub(crate) context: Option<usize>,
 }
 
+impl RawStream {
+    /// A default stream is `gpu`'s, or with none, the calling thread's.
+    pub(super) fn context(self, gpu: Option<&Gpu>) -> CudaResult<Handle> {
+        match (self.context, gpu) {
+            (Some(context), _) => Ok(context),
+            // SAFETY: the stream is valid.
+            _ if self.stream > LAST_DEFAULT_STREAM => output(|context| unsafe { cuStreamGetCtx(self.stream, context) }),
+            (None, Some(gpu)) => Ok(gpu.context()),
+            (None, None) => current_context(),
+        }
+    }
+
+    /// Its GPU's ordinal and its context.
+    pub(crate) fn place(self) -> CudaResult<(usize, Handle)> {
+        let _current = Current::enter(self.context(None)?)?;
+        Gpu::current()
+    }
+}
+
 /// Opens when the work that was on a stream has finished. The host polls it: if one of our streams waited for it,
 /// other messages would queue behind the application's kernel.
 #[derive(Debug)]
@@ -24,17 +43,12 @@ pub(crate) struct Gate {
 
 impl Gate {
     /// `None` if the stream is idle. `gpu` is where the buffer is.
-    pub fn after(RawStream { stream, context }: RawStream, gpu: Option<&Gpu>) -> CudaResult<Option<Self>> {
+    pub fn after(stream: RawStream, gpu: Option<&Gpu>) -> CudaResult<Option<Self>> {
         const DISABLE_TIMING: u32 = 2;
+        let (context, stream) = (stream.context(gpu)?, stream.stream);
+        let _current = Current::enter(context)?;
         // SAFETY: the stream is valid, and the event is destroyed on drop.
         unsafe {
-            let context = match (context, gpu) {
-                (Some(context), _) => context,
-                _ if stream > LAST_DEFAULT_STREAM => output(|context| cuStreamGetCtx(stream, context))?,
-                (None, Some(gpu)) => gpu.context(),
-                (None, None) => current_context()?,
-            };
-            let _current = Current::enter(context)?;
             if finished(cuStreamQuery(stream))? {
                 return Ok(None);
             }
@@ -42,6 +56,16 @@ impl Gate {
             cuEventRecord(gate.event, stream)?;
             Ok(Some(gate))
         }
+    }
+
+    /// Its GPU's ordinal and its context.
+    pub fn place(&self) -> CudaResult<(usize, Handle)> {
+        let _current = Current::enter(self.context)?;
+        Gpu::current()
+    }
+
+    pub(super) fn event(&self) -> Handle {
+        self.event
     }
 
     pub fn is_open(&self) -> CudaResult<bool> {

@@ -139,6 +139,21 @@ impl Gpu {
         output(|id| unsafe { cuCtxGetId(self.context, id) }) == Ok(self.context_id)
     }
 
+    /// The ordinal and the context that are current on this thread.
+    pub fn current() -> CudaResult<(usize, Handle)> {
+        // SAFETY: a plain query. The driver numbers its devices by their ordinals.
+        Ok((output(|device| unsafe { cuCtxGetDevice(device) })? as usize, current_context()?))
+    }
+
+    /// Its ordinal and its context.
+    pub fn place(&self) -> (usize, Handle) {
+        (self.ordinal, self.context)
+    }
+
+    pub fn context_id(&self) -> u64 {
+        self.context_id
+    }
+
     pub(super) fn context(&self) -> Handle {
         self.context
     }
@@ -159,5 +174,11 @@ impl Gpu {
         {
             tracing::debug!(%error, "CUDA clean-up failed");
         }
+    }
+
+    /// The same for a call that waits for the context's streams, which is put off while one of them waits for us.
+    pub(super) fn clean_up_in_peace(self: &Arc<Self>, call: impl FnOnce() -> CudaResult<()> + Send + 'static) {
+        let gpu = Arc::clone(self);
+        super::deferral::when_no_stream_waits(move || gpu.clean_up(call));
     }
 }

@@ -29,8 +29,9 @@ impl DeviceMemory {
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
+        let address = self.span.address;
         // SAFETY: we own it, and the call waits for work that uses it.
-        self.gpu.clean_up(|| unsafe { cuMemFree_v2(self.span.address) });
+        self.gpu.clean_up_in_peace(move || unsafe { cuMemFree_v2(address) });
     }
 }
 
@@ -70,13 +71,22 @@ impl Pinnable {
         self.pinned_by = Some(Arc::clone(gpu));
         Ok(())
     }
+
+    /// Pins it, and returns the address by which `gpu`'s kernels reach it.
+    pub fn map(&mut self, gpu: &Arc<Gpu>) -> CudaResult<usize> {
+        self.pin(gpu)?;
+        let _current = gpu.enter()?;
+        // SAFETY: a plain query.
+        output(|address| unsafe { cuMemHostGetDevicePointer_v2(address, self.span.address, 0) })
+    }
 }
 
 impl Drop for Pinnable {
     fn drop(&mut self) {
         if let Some(gpu) = &self.pinned_by {
-            // SAFETY: undoes our own registration.
-            gpu.clean_up(|| unsafe { cuMemHostUnregister(self.span.address) });
+            let (address, mapping) = (self.span.address, Arc::clone(&self.mapping));
+            // SAFETY: undoes our own registration, before the pages can go.
+            gpu.clean_up_in_peace(move || unsafe { cuMemHostUnregister(address) }.inspect(|()| drop(mapping)));
         }
     }
 }

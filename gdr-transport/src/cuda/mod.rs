@@ -1,21 +1,27 @@
 //! Safe wrappers that own the CUDA driver's objects. Nothing outside this module calls the driver.
 
+mod deferral;
 mod direct;
 mod driver;
 mod gate;
 pub(crate) mod gdrcopy;
 mod gpu;
+mod kernels;
 mod memory;
 mod pointer;
 mod properties;
+mod queue;
 mod sharing;
 mod stream;
 
+pub(crate) use deferral::{Hold, drop_when_no_stream_waits, elsewhere};
 pub(crate) use direct::{Backing, DmaBuf, Piece, Pinning};
 pub(crate) use driver::{CudaError, CudaResult, IpcHandle};
 pub(crate) use gate::{Gate, RawStream};
 pub(crate) use gpu::{Current, Gpu};
+pub(crate) use kernels::{Kernels, Move, Step};
 pub(crate) use memory::{DeviceMemory, Pinnable};
 pub(crate) use pointer::{Block, DevicePointer, Sharing};
+pub(crate) use queue::Queue;
 pub(crate) use sharing::{Imported, export_descriptor, export_legacy};
 pub(crate) use stream::Stream;

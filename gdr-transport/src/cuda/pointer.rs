@@ -72,6 +72,21 @@ impl DevicePointer {
     }
 }
 
+impl Gpu {
+    /// Virtual memory may have holes. A copy engine refuses one, but a kernel would end the whole context.
+    pub fn check_mapped(&self, span: Span) -> CudaResult<()> {
+        let _current = self.enter()?;
+        let mut address = span.address;
+        while address < span.end() {
+            let mut chunk = Span::default();
+            // SAFETY: a plain query.
+            let found = unsafe { cuMemGetAddressRange_v2(&mut chunk.address, &mut chunk.len, address) };
+            address = found.ok().map(|()| chunk.end()).filter(|end| *end > address).ok_or(CudaError::Unmapped)?;
+        }
+        Ok(())
+    }
+}
+
 impl Block {
     /// The block at `address`, if it can be shared.
     pub fn at(gpu: &Gpu, address: usize) -> CudaResult<Option<Self>> {

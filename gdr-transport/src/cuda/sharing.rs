@@ -36,7 +36,7 @@ pub(crate) struct Imported {
     gpu: Arc<Gpu>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, Copy)]
 enum Undo {
     Close,
     Unreserve,
@@ -87,10 +87,10 @@ impl Imported {
 
 impl Drop for Imported {
     fn drop(&mut self) {
-        let Span { address, len } = self.span;
+        let (Span { address, len }, undo) = (self.span, self.undo);
         // SAFETY: undoes what the constructor did; whoever copies through the mapping holds it until the copy ends.
-        self.gpu.clean_up(|| unsafe {
-            match self.undo {
+        self.gpu.clean_up_in_peace(move || unsafe {
+            match undo {
                 Undo::Close => cuIpcCloseMemHandle(address),
                 Undo::Unreserve => cuMemAddressFree(address, len),
                 Undo::UnmapAndUnreserve => cuMemUnmap(address, len).and_then(|()| cuMemAddressFree(address, len)),

@@ -13,17 +13,19 @@ pub(crate) struct Stream {
     gpu: Arc<Gpu>,
 }
 
+/// A stream in the current context that does not synchronise with the default stream, and has the highest priority.
+pub(super) fn create() -> CudaResult<Handle> {
+    const NON_BLOCKING: u32 = 1;
+    // SAFETY: a plain query.
+    let highest = output(|highest| unsafe { cuCtxGetStreamPriorityRange(&mut 0, highest) })?;
+    // SAFETY: it takes only numbers.
+    output(|stream| unsafe { cuStreamCreateWithPriority(stream, NON_BLOCKING, highest) })
+}
+
 impl Stream {
-    /// It does not synchronise with the default stream, and has the highest priority.
     pub fn new(gpu: &Arc<Gpu>) -> CudaResult<Self> {
-        const NON_BLOCKING: u32 = 1;
         let _current = gpu.enter()?;
-        // SAFETY: destroyed on drop.
-        let stream = unsafe {
-            let highest = output(|highest| cuCtxGetStreamPriorityRange(&mut 0, highest))?;
-            output(|stream| cuStreamCreateWithPriority(stream, NON_BLOCKING, highest))?
-        };
-        Ok(Self { stream, gpu: Arc::clone(gpu) })
+        Ok(Self { stream: create()?, gpu: Arc::clone(gpu) })
     }
 
     /// # Safety

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use super::op::Role;
 use super::state::State;
 use super::{Completions, Described, Engine, OpId, Terms};
 use crate::error::{Error, ErrorKind, Result};
@@ -15,16 +16,16 @@ impl Engine {
     /// # Safety
     /// The buffer must stay valid and unchanged until the operation has finished.
     pub unsafe fn send(&self, to: PeerId, buffer: Described, terms: Terms) -> Result<OpId> {
-        let mut state = self.lock()?;
-        let buffer = state.locate(buffer)?;
+        // SAFETY: passed on to the caller.
+        let (mut state, buffer) = unsafe { self.lock_and_locate(buffer, Role::Send) }?;
         state.post_send(to, buffer, terms)
     }
 
     /// # Safety
     /// The buffer must be valid, and stay unchanged, during the call.
     pub unsafe fn send_and_wait(&self, to: PeerId, buffer: Described, terms: Terms) -> Result<Transfer> {
-        let mut state = self.lock()?;
-        let buffer = state.locate(buffer)?;
+        // SAFETY: passed on to the caller.
+        let (mut state, buffer) = unsafe { self.lock_and_locate(buffer, Role::Send) }?;
         if let Some(transfer) = state.send_at_once(to, &buffer, terms) {
             return Ok(transfer);
         }
@@ -36,8 +37,8 @@ impl Engine {
     /// # Safety
     /// The buffer must stay valid and otherwise unused until the operation has finished.
     pub unsafe fn recv(&self, filter: Filter, buffer: Described, timeout: Option<Duration>) -> Result<OpId> {
-        let mut state = self.lock()?;
-        let buffer = state.locate(buffer)?;
+        // SAFETY: passed on to the caller.
+        let (mut state, buffer) = unsafe { self.lock_and_locate(buffer, Role::Recv) }?;
         let id = state.post_recv(filter, buffer)?;
         state.set_timeout(id, timeout);
         Ok(id)
@@ -46,8 +47,8 @@ impl Engine {
     /// # Safety
     /// As for [`recv`](Self::recv).
     pub unsafe fn recv_claimed(&self, id: OpId, buffer: Described) -> Result<()> {
-        let mut state = self.lock()?;
-        let buffer = state.locate(buffer)?;
+        // SAFETY: passed on to the caller.
+        let (mut state, buffer) = unsafe { self.lock_and_locate(buffer, Role::Recv) }?;
         state.receive_claimed(id, buffer);
         Ok(())
     }

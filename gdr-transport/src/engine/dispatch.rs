@@ -45,16 +45,16 @@ impl State {
         match frame {
             Frame::Eager { .. } | Frame::Chunk { .. } => unreachable!("these carry message bytes"),
             Frame::Credit { bytes } => self.peers[from].credit.refill(bytes)?,
-            Frame::Announce { id, tag, word, len, gpu, lendable } => {
+            Frame::Announce { id, tag, word, len, gpu, lendable, relayed } => {
                 self.note_gpu(from, gpu)?;
                 let offer = Window::parse_list(payload)?.first().copied();
-                let announcement = Announcement { message: id, source: RemoteBuffer { gpu, lendable }, offer };
+                let announcement = Announcement { message: id, source: RemoteBuffer { gpu, lendable, relayed }, offer };
                 self.on_announce(Envelope { peer: from, tag, word, len }, announcement)?;
             }
             Frame::Withdraw { id } => self.on_withdraw(from, id),
             Frame::Matched { id } => self.on_matched(from, id)?,
-            Frame::Accept { id, len, route, gpu } => {
-                self.on_accept(from, Accepted { message: id, len, route, gpu }, Window::parse_list(payload)?)?;
+            Frame::Accept { id, len, route, gpu, relayed } => {
+                self.on_accept(from, Accepted { message: id, len, route, gpu, relayed }, Window::parse_list(payload)?)?;
             }
             Frame::Decline { id, reason } => self.on_decline(from, id, reason)?,
             Frame::Offer { id } => self.on_offer(from, id, Window::parse_list(payload)?)?,
@@ -77,6 +77,7 @@ impl State {
             }
             Frame::Ping { warm, gpu } => self.on_ping(from, warm, gpu)?,
             Frame::Pong { gpu, ipc } => self.on_pong(from, gpu, ipc)?,
+            Frame::Proxy => self.on_proxy(from, payload)?,
             Frame::Goodbye => self.on_goodbye(from),
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! Operations that wait for the application's streams before they touch their buffers.
 
 use super::op::{OpId, Role, Stage};
+use super::relaying::cannot_copy;
 use super::state::State;
 use crate::error::{Error, ErrorKind};
 
@@ -35,6 +36,14 @@ impl State {
                     self.decide(id, Err(Error::new(ErrorKind::Cuda, text)));
                     return true;
                 }
+            }
+        }
+        match op.buffer.relay.as_ref().map_or(Some(Ok(())), |relay| relay.readiness()) {
+            Some(Ok(())) => {}
+            None => return false,
+            Some(Err(error)) => {
+                self.decide(id, Err(cannot_copy(error)));
+                return true;
             }
         }
         match (&op.stage, op.role) {

@@ -10,7 +10,7 @@ use super::locating::Described;
 use super::op::OpId;
 use super::state::State;
 use crate::config::Size;
-use crate::cuda::DeviceMemory;
+use crate::cuda::{DeviceMemory, Gpu};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::{Mapping, Span};
 use crate::path::Setback;
@@ -44,15 +44,16 @@ impl Allocation {
 
 impl Engine {
     pub fn alloc(&self, ordinal: Option<usize>, len: usize) -> Result<Allocation> {
-        let mut state = self.lock()?;
+        self.check_process()?;
         let Some(ordinal) = ordinal else {
+            let mut state = self.lock()?;
             let failed = Error::system(format!("allocate {} of host memory", Size(len)));
             let mapping = state.shared_host.allocate(len).map_err(failed)?;
             state.gdr.keep_host(mapping.span());
             return Ok(Allocation::Host(mapping));
         };
-        let gpu = state.device(ordinal, None)?;
-        let memory = DeviceMemory::new(&state.devices[usize::from(gpu)].gpu, len);
+        // Not under the lock, since a stream may be waiting for the engine.
+        let memory = Gpu::open(ordinal, None).and_then(|gpu| DeviceMemory::new(&gpu, len));
         let failed = |error| {
             Error::new(ErrorKind::Cuda, format_args!("cannot allocate {} on GPU {ordinal}: {error}", Size(len)))
         };
@@ -108,7 +109,7 @@ impl State {
     pub fn lend_if_mapped(&mut self, id: OpId) -> Option<Window> {
         let op = &self.ops[id];
         let peer = &self.peers[op.peer()];
-        if op.len == 0 || !op.buffer.gates.is_empty() || (peer.exports.is_empty() && !peer.same_process) {
+        if op.len == 0 || !op.buffer.is_ready() || (peer.exports.is_empty() && !peer.same_process) {
             return None;
         }
         let their_gpu = op.buffer.gpu.and(peer.recent_gpu);
@@ -176,6 +177,9 @@ impl State {
 
     /// Has peers unmap, and network cards let go of, what the application has freed.
     pub fn sweep(&mut self) {
+        if self.is_shielded() {
+            return self.next_sweep = Some(Instant::now() + SWEEP_INTERVAL);
+        }
         let mut any_left = self.gdr.sweep();
         for peer in self.peers.iter_mut().filter(|peer| peer.ended.is_none()) {
             any_left |= peer.exports.revoke_freed(&mut *peer.carrier);
@@ -218,15 +222,19 @@ impl State {
         gpu: Option<GpuId>,
         handle: &[u8],
     ) -> Result<(), Violation> {
-        let peer = &mut self.peers[from];
+        // With no GPU the export is refused. It can only be for a push, which a relayed send declines anyway.
+        let (is_shielded, peer) = (self.is_shielded(), &mut self.peers[from]);
         let neighbour = peer.carrier.neighbour().ok_or(Violation("memory was shared from another host"))?;
         // Reading a descriptor may swallow the signal that was to wake the background thread.
         self.needs_arming |= kind != HandleKind::CudaLegacy;
-        let gpu = gpu.and_then(|id| Some((id, &self.devices.get(usize::from(id))?.gpu)));
+        let is_wanted = gpu.is_none() || !is_shielded;
+        let gpu = gpu.filter(|_| is_wanted).and_then(|id| Some((id, &self.devices.get(usize::from(id))?.gpu)));
         match peer.imports.open(neighbour, export, kind, len, handle, gpu) {
             Ok(()) => self.counters.mappings_opened += 1,
             Err(error) => {
-                peer.note(Setback::of(Reason::ImportFailed)(error));
+                if is_wanted {
+                    peer.note(Setback::of(Reason::ImportFailed)(error));
+                }
                 peer.send(Frame::Unmappable { export });
             }
         }

@@ -14,7 +14,7 @@ impl State {
     /// The first outcome stands, except that a copy which fails afterwards turns success into an error.
     pub fn decide(&mut self, id: OpId, outcome: Result<()>) {
         let op = &mut self.ops[id];
-        if op.is_done() {
+        if matches!(op.stage, Stage::Done | Stage::Relaying) {
             return;
         }
         if !matches!(op.outcome, Some(Err(_))) {
@@ -26,7 +26,12 @@ impl State {
     /// Finishes the operation if nothing holds it back any more.
     pub fn settle(&mut self, id: OpId) {
         let op = &mut self.ops[id];
-        if op.outcome.is_none() || op.copies > 0 || op.lent || op.pings > 0 || op.is_done() {
+        if op.outcome.is_none()
+            || op.copies > 0
+            || op.lent
+            || op.pings > 0
+            || matches!(op.stage, Stage::Done | Stage::Relaying)
+        {
             return;
         }
         // The mappings go before the last word, which lets the peer free what is behind them.
@@ -35,8 +40,10 @@ impl State {
         self.leave_stage(id);
         self.say_last_word(id);
         self.return_loans(id, self.settings.ipc_cache == 0);
-        if self.ops[id].pings == 0 {
-            self.finish(id);
+        match &self.ops[id] {
+            op if op.pings > 0 => {}
+            op if op.buffer.relay.is_some() => self.end_relay(id),
+            _ => self.finish(id),
         }
     }
 
@@ -141,7 +148,7 @@ impl State {
         );
     }
 
-    fn finish(&mut self, id: OpId) {
+    pub fn finish(&mut self, id: OpId) {
         let op = &mut self.ops[id];
         if op.role != Role::Barrier && matches!(op.outcome, Some(Ok(()))) {
             if op.role == Role::Recv && op.len < op.envelope.len {

@@ -1,12 +1,14 @@
 //! From a buffer as the caller gave it to where it is and when it may be touched.
 
-use smallvec::SmallVec;
-
+use super::Engine;
+use super::op::Role;
 use super::state::State;
+use super::waiting::Locked;
 use crate::cuda::{CudaError, DevicePointer, Gate, Gpu, RawStream};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::Span;
 use crate::path::Device;
+use crate::path::relay::{Gates, Relay};
 use crate::protocol::GpuId;
 
 /// The most GPUs that one context can use, counting a GPU again after each reset.
@@ -42,7 +44,56 @@ pub(super) struct Located {
     /// Whether it is device memory that another process can map.
     pub exportable: bool,
     /// Nothing may touch the buffer until all have opened.
-    pub gates: SmallVec<[Gate; 1]>,
+    pub gates: Gates,
+    /// It takes the place of the gates, and if `relayed`, of the buffer.
+    pub relay: Option<Box<Relay>>,
+    /// Whether `span` is a relay's host memory, and the caller's buffer is on a GPU.
+    pub relayed: bool,
+}
+
+impl Located {
+    pub fn relayed(relay: Relay) -> Self {
+        Self { span: relay.bytes(), relayed: true, relay: Some(Box::new(relay)), ..Self::default() }
+    }
+
+    /// Host memory that may be touched once `relay`'s step has run.
+    pub fn behind(relay: Relay, span: Span) -> Self {
+        Self { span, relay: Some(Box::new(relay)), ..Self::default() }
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        self.gpu.is_some() || self.relayed
+    }
+
+    /// Whether it may be touched now, as far as is known without asking the driver.
+    pub fn is_ready(&self) -> bool {
+        self.gates.is_empty() && self.relay.as_ref().is_none_or(|relay| relay.readiness() == Some(Ok(())))
+    }
+
+    pub fn needs_driver(&self) -> bool {
+        self.gpu.is_some() || !self.gates.is_empty()
+    }
+
+    /// Where it is, without what it waits for.
+    pub fn place(&self) -> Self {
+        Self { gates: Gates::new(), relay: None, ..*self }
+    }
+}
+
+impl Engine {
+    /// # Safety
+    /// The buffer must stay valid until its operation has finished, and the result must be posted.
+    pub(super) unsafe fn lock_and_locate(&self, buffer: Described, role: Role) -> Result<(Locked<'_>, Located)> {
+        let mut state = self.lock()?;
+        let is_plain = buffer.span.len == 0 || (buffer.known_host && matches!(buffer.streams, [None, None]));
+        if is_plain || !state.is_shielded() {
+            return state.locate(buffer).map(|buffer| (state, buffer));
+        }
+        drop(state);
+        // SAFETY: passed on to the caller.
+        let buffer = unsafe { self.sites.locate(buffer, role) }?;
+        Ok((self.lock()?, buffer))
+    }
 }
 
 impl State {
@@ -58,8 +109,7 @@ impl State {
         }
         for stream in streams.into_iter().flatten() {
             let gpu = located.gpu.map(|gpu| &*self.devices[usize::from(gpu)].gpu);
-            let unusable = |error| Error::new(ErrorKind::Cuda, format_args!("cannot order after the stream: {error}"));
-            located.gates.extend(Gate::after(stream, gpu).map_err(unusable)?);
+            located.gates.extend(Gate::after(stream, gpu).map_err(cannot_order)?);
         }
         Ok(located)
     }
@@ -83,7 +133,11 @@ impl State {
     }
 }
 
-fn query(span: Span) -> Result<Option<DevicePointer>> {
+pub(super) fn cannot_order(error: CudaError) -> Error {
+    Error::new(ErrorKind::Cuda, format_args!("cannot order after the stream: {error}"))
+}
+
+pub(super) fn query(span: Span) -> Result<Option<DevicePointer>> {
     let Span { address, len } = span;
     let invalid = |problem: &dyn std::fmt::Display| {
         Error::new(ErrorKind::InvalidArgument, format_args!("the buffer of {len} bytes at {address:#x} {problem}"))

@@ -36,7 +36,10 @@ pub(super) struct Announcement {
 
 impl State {
     pub fn post_recv(&mut self, filter: Filter, buffer: Located) -> Result<OpId> {
-        let waiting = self.take_waiting(filter)?;
+        let waiting = match self.take_waiting(filter) {
+            Ok(waiting) => waiting,
+            Err(error) => return self.refuse(Role::Recv, buffer, error),
+        };
         let id = self.ops.insert(Op::new(Role::Recv, buffer));
         match waiting {
             Some((envelope, arrival)) => self.receive_arrival(id, envelope, arrival),

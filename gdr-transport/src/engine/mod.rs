@@ -18,8 +18,11 @@ mod networking;
 mod op;
 mod peer;
 mod receiving;
+mod relaying;
 mod routing;
 mod sending;
+mod shielding;
+mod side_door;
 mod state;
 mod streaming;
 mod waiting;
@@ -37,7 +40,9 @@ pub(crate) use locating::Described;
 pub(crate) use op::OpId;
 use parking_lot::{Condvar, Mutex};
 pub(crate) use peer::{Attachment, PeerTerms};
+pub(crate) use relaying::{Placed, cannot_copy};
 pub(crate) use sending::Terms;
+pub(crate) use shielding::Shield;
 use state::State;
 
 use crate::config::Settings;
@@ -51,6 +56,7 @@ pub(crate) struct Engine {
     state: Mutex<State>,
     settings: Arc<Settings>,
     nics: Arc<Nics>,
+    sites: relaying::Sites,
     /// Threads that have stopped spinning sleep here, until a request finishes or a message arrives.
     news: Condvar,
     /// Threads that want the lock for a call. Spinning threads stand back for them.
@@ -76,6 +82,7 @@ impl Engine {
         Ok(Self {
             state: Mutex::new(State::new(Arc::clone(&settings), Arc::clone(&nics))),
             nics,
+            sites: relaying::Sites::new(settings.landing_limit.0),
             settings,
             news: Condvar::new(),
             callers: CachePadded::default(),

@@ -4,6 +4,7 @@
 //! the path of the side with the GPU.
 
 use super::Engine;
+use super::locating::{Located, query};
 use super::op::{OpId, Role};
 use super::state::State;
 use crate::error::{Error, ErrorKind, Result};
@@ -34,7 +35,15 @@ impl Engine {
     /// Host memory must stay mapped until it is released or the context is gone.
     pub unsafe fn register(&self, buffer: super::Described) -> Result<()> {
         let mut state = self.lock()?;
-        let located = state.locate(buffer)?;
+        let located = if state.is_shielded() {
+            drop(state);
+            // Device memory will be registered by its first transfer.
+            let is_host = buffer.span.len > 0 && query(buffer.span)?.is_none();
+            state = self.lock()?;
+            Located { span: if is_host { buffer.span } else { Span::default() }, ..Located::default() }
+        } else {
+            state.locate(buffer)?
+        };
         match located.gpu {
             None if located.span.len > 0 => state.gdr.keep_host(located.span),
             // A failure is not an error here: the transfers will stage, and say why.
@@ -85,7 +94,7 @@ impl State {
 
     /// Starts an accepted send across a network.
     pub fn serve_over_network(&mut self, id: OpId) {
-        let (to, on_device) = (self.ops[id].peer(), self.ops[id].buffer.gpu.is_some());
+        let (to, on_device) = (self.ops[id].peer(), self.ops[id].buffer.is_on_device());
         loop {
             if on_device {
                 match route::choose(&self.facts_of(id), &self.model) {
@@ -99,7 +108,7 @@ impl State {
             }
         }
         let op = &self.ops[id];
-        if let Some(message) = op.message.filter(|_| on_device && op.remote.gpu.is_none()) {
+        if let Some(message) = op.message.filter(|_| on_device && !op.remote.is_on_device()) {
             self.peers[to].send(Frame::Serving { id: message, route: op.route });
         }
         self.stream(id);

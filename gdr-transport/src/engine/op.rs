@@ -50,6 +50,8 @@ pub(super) enum Stage {
     Gated,
     /// The bytes are moving by `route`, or the outcome is known and something still has to drain.
     Moving,
+    /// The peer has had its last word, and the relay's kernel has yet to run.
+    Relaying,
     Done,
 }
 
@@ -68,6 +70,13 @@ pub(super) enum Cargo {
 pub(super) struct RemoteBuffer {
     pub gpu: Option<GpuId>,
     pub lendable: bool,
+    pub relayed: bool,
+}
+
+impl RemoteBuffer {
+    pub fn is_on_device(&self) -> bool {
+        self.gpu.is_some() || self.relayed
+    }
 }
 
 pub(super) struct Op {
@@ -190,10 +199,14 @@ impl Ops {
     /// The unfinished operations that need `peer`'s link: its sends, and the receives that its messages have matched.
     pub fn bound_to(&self, peer: PeerId) -> impl Iterator<Item = (OpId, &Op)> {
         let is_bound = move |op: &Op| {
-            op.peer() == peer && !matches!(op.stage, Stage::Done | Stage::Claimed(_) | Stage::Landing(_))
+            op.peer() == peer
+                && !matches!(op.stage, Stage::Done | Stage::Relaying | Stage::Claimed(_) | Stage::Landing(_))
         };
-        let bound = self.all.iter().filter(move |(_, (_, op))| is_bound(op));
-        bound.map(|(index, (serial, op))| (OpId { serial: *serial, index }, op))
+        self.iter().filter(move |(_, op)| is_bound(op))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (OpId, &Op)> {
+        self.all.iter().map(|(index, (serial, op))| (OpId { serial: *serial, index }, op))
     }
 }
 

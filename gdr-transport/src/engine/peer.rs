@@ -97,6 +97,8 @@ pub(super) struct Peer {
     pub ring_parts: Vec<RingPart>,
     pub last_setback: Option<Setback>,
     pub not_rdma: Option<Error>,
+    pub proxy_address: Option<Vec<u8>>,
+    pub knows_our_proxy: bool,
 
     /// We are closing, and take no new sends.
     pub closing: bool,
@@ -188,6 +190,8 @@ impl Peers {
             ring_parts: Vec::new(),
             last_setback: None,
             not_rdma: terms.not_rdma,
+            proxy_address: None,
+            knows_our_proxy: false,
             closing: false,
             ended: None,
             linger_until: None,

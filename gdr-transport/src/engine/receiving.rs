@@ -18,12 +18,12 @@ impl State {
     /// `route` is the sender's, which did not know this buffer.
     pub fn receive_eager(&mut self, id: OpId, envelope: Envelope, route: Route, link: Link, payload: Received) {
         let op = &mut self.ops[id];
-        let on_device = op.buffer.gpu.is_some();
+        let on_device = op.buffer.is_on_device();
         let path = if on_device && envelope.len > 0 { Path::Staged } else { route.path };
         op.route = Route { path, reason: route.reason.filter(|_| on_device), ..route };
         (op.envelope, op.link, op.len, op.stage) =
             (envelope, link, envelope.len.min(op.buffer.span.len), Stage::Moving);
-        let (len, is_ready) = (op.len, op.buffer.gates.is_empty());
+        let (len, is_ready) = (op.len, op.buffer.is_ready());
         let paths = self.peers.get_mut(envelope.peer).map_or(self.settings.paths, |peer| peer.paths);
 
         if len == 0 || !paths.contains(path) {
@@ -70,7 +70,7 @@ impl State {
         peer.inbox.place(announcement.message, Place::Op(id));
         if op.len == 0 {
             self.decide(id, Ok(()));
-        } else if op.buffer.gates.is_empty() {
+        } else if op.buffer.is_ready() {
             self.choose_route(id, announcement.offer);
         } else {
             self.when_buffer_is_ready(id);
@@ -105,7 +105,8 @@ impl State {
         }
         let op = &self.ops[id];
         let (from, len, route, gpu) = (op.peer(), op.len, op.route, op.buffer.gpu);
-        let accept = Frame::Accept { id: op.message.expect("it was announced"), len, route, gpu };
+        let accept =
+            Frame::Accept { id: op.message.expect("it was announced"), len, route, gpu, relayed: op.buffer.relayed };
         if matches!(route.plan, Plan::Pull | Plan::Ring) {
             self.check_ipc(from, gpu, op.remote.gpu).map_or(Ok(()), Err)?;
         }
@@ -142,6 +143,7 @@ impl State {
         if op.route.plan.is_chunked() || op.moved > 0 {
             return Err(Violation("a transfer was declined that cannot be"));
         }
+        op.remote.relayed |= reason == Reason::StreamOrdered;
         let (ours, theirs) = (op.buffer.gpu, op.remote.gpu);
         self.learn_from_route(from, ours, theirs, Some(reason))?;
         self.give_up_route(id, reason);

@@ -12,12 +12,12 @@ use crate::route::{self, Facts, Failures, Link, Path, Plan, Reason, Route, Side}
 impl State {
     pub fn is_lendable(&self, peer: PeerId, buffer: &Located) -> bool {
         let is_shared_host = || buffer.gpu.is_none() && self.shared_host.containing(buffer.span).is_some();
-        self.peers[peer].same_process || buffer.exportable || is_shared_host()
+        !buffer.relayed && (self.peers[peer].same_process || buffer.exportable || is_shared_host())
     }
 
     /// The facts for sending `ours` to `theirs`.
     pub fn facts(&mut self, id: PeerId, ours: &Located, theirs: RemoteBuffer) -> Facts {
-        let source = Side { on_device: ours.gpu.is_some(), lendable: self.is_lendable(id, ours) };
+        let source = Side { on_device: ours.is_on_device(), lendable: self.is_lendable(id, ours) };
         let peer = &mut self.peers[id];
         let our_gpu = ours.gpu.map(|gpu| &self.devices[usize::from(gpu)].gpu);
         let their_gpu = theirs.gpu.and_then(|gpu| peer.gpus.get(&gpu));
@@ -27,6 +27,11 @@ impl State {
         let mut failures = Failures::default();
         if let Some(Err(reason)) = ours.gpu.zip(theirs.gpu).and_then(|pair| peer.trials.get(&pair)) {
             failures = Failures::of_all(*reason);
+        }
+        if ours.relayed {
+            failures = Failures::of_all(Reason::StreamOrdered);
+        } else if theirs.relayed {
+            [Plan::Pull, Plan::Push, Plan::Ring].iter().for_each(|plan| failures.note(*plan, Reason::StreamOrdered));
         }
         let link = peer.carrier.link();
         if let Some(gpu) = our_gpu.filter(|_| link == Link::Rdma && peer.paths.contains(Path::Gdr))
@@ -43,7 +48,7 @@ impl State {
             link,
             allowed: peer.paths,
             source,
-            target: Side { on_device: theirs.gpu.is_some(), lendable: theirs.lendable },
+            target: Side { on_device: theirs.is_on_device(), lendable: theirs.lendable },
             time_sliced: same_gpu && !both_mps && !peer.same_process && !self.model.gpu_switch.is_zero(),
             may_push: sees_exit && !any_mps && !self.settings.pull_only,
             failures,
@@ -54,7 +59,7 @@ impl State {
     pub fn facts_of(&mut self, id: OpId) -> Facts {
         let op = &self.ops[id];
         let (peer, role, len, tried, own_backlog) = (op.peer(), op.role, op.len, op.failures, op.backlog);
-        let ours = Located { gates: Default::default(), ..op.buffer };
+        let ours = op.buffer.place();
         let mut facts = self.facts(peer, &ours, op.remote);
         if role == Role::Recv {
             std::mem::swap(&mut facts.source, &mut facts.target);
@@ -68,7 +73,7 @@ impl State {
     /// message, which finds those out, so takes the same path as the second.
     pub fn eager_route(&mut self, to: PeerId, buffer: &Located) -> Option<Route> {
         let len = buffer.span.len;
-        if len > self.settings.eager_limit.0.min(self.settings.staging_size.0) {
+        if buffer.relayed || len > self.settings.eager_limit.0.min(self.settings.staging_size.0) {
             return None;
         }
         if buffer.gpu.is_none() {
@@ -83,7 +88,7 @@ impl State {
         }
         let mut eager = None;
         for gpu in gpus {
-            let facts = self.facts(to, buffer, RemoteBuffer { gpu: Some(gpu), lendable: true });
+            let facts = self.facts(to, buffer, RemoteBuffer { gpu: Some(gpu), lendable: true, relayed: false });
             // Whether it may be written is the receiver's to say.
             let route = route::choose(&Facts { may_push: true, ..facts }, &self.model).ok()?;
             eager = Some(Some(Route { plan: Plan::Eager, ..route }).filter(|route| route.path == Path::Staged)?);

@@ -27,13 +27,14 @@ pub(crate) struct Terms {
 
 impl State {
     pub fn post_send(&mut self, to: PeerId, buffer: Located, terms: Terms) -> Result<OpId> {
-        let peer = self.peers.live(to)?;
-        if peer.closing {
-            return Err(closed(to));
-        }
+        let peer = match self.peers.live(to) {
+            Ok(peer) if peer.closing => return self.refuse(Role::Send, buffer, closed(to)),
+            Ok(peer) => peer,
+            Err(error) => return self.refuse(Role::Send, buffer, error),
+        };
         let (len, link) = (buffer.span.len, peer.carrier.link());
         // A buffer that is not ready is announced, so that later messages need not wait for its kernel.
-        let eager = if terms.synchronous || !buffer.gates.is_empty() { None } else { self.eager_route(to, &buffer) };
+        let eager = if terms.synchronous || !buffer.is_ready() { None } else { self.eager_route(to, &buffer) };
         let envelope = Envelope { peer: to, tag: terms.tag, word: terms.word, len };
         let id = self.ops.insert(Op { envelope, link, len, ..Op::new(Role::Send, buffer) });
 
@@ -56,7 +57,11 @@ impl State {
     /// Sends a short message from host memory there and then, with no operation to keep, if nothing stands in its way.
     pub fn send_at_once(&mut self, to: PeerId, buffer: &Located, terms: Terms) -> Option<Transfer> {
         let (len, Terms { tag, word, .. }) = (buffer.span.len, terms);
-        let is_ready = buffer.gpu.is_none() && buffer.gates.is_empty() && len <= INLINE_LIMIT && !terms.synchronous;
+        let is_ready = buffer.gpu.is_none()
+            && buffer.gates.is_empty()
+            && buffer.relay.is_none()
+            && len <= INLINE_LIMIT
+            && !terms.synchronous;
         self.peers
             .get_mut(to)
             .filter(|peer| is_ready && peer.ended.is_none() && !peer.closing && peer.queued.is_empty())?;
@@ -134,12 +139,12 @@ impl State {
 
     fn announce(&mut self, id: OpId) {
         let op = &self.ops[id];
-        let (Envelope { peer, tag, word, len }, gpu) = (op.envelope, op.buffer.gpu);
+        let (Envelope { peer, tag, word, len }, Located { gpu, relayed, .. }) = (op.envelope, op.buffer.place());
         let (message, lendable) = (op.message.expect("opened when queued"), self.is_lendable(peer, &op.buffer));
         self.introduce(peer, gpu);
         let offer = if lendable { self.lend_if_mapped(id) } else { None };
         self.ops[id].stage = Stage::Announced { withdrawing: None };
-        let frame = Frame::Announce { id: message, tag, word, len, gpu, lendable };
+        let frame = Frame::Announce { id: message, tag, word, len, gpu, lendable, relayed };
         self.peers[peer].send_with(frame, offer.as_slice().as_bytes());
     }
 
@@ -171,12 +176,12 @@ impl State {
     }
 
     pub fn on_accept(&mut self, from: PeerId, accept: Accepted, windows: &[Window]) -> Result<(), Violation> {
-        let Accepted { message, len, route, gpu } = accept;
+        let Accepted { message, len, route, gpu, relayed } = accept;
         let id = self.peers[from].outbox.get(message)?;
         // A send that has failed has said so, or will.
         let Some(op) = self.ops.undecided(id) else { return Ok(()) };
         let peer = &mut self.peers[from];
-        let on_devices = (op.buffer.gpu.is_some(), gpu.is_some());
+        let on_devices = (op.buffer.is_on_device(), gpu.is_some() || relayed);
         let suits_buffers = match route.plan {
             Plan::Eager => false,
             Plan::Chunks => true,
@@ -184,18 +189,21 @@ impl State {
             Plan::Pull | Plan::Push => on_devices.0 == on_devices.1,
             Plan::Ring => on_devices == (true, true),
         };
-        let is_possible = suits_buffers && (route.plan.is_chunked() || peer.carrier.neighbour().is_some());
+        let is_possible =
+            suits_buffers && (route.plan.is_chunked() || (peer.carrier.neighbour().is_some() && !relayed));
         // Only the receiver's own copies can fail after we have begun, so only the ring may be given up midway.
         let is_expected = !matches!(op.stage, Stage::Queued(_)) && (op.moved == 0 || op.route.plan == Plan::Ring);
         let is_new = route.plan != op.route.plan || op.moved == 0;
         if !(is_possible && is_expected && is_new && peer.paths.contains(route.path) && (1..=op.len).contains(&len)) {
             return Err(Violation("a message was accepted in a way that it cannot take"));
         }
-        (op.len, op.moved, op.lent, op.route, op.remote.gpu) = (len, 0, false, route, gpu);
-        let ours = op.buffer.gpu;
+        (op.len, op.moved, op.lent, op.route) = (len, 0, false, route);
+        (op.remote.gpu, op.remote.relayed) = (gpu, relayed);
+        let (ours, we_relay) = (op.buffer.gpu, op.buffer.relayed);
         self.learn_from_route(from, ours, gpu, route.reason)?;
         self.return_loans(id, false);
         if route.plan == Plan::Push
+            && !we_relay
             && let Err(reason) = self.check_ipc(from, ours, gpu).map_or(self.borrow(id, windows), |it| Ok(Err(it)))?
         {
             self.decline(id, reason);
@@ -210,6 +218,7 @@ impl State {
         let op = &mut self.ops[id];
         let (to, Some(message)) = (op.peer(), op.message) else { return };
         let started = match op.route.plan {
+            plan if op.buffer.relayed && !plan.is_chunked() => Err(Reason::StreamOrdered),
             Plan::Pull => self.lend(id).map(|it| self.peers[to].send_with(Frame::Offer { id: message }, it.as_bytes())),
             Plan::Ring => self.lend_ring(id).map(|()| self.stream(id)),
             Plan::Push => return self.copy_borrowed(id),
@@ -264,4 +273,5 @@ pub(super) struct Accepted {
     pub len: usize,
     pub route: Route,
     pub gpu: Option<GpuId>,
+    pub relayed: bool,
 }

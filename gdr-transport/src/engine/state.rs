@@ -9,6 +9,7 @@ use super::copies::Then;
 use super::matching::Arrival;
 use super::op::{OpId, Ops};
 use super::peer::Peers;
+use super::shielding::Shield;
 use crate::config::Settings;
 use crate::error::Error;
 use crate::link::rdma::Nics;
@@ -34,6 +35,9 @@ pub(super) struct State {
     pub matcher: Matcher<OpId, Arrival>,
     /// Operations that wait for one of the application's streams, or for room to bounce through.
     pub gated: Vec<OpId>,
+    /// Operations that wait only for their relays' kernels.
+    pub relaying: Vec<OpId>,
+    pub shield: Shield,
     pub deadlines: BTreeSet<(Instant, OpId)>,
     /// Deaths of peers that no receive from any source has reported yet.
     pub losses: VecDeque<Error>,
@@ -73,6 +77,8 @@ impl State {
             peers: Peers::default(),
             matcher: Matcher::new(),
             gated: Vec::new(),
+            relaying: Vec::new(),
+            shield: Shield::default(),
             deadlines: BTreeSet::new(),
             losses: VecDeque::new(),
             shared_host: SharedHostMemory::default(),
@@ -97,6 +103,9 @@ impl State {
         }
         if !self.gated.is_empty() {
             worked |= self.open_gates();
+        }
+        if !self.relaying.is_empty() {
+            worked |= self.finish_relayed();
         }
         if !self.deadlines.is_empty() {
             worked |= self.expire(Instant::now());
@@ -143,6 +152,7 @@ impl State {
     /// Whether something is under way that no descriptor will announce the end of.
     pub fn needs_polling(&mut self) -> bool {
         !self.gated.is_empty()
+            || !self.relaying.is_empty()
             || self.devices.iter().any(Device::is_busy)
             || self.peers.iter_mut().any(|peer| peer.ended.is_some() || peer.closing || !peer.is_flushed())
     }

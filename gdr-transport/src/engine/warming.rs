@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Engine;
-use super::locating::{Described, Located};
+use super::locating::{Described, Located, query};
 use super::op::{Op, OpId, RemoteBuffer, Role};
 use super::peer::Attachment;
 use super::routing::UNSEEN_GPU;
@@ -21,18 +21,23 @@ const EXPLAIN_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Engine {
     pub fn warm_up(&self, peer: PeerId, ordinal: Option<usize>) -> Result<()> {
-        let gpu = ordinal.map(|ordinal| self.lock()?.device(ordinal, None)).transpose()?;
+        let mut state = self.lock()?;
+        let gpu = ordinal.filter(|_| !state.is_shielded()).map(|ordinal| state.device(ordinal, None)).transpose()?;
+        drop(state);
         self.warm(peer, gpu, self.settings.connect_timeout)
     }
 
     pub fn explain(&self, Attachment { peer, link }: Attachment, buffer: Described) -> Explanation {
         let explain = || {
-            let buffer = self.lock()?.locate(buffer.without_streams())?;
+            let buffer = self.locate_for_explaining(buffer.without_streams())?;
             if buffer.gpu.is_some() {
                 // What is known without the peer's answer is still worth telling.
                 _ = self.warm(peer, buffer.gpu, EXPLAIN_PATIENCE);
             }
-            self.lock()?.explain(peer, &buffer)
+            let mut state = self.lock()?;
+            let relayed = Located { span: buffer.span, relayed: true, ..Located::default() };
+            let buffer = if buffer.gpu.is_some() && state.is_shielded() { relayed } else { buffer };
+            state.explain(peer, &buffer)
         };
         explain().unwrap_or_else(|error| Explanation {
             subject: Size(buffer.span.len).to_string(),
@@ -44,9 +49,19 @@ impl Engine {
         })
     }
 
+    fn locate_for_explaining(&self, buffer @ Described { span, known_host, .. }: Described) -> Result<Located> {
+        let mut state = self.lock()?;
+        if !state.is_shielded() {
+            return state.locate(buffer);
+        }
+        drop(state);
+        Ok(Located { span, relayed: span.len > 0 && !known_host && query(span)?.is_some(), ..Located::default() })
+    }
+
     fn warm(&self, peer: PeerId, gpu: Option<GpuId>, patience: Duration) -> Result<()> {
         let mut state = self.lock()?;
         state.peers.live(peer)?;
+        let gpu = gpu.filter(|_| !state.is_shielded());
         state.prepare(peer, gpu)?;
         let barrier = state.barrier();
         state.ping(barrier, peer, true, gpu);
@@ -119,13 +134,16 @@ impl State {
     }
 
     fn try_ipc(&mut self, with: PeerId, ours: Option<GpuId>, theirs: Option<GpuId>) -> Option<Reason> {
-        let peer = &mut self.peers[with];
-        let could_be_used = peer.paths.contains(Path::CudaIpc) && peer.carrier.neighbour().is_some();
+        let (is_shielded, peer) = (self.is_shielded(), &mut self.peers[with]);
+        let could_be_used = !is_shielded && peer.paths.contains(Path::CudaIpc) && peer.carrier.neighbour().is_some();
         could_be_used.then(|| self.check_ipc(with, ours, theirs)).flatten()
     }
 
     /// The GPU that we took up last, else one that the application has a context on. No context is created.
     pub fn gpu_in_use(&mut self) -> Option<GpuId> {
+        if self.is_shielded() {
+            return None;
+        }
         let known = self.devices.iter().rposition(|device| device.gpu.is_alive()).map(|gpu| gpu as GpuId);
         known.or_else(|| self.device(Gpu::ordinal_in_use()?, None).ok())
     }
@@ -135,6 +153,7 @@ impl State {
         let alike = RemoteBuffer {
             gpu: buffer.gpu.map(|_| their_gpu.unwrap_or(UNSEEN_GPU)),
             lendable: self.is_lendable(to, buffer),
+            relayed: buffer.relayed,
         };
         let mut facts = self.facts(to, buffer, alike);
         if let Some(gpu) =
@@ -149,7 +168,7 @@ impl State {
         let mut route = match self.eager_route(to, buffer) {
             Some(eager) if buffer.span.len == 0 => Some(eager),
             Some(_) => chosen.map(|route| Route { plan: Plan::Eager, ..route }),
-            None if buffer.gpu.is_none() && link_reads_buffer => {
+            None if !buffer.is_on_device() && link_reads_buffer => {
                 chosen.map(|route| Route { plan: Plan::Wire, ..route })
             }
             None => chosen,
@@ -172,6 +191,7 @@ impl State {
         let not_rdma = peer.not_rdma.iter().map(|cause| format!("not rdma: {cause}"));
         let setback = peer.last_setback.iter().map(|it| format!("{}: {}", it.reason.name(), it.detail));
         let place = match (buffer.gpu.map(|gpu| &self.devices[usize::from(gpu)].gpu), their_gpu) {
+            (None, _) if buffer.relayed => "on a GPU, while a stream waits".into(),
             (None, _) => "of host memory to host memory".into(),
             (Some(ours), None) => {
                 format!("on GPU {}, if the peer, which uses none yet, takes another GPU", ours.ordinal)

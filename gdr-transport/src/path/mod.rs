@@ -6,6 +6,8 @@ pub(crate) mod gdr;
 pub(crate) mod host;
 mod lane;
 pub(crate) mod lending;
+pub(crate) mod mailbox;
+pub(crate) mod relay;
 mod staged;
 
 pub(crate) use device::Device;

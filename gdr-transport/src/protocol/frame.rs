@@ -68,11 +68,12 @@ wire_enum! {
         /// R. Returns the credit of eager messages that have been matched.
         1 Credit { bytes: usize },
         /// S. An envelope. If the buffer is ready and already shared, its windows are the payload, as in `Offer`.
-        2 Announce { id: MessageId, tag: u64, word: u64, len: usize, gpu: Option<GpuId>, lendable: bool },
+        /// A buffer that is `relayed` is on a GPU, names none, and can only be staged.
+        2 Announce { id: MessageId, tag: u64, word: u64, len: usize, gpu: Option<GpuId>, lendable: bool, relayed: bool },
         /// S. Takes an announced message back, unless it has been matched.
         3 Withdraw { id: MessageId },
         /// R. Asks for the first `len` bytes by `route`; again with another if that fails. To push, it lends windows.
-        4 Accept { id: MessageId, len: usize, route: Route, gpu: Option<GpuId> },
+        4 Accept { id: MessageId, len: usize, route: Route, gpu: Option<GpuId>, relayed: bool },
         /// S. The accepted route cannot be served; nothing lent for it is in use.
         5 Decline { id: MessageId, reason: Reason },
         /// S. Lends the send buffer, as windows, to be pulled.
@@ -107,6 +108,8 @@ wire_enum! {
         20 Serving { id: MessageId, route: Route },
         /// R. Answers a `Withdraw` that came after the match.
         21 Matched { id: MessageId },
+        /// The payload is the address of the context that serves this side's channels.
+        22 Proxy,
     }
 }
 

@@ -86,6 +86,8 @@ reasons! {
         Some("check \"ulimit -l\" and the size of the GPU's BAR1");
     NoCopier, "no-copier", "none of the copiers that GDRT_COPIERS allows can do the copy",
         Some("add copy-engine there; see \"gdrt doctor\"");
+    StreamOrdered, "stream-ordered", "the transfer is in stream order, or a stream was waiting for one, and then no CUDA call may be left to make",
+        Some("on one host, use a channel; keep ordinary device transfers apart from waiting streams");
 }
 
 impl Reason {

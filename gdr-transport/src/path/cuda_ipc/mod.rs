@@ -1,8 +1,10 @@
 //! The `cuda-ipc` path: copies from GPU to GPU, through mappings that [`lending`](super::lending) provides.
 
+mod landing;
 mod ring;
 mod trial;
 
+pub(crate) use landing::Landing;
 pub(super) use ring::DeviceRing;
 pub(super) use trial::TrialBuffer;
 pub(crate) use trial::TrialOffer;

@@ -11,7 +11,7 @@ use crate::path::staged::copy_to_device;
 use crate::path::{Device, Setback};
 use crate::route::Reason;
 
-const PATTERN_LEN: usize = 256;
+pub(super) const PATTERN_LEN: usize = 256;
 // A trial buffer is a row of places: the pattern, one for its owner to copy into, and one for each peer to.
 const PATTERN: usize = 0;
 const OWN_PLACE: usize = 1;
@@ -36,7 +36,7 @@ pub(crate) struct TrialOffer {
     pub slot: u32,
 }
 
-fn pattern(seed: u64) -> [u8; PATTERN_LEN] {
+pub(super) fn pattern(seed: u64) -> [u8; PATTERN_LEN] {
     let mut bytes = [0; PATTERN_LEN];
     blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
     bytes

@@ -1,6 +1,7 @@
 //! The owner's half: which of our allocations one peer has mapped.
 
-use std::os::fd::AsFd;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -115,6 +116,15 @@ impl Exports {
         entry.last_used = self.counter;
         let (start, end) = (span.address.max(entry.span.address), span.end().min(entry.span.end()));
         Ok((Window::new(entry.export, start - entry.span.address, end - start), Loan { key, export: entry.export }))
+    }
+
+    /// Shares host memory that the peer will take over, so that nothing is kept or revoked here.
+    pub fn give_away(&mut self, carrier: &mut dyn Carrier, memory: BorrowedFd<'_>, len: usize) -> io::Result<ExportId> {
+        self.counter += 1;
+        carrier.neighbour().ok_or(io::ErrorKind::Unsupported)?.send_descriptor(memory)?;
+        let frame = Frame::Export { export: self.counter, kind: HandleKind::HostDescriptor, len, gpu: None };
+        carrier.send(&frame, Payload::Inline(&[]));
+        Ok(self.counter)
     }
 
     /// True if that evicted something.

@@ -59,6 +59,13 @@ impl Imports {
         Ok(())
     }
 
+    pub fn take_host(&mut self, export: ExportId) -> Option<Mapping> {
+        match Arc::into_inner(self.0.remove(&export)?)? {
+            Import::Host(mapping) => Some(mapping),
+            Import::Device(..) => None,
+        }
+    }
+
     /// True if it was open.
     pub fn close(&mut self, export: ExportId) -> bool {
         self.0.remove(&export).is_some()

@@ -1,0 +1,190 @@
+//! One end of a channel, as its handle, its opening and the proxy share it. Nothing here calls the CUDA driver.
+
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::Core;
+use crate::cuda::{Hold, elsewhere};
+use crate::engine::Shield;
+use crate::error::{Error, ErrorKind, Result};
+use crate::path::mailbox::{Control, Side};
+use crate::path::relay::Watch;
+use crate::protocol::PeerId;
+
+pub(super) struct End {
+    pub side: Side,
+    pub peer: PeerId,
+    pub tag: u64,
+    pub len: usize,
+    /// Whether the proxy is the mailbox's other side, rather than the peer's stream.
+    pub is_remote: OnceLock<bool>,
+    pub state: Mutex<State>,
+    pub proxy: Thread,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// `None` until the ends have matched.
+    pub control: Option<Control>,
+    pub is_opening: bool,
+    /// Why no more messages will come or go.
+    pub cause: Option<Error>,
+    pub is_closed_here: bool,
+    /// The proxy is to say goodbye.
+    pub is_leaving: bool,
+    pub has_left: bool,
+    /// The ticket of the last step that was started outside a graph.
+    pub started: u64,
+    pub queued: Option<Queued>,
+    pub graphs: usize,
+}
+
+/// What has to last until the steps that were started have passed.
+pub(super) struct Queued {
+    pub shield: Option<Shield>,
+    pub watch: Watch,
+    pub _keep: Keep,
+}
+
+/// Keeps a channel alive for a stream or a graph. Any thread may drop it.
+pub(super) struct Keep {
+    core: Option<Arc<Core>>,
+    is_for_graph: bool,
+    _hold: Hold,
+}
+
+impl Keep {
+    pub fn for_stream(core: &Arc<Core>) -> Self {
+        Self { core: Some(Arc::clone(core)), is_for_graph: false, _hold: Hold::new() }
+    }
+
+    pub fn for_graph(core: &Arc<Core>) -> Self {
+        core.end.state.lock().graphs += 1;
+        core.end.proxy.unpark();
+        Self { core: Some(Arc::clone(core)), is_for_graph: true, _hold: Hold::new() }
+    }
+}
+
+impl Drop for Keep {
+    fn drop(&mut self) {
+        let core = self.core.take().expect("dropped once");
+        if self.is_for_graph {
+            core.end.state.lock().graphs -= 1;
+        }
+        if let Some(core) = Arc::into_inner(core) {
+            elsewhere(|| drop(core));
+        }
+    }
+}
+
+impl End {
+    /// Notes that nothing more will come or go, and lets waiting steps through.
+    pub fn fail(&self, cause: &Error) {
+        let mut state = self.state.lock();
+        state.cause.get_or_insert_with(|| self.explain(cause));
+        state.control.iter().for_each(Control::release);
+    }
+
+    /// For a step that could not be put on its stream whole.
+    pub fn abandon(&self, cause: &Error) {
+        let mut state = self.state.lock();
+        (state.is_leaving, state.cause) = (true, Some(cause.clone()));
+        state.control.iter().for_each(|control| control.abandon(self.side));
+        self.proxy.unpark();
+    }
+
+    /// The proxy's errors name peers by its own numbers, which the application has never seen.
+    pub fn explain(&self, cause: &Error) -> Error {
+        let (Self { tag, peer, .. }, kind) = (self, cause.kind());
+        let error = match kind {
+            _ if cause.peer().is_none_or(|named| named == *peer) => cause.clone(),
+            ErrorKind::Closed => self.closed_by_peer(),
+            ErrorKind::PeerLost => {
+                Error::new(kind, format_args!("lost {peer}, and with it the channel with tag {tag}"))
+            }
+            _ => Error::new(kind, format_args!("the channel with tag {tag} to {peer} failed in its proxy: {cause}")),
+        };
+        error.about(*peer)
+    }
+
+    pub fn closed_by_peer(&self) -> Error {
+        let Self { tag, peer, .. } = self;
+        Error::new(ErrorKind::Closed, format_args!("{peer} closed the channel with tag {tag}")).about(*peer)
+    }
+
+    /// The number of steps that have moved their message, unless one has missed.
+    pub fn steps(&self, state: &State) -> Result<u64> {
+        match &state.control {
+            // A peer on this host releases the mailbox itself, before its goodbye is heard.
+            Some(control) if control.has_missed(self.side) => {
+                Err(state.cause.clone().unwrap_or_else(|| self.closed_by_peer()))
+            }
+            Some(control) => Ok(control.steps(self.side)),
+            None => Ok(0),
+        }
+    }
+
+    /// An error if a step started now would be sure to miss, or its message to be lost.
+    pub fn check_usable(&self, state: &State) -> Result<()> {
+        self.steps(state)?;
+        let has_mail = self.side == Side::Receiving && state.control.as_ref().is_some_and(Control::is_full);
+        state.cause.clone().filter(|_| state.is_closed_here || !has_mail).map_or(Ok(()), Err)
+    }
+
+    /// Lets go of what was kept for steps that have passed. True if none is left.
+    pub fn retire(&self) -> bool {
+        let mut state = self.state.lock();
+        let has_passed = state.control.as_ref().is_none_or(|control| control.has_passed(self.side, state.started));
+        let retired = state.queued.take_if(|queued| has_passed || queued.watch.failure().is_some());
+        let is_idle = state.queued.is_none();
+        drop((state, retired));
+        is_idle
+    }
+
+    /// Whether the proxy has yet to pass on what the stream has sent.
+    pub fn has_unsent(&self) -> bool {
+        let state = self.state.lock();
+        let is_flowing = state.cause.is_none() || (state.is_closed_here && !state.is_leaving);
+        let is_proxied = self.side == Side::Sending && self.is_remote.get() == Some(&true);
+        is_proxied && is_flowing && !state.has_left && state.control.as_ref().is_some_and(Control::is_full)
+    }
+
+    /// Releases what waits to receive, gives what was sent until `deadline` to leave, and tells the peer. False if
+    /// something had to be given up.
+    pub fn close_all(ends: &[Arc<Self>], deadline: Instant) -> bool {
+        for end in ends {
+            let mut state = end.state.lock();
+            state.is_closed_here = true;
+            let text = format_args!("the channel with tag {} to {} has been closed", end.tag, end.peer);
+            state.cause.get_or_insert_with(|| Error::new(ErrorKind::Closed, text).about(end.peer));
+            // First, since a send may be queued behind it.
+            state.control.iter().filter(|_| end.side == Side::Receiving).for_each(Control::release);
+        }
+        let is_delivered = |end: &Arc<Self>| end.side == Side::Receiving || (end.retire() && !end.has_unsent());
+        let delivered = poll_until(deadline, || ends.iter().all(is_delivered));
+        for end in ends {
+            let mut state = end.state.lock();
+            state.is_leaving = true;
+            state.control.iter().for_each(Control::release);
+            end.proxy.unpark();
+        }
+        poll_until(deadline, || ends.iter().all(|end| end.state.lock().has_left));
+        delivered
+    }
+}
+
+/// For waits outside the message path, on things that cannot wake a thread. False if `deadline` came first.
+pub(super) fn poll_until(deadline: Instant, mut is_over: impl FnMut() -> bool) -> bool {
+    let began = Instant::now();
+    while !is_over() {
+        let now = Instant::now();
+        if now >= deadline {
+            return false;
+        }
+        thread::sleep(((now - began) / 8).clamp(Duration::from_micros(20), Duration::from_millis(10)));
+    }
+    true
+}

@@ -1,0 +1,133 @@
+//! The proxy's work for one channel: across hosts it is the mailbox's other side, and everywhere it says goodbye.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::end::End;
+use crate::buffer::sealed::{Source, Target};
+use crate::endpoint::Endpoint;
+use crate::engine::Described;
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::Span;
+use crate::path::mailbox::{Control, Side};
+use crate::report::Transfer;
+use crate::request::Request;
+
+/// The word of a line's last message.
+pub(super) const GOODBYE: u64 = 1;
+
+/// A request's buffer is the room or nothing. Requests come first, since the control keeps the room mapped.
+pub(super) struct Line {
+    incoming: Option<Request<Room>>,
+    outgoing: Option<Request<Room>>,
+    /// Across hosts, the mailbox whose other side this is.
+    mailbox: Option<(Control, Span)>,
+    pub end: Arc<End>,
+    peer: Endpoint,
+    tag: u64,
+    has_said_goodbye: bool,
+    has_heard_goodbye: bool,
+}
+
+impl Line {
+    /// The span must be host memory that the control keeps mapped.
+    pub fn new(
+        end: Arc<End>,
+        peer: Endpoint,
+        tag: u64,
+        mailbox: Option<(Control, Span)>,
+        has_heard_goodbye: bool,
+    ) -> Self {
+        Self { incoming: None, outgoing: None, mailbox, end, peer, tag, has_said_goodbye: false, has_heard_goodbye }
+    }
+
+    /// True if anything happened. If not, `waker` is woken when the network has news.
+    pub fn advance(&mut self, waker: Option<&Waker>) -> bool {
+        let is_leaving = self.has_heard_goodbye || self.end.state.lock().is_leaving;
+        self.listen(is_leaving, waker) | self.speak(is_leaving, waker)
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.has_heard_goodbye && self.has_said_goodbye && self.outgoing.is_none() && self.end.retire()
+    }
+
+    fn mailbox(&self, side: Side) -> Option<&(Control, Span)> {
+        self.mailbox.as_ref().filter(|_| self.end.side == side)
+    }
+
+    fn listen(&mut self, is_leaving: bool, waker: Option<&Waker>) -> bool {
+        if self.incoming.is_none() && !self.has_heard_goodbye {
+            // Once we leave, what still comes is discarded, so that it does not use up the peer's credit.
+            let room = match self.mailbox(Side::Receiving).filter(|_| !is_leaving) {
+                Some((control, _)) if control.is_full() => return false,
+                Some((_, room)) => *room,
+                None => Span::default(),
+            };
+            self.incoming = Some(self.peer.tag(self.tag).recv_owned(Room(room)));
+        }
+        match take_result(&mut self.incoming, waker) {
+            None => return false,
+            Some(Ok(message)) if message.word() == GOODBYE => self.hang_up(&self.end.closed_by_peer()),
+            Some(Ok(_)) if is_leaving => {}
+            Some(Err(error)) if is_leaving && error.kind() == ErrorKind::Truncated => {}
+            Some(Ok(message)) => match self.mailbox(Side::Receiving) {
+                Some((control, room)) if message.len() == room.len => control.mark_full(room.len),
+                _ => {
+                    self.hang_up(&Error::new(ErrorKind::Protocol, "the peer sent a step that does not fit the channel"))
+                }
+            },
+            Some(Err(error)) => self.hang_up(&error),
+        }
+        true
+    }
+
+    fn speak(&mut self, is_leaving: bool, waker: Option<&Waker>) -> bool {
+        if self.outgoing.is_none() && !self.has_said_goodbye {
+            let options = self.peer.tag(self.tag);
+            if is_leaving {
+                self.outgoing = Some(options.word(GOODBYE).send_owned(Room(Span::default())));
+                self.has_said_goodbye = true;
+            } else if let Some((_, room)) = self.mailbox(Side::Sending).filter(|(control, _)| control.is_full()) {
+                self.outgoing = Some(options.send_owned(Room(*room)));
+            }
+        }
+        if is_leaving && !self.has_said_goodbye {
+            self.outgoing.iter().for_each(Request::cancel);
+        }
+        match take_result(&mut self.outgoing, waker) {
+            None => return false,
+            Some(_) if self.has_said_goodbye => self.end.state.lock().has_left = true,
+            Some(Ok(_)) => self.mailbox(Side::Sending).into_iter().for_each(|(control, _)| control.mark_empty()),
+            Some(Err(error)) => {
+                self.end.fail(&error);
+                self.end.state.lock().is_leaving = true;
+            }
+        }
+        true
+    }
+
+    fn hang_up(&mut self, cause: &Error) {
+        self.has_heard_goodbye = true;
+        self.end.fail(cause);
+    }
+}
+
+/// Unlike a `RawBuffer`, it is known to be host memory without asking the driver.
+struct Room(Span);
+
+impl Source for Room {
+    fn describe<R>(&self, with: impl FnOnce(Described) -> R) -> R {
+        with(Described::host(self.0.address, self.0.len))
+    }
+}
+
+impl Target for Room {
+    fn describe_mut<R>(&mut self, with: impl FnOnce(Described) -> R) -> R {
+        self.describe(with)
+    }
+}
+
+fn take_result(request: &mut Option<Request<Room>>, waker: Option<&Waker>) -> Option<Result<Transfer>> {
+    let is_finished = |request: &mut Request<_>| request.running().is_none_or(|(engine, op)| engine.test(op, waker));
+    request.take_if(is_finished).map(|request| request.wait().0)
+}

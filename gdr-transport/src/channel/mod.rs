@@ -1,0 +1,223 @@
+//! Persistent channels: matched once, then started any number of times on a stream or in a graph.
+
+mod end;
+mod line;
+mod opening;
+mod proxy;
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use end::{End, Keep, Queued, poll_until};
+use opening::{Opened, Opening};
+use parking_lot::Mutex;
+pub(crate) use proxy::Proxy;
+
+use crate::buffer::Stream;
+use crate::cuda::drop_when_no_stream_waits;
+use crate::endpoint::Endpoint;
+use crate::engine::{Placed, Terms, cannot_copy};
+use crate::error::{Error, Result};
+use crate::path::mailbox::Side;
+use crate::path::relay::Site;
+use crate::report::Transfer;
+
+/// One end of a persistent channel, from [`Options::send_channel`](crate::Options::send_channel) or
+/// [`Options::recv_channel`](crate::Options::recv_channel). Each step moves its whole buffer.
+///
+/// A channel holds one message, so a send step waits only for the receive step before, and two ranks may both send
+/// first. Dropping the handle closes it, but not before its queued steps have run and the graphs that use it are gone.
+///
+/// ```no_run
+/// # #[cfg(feature = "cudarc-0-19")]
+/// # fn run(peer: &gdr_transport::Endpoint, stream: &std::sync::Arc<cudarc::driver::CudaStream>)
+/// # -> Result<(), Box<dyn std::error::Error>> {
+/// let outgoing = peer.tag(1).send_channel(stream.alloc_zeros::<f32>(1024)?);
+/// let incoming = peer.tag(1).recv_channel(stream.alloc_zeros::<f32>(1024)?);
+/// for _ in 0..1000 {
+///     // Launch a kernel that reads `incoming.buffer()` and writes `outgoing.buffer()`, and then:
+///     outgoing.start(stream)?;
+///     incoming.start(stream)?;
+/// }
+/// stream.synchronize()?;
+/// assert_eq!(incoming.check()?, 1000);
+/// # Ok(())
+/// # }
+/// ```
+#[must_use = "dropping a channel closes it"]
+pub struct Channel<B> {
+    /// Or why it could not begin to open.
+    core: Result<Handle>,
+    buffer: Arc<B>,
+}
+
+/// The application's hold on the core.
+struct Handle(Arc<Core>);
+
+/// All that a step uses.
+struct Core {
+    end: Arc<End>,
+    opened: Arc<OnceLock<Result<Opened>>>,
+    opening: Option<JoinHandle<()>>,
+    /// Keeps tickets in the order of their steps. Unlike the end's lock, it is held across CUDA calls.
+    starting: Mutex<()>,
+    buffer: Option<Box<dyn Send + Sync>>,
+    endpoint: Endpoint,
+}
+
+impl<B: Send + Sync + 'static> Channel<B> {
+    /// `placed` must lie in `buffer`, and not move with it.
+    pub(crate) fn open(endpoint: &Endpoint, side: Side, terms: Terms, buffer: B, placed: Result<Placed>) -> Self {
+        let buffer = Arc::new(buffer);
+        let core = placed.and_then(|placed| {
+            let proxy = endpoint.context().proxy()?;
+            let end = proxy.add_end(side, endpoint.id(), terms.tag, placed.span.len)?;
+            let opening = Opening {
+                end: Arc::clone(&end),
+                endpoint: endpoint.clone(),
+                proxy,
+                buffer: placed,
+                timeout: terms.timeout,
+            };
+            let opened = Arc::<OnceLock<_>>::default();
+            let thread = thread::Builder::new().name("gdrt-channel".into()).spawn({
+                let opened = Arc::clone(&opened);
+                move || _ = opened.set(opening.run())
+            });
+            Ok(Handle(Arc::new(Core {
+                end,
+                opened,
+                opening: Some(thread.map_err(Error::system("start a thread to open the channel"))?),
+                starting: Mutex::default(),
+                buffer: Some(Box::new(Arc::clone(&buffer))),
+                endpoint: endpoint.clone(),
+            })))
+        });
+        Self { core, buffer }
+    }
+}
+
+impl<B> Channel<B> {
+    /// Waits until the peer has opened the other end, and tells which way every step goes.
+    ///
+    /// It fails if the two buffers differ in size, or the time-out of the options passes first.
+    pub fn matched(&self) -> Result<Transfer> {
+        Ok(self.core()?.opened()?.report)
+    }
+
+    /// Puts one step on `stream` and returns. Only the first call can wait, as [`matched`](Self::matched) does.
+    ///
+    /// The stream may be capturing a graph. Steps of one end must run in turn, as they do on one stream.
+    pub fn start<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<()> {
+        self.core()?.start(stream.into())
+    }
+
+    /// How many steps have moved their message so far. Call it once the stream has been waited for.
+    ///
+    /// A step that is released by the peer's death, or by a close, leaves the buffer as it was. So do all later ones,
+    /// and this then gives the cause.
+    pub fn check(&self) -> Result<u64> {
+        let Core { end, opened, .. } = &**self.core()?;
+        if let Some(opened) = opened.get() {
+            let site = &opened.as_ref().map_err(Error::clone)?.site;
+            site.failure().map_or(Ok(()), |error| Err(cannot_copy(error)))?;
+        }
+        end.retire();
+        end.steps(&end.state.lock())
+    }
+
+    /// The buffer, to pass to kernels. They may touch it wherever the stream orders them against the steps.
+    pub fn buffer(&self) -> &B {
+        &self.buffer
+    }
+
+    /// Closes the channel and gives the buffer back, unless steps are still queued or a graph still has the channel.
+    pub fn into_buffer(self) -> Result<B, Self> {
+        let Self { mut core, buffer } = self;
+        if let Ok(Handle(core)) = &mut core {
+            core.end.retire();
+            match Arc::get_mut(core) {
+                Some(core) => core.buffer = None,
+                None => return Err(Self { core: Ok(Handle(Arc::clone(core))), buffer }),
+            }
+        }
+        drop(core);
+        Ok(Arc::into_inner(buffer).expect("only the core had it too"))
+    }
+
+    fn core(&self) -> Result<&Arc<Core>> {
+        let Handle(core) = self.core.as_ref().map_err(Error::clone)?;
+        core.endpoint.context().engine().check_process().map(|()| core)
+    }
+}
+
+impl Core {
+    fn opened(&self) -> Result<&Opened> {
+        self.opened.wait().as_ref().map_err(Error::clone)
+    }
+
+    fn start(self: &Arc<Self>, stream: Stream<'_>) -> Result<()> {
+        let (Opened { stepper, site, .. }, end) = (self.opened()?, &self.end);
+        let queue = Placed::queue(site, stream.raw)?;
+        let _in_turn = self.starting.lock();
+        end.check_usable(&end.state.lock())?;
+        let ticket = match queue.capture()? {
+            Some(capture) => capture.own(Keep::for_graph(self)).map(|()| None)?,
+            None => Some(self.take_ticket(site)?),
+        };
+        // SAFETY: the queue is of the site's context, and a `Keep` has the core until the step has passed.
+        unsafe { stepper.enqueue(&queue, ticket) }.map_err(|error| {
+            let error = cannot_copy(error);
+            end.abandon(&error);
+            error
+        })
+    }
+
+    fn take_ticket(self: &Arc<Self>, site: &Site) -> Result<u64> {
+        // Made before the end is locked, since these may wait for driver calls.
+        let fresh = Queued { _keep: Keep::for_stream(self), shield: None, watch: site.watch() };
+        let shield = self.endpoint.context().engine().shield_if_busy()?;
+        let mut state = self.end.state.lock();
+        if state.queued.is_none() || self.end.is_remote.get() == Some(&true) {
+            self.end.proxy.unpark();
+        }
+        let queued = state.queued.get_or_insert(fresh);
+        queued.shield = shield.or(queued.shield.take());
+        state.started += 1;
+        Ok(state.started)
+    }
+
+    fn close_deadline(&self) -> Instant {
+        Instant::now() + self.endpoint.context().engine().settings().close_timeout
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let core = &self.0;
+        if core.endpoint.context().engine().check_process().is_err() {
+            return std::mem::forget(Arc::clone(core));
+        }
+        // The driver lets go of a destroyed graph's channels a little later, by when the process may have exited.
+        if core.end.retire() {
+            poll_until(core.close_deadline(), || !core.end.has_unsent());
+        }
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        End::close_all(std::slice::from_ref(&self.end), self.close_deadline());
+        self.opening.take().into_iter().for_each(|opening| _ = opening.join());
+        self.buffer.take().into_iter().for_each(|buffer| drop_when_no_stream_waits(buffer));
+    }
+}
+
+impl<B> fmt::Debug for Channel<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let end = self.core.as_ref().map(|Handle(core)| (core.end.side, core.end.peer, core.end.tag));
+        f.debug_tuple("Channel").field(&end).finish()
+    }
+}

@@ -1,0 +1,268 @@
+//! How two ends find each other and build their mailbox. Each opening has a thread, so that ranks may open any number
+//! of channels, and wait for them, in any order.
+//!
+//! The sender's hello matches by the channel's tag and names a line. On that the two take turns in step.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::end::{End, poll_until};
+use super::line::{GOODBYE, Line};
+use super::proxy::Proxy;
+use crate::bootstrap::Address;
+use crate::config::Size;
+use crate::cuda::{IpcHandle, Pinnable};
+use crate::endpoint::Endpoint;
+use crate::engine::Placed;
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::{Mapping, Span, random};
+use crate::path::Setback;
+use crate::path::cuda_ipc::Landing;
+use crate::path::mailbox::{Control, Side, Stepper, Waiting};
+use crate::path::relay::Site;
+use crate::protocol::{Envelope, Violation};
+use crate::report::Transfer;
+use crate::request::Request;
+use crate::route::{Allowed, Link, Named, Path, Plan, Reason, Route};
+
+const FOR_EVER: Duration = Duration::from_secs(u32::MAX as u64);
+
+/// An end that has matched, and the memory that its steps use.
+pub(super) struct Opened {
+    pub stepper: Stepper,
+    pub report: Transfer,
+    pub site: Arc<Site>,
+    _landing: Option<Landing>,
+    _pinned: Pinnable,
+}
+
+pub(super) struct Opening {
+    pub end: Arc<End>,
+    pub endpoint: Endpoint,
+    pub proxy: Arc<Proxy>,
+    pub buffer: Placed,
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Greeting {
+    len: U64,
+    gpu: [u8; 16],
+    paths: u8,
+}
+
+/// How a step of the IPC trial went: 0, or one more than the number of a reason.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Verdict {
+    failure: u8,
+    handle: IpcHandle,
+}
+
+struct Talk<'a> {
+    opening: &'a Opening,
+    peer: Endpoint,
+    tag: u64,
+    has_heard_goodbye: bool,
+}
+
+impl Opening {
+    pub fn run(self) -> Result<Opened> {
+        let opened = match self.find_other_end() {
+            Ok(mut talk) => {
+                let built = talk.build().map_err(|error| self.end.explain(&error));
+                let mailbox = built.as_ref().ok().filter(|_| talk.peer.link() != Link::Shm).map(|(_, mailbox)| mailbox);
+                let line =
+                    Line::new(Arc::clone(&self.end), talk.peer, talk.tag, mailbox.cloned(), talk.has_heard_goodbye);
+                self.end.is_remote.get_or_init(|| mailbox.is_some());
+                let mut state = self.end.state.lock();
+                state.control = built.as_ref().ok().map(|(_, (control, _))| control.clone());
+                state.control.iter().filter(|_| state.is_leaving).for_each(Control::release);
+                state.is_leaving |= built.is_err();
+                self.proxy.adopt(line);
+                built.map(|(opened, _)| opened)
+            }
+            Err(error) => {
+                self.end.state.lock().has_left = true;
+                Err(self.end.explain(&error))
+            }
+        };
+        self.end.state.lock().is_opening = false;
+        opened
+    }
+
+    fn find_other_end(&self) -> Result<Talk<'_>> {
+        let (engine, End { side, peer: id, tag, .. }) = (self.endpoint.context().engine(), &*self.end);
+        let deadline = Instant::now() + self.timeout.unwrap_or(FOR_EVER).min(FOR_EVER);
+        let ours = self.proxy.context.address()?;
+        let theirs = self.poll(deadline, || engine.swap_proxy_addresses(*id, ours.as_bytes()).transpose())?;
+        let peer = self.proxy.context.connect_to(&Address::from_bytes(&theirs)?)?;
+        let line: [u8; 8] = match side {
+            Side::Sending => {
+                let line = random().map_err(Error::system("get random bytes"))?;
+                self.finish(deadline, peer.tag(*tag).synchronous().send_owned(line))?.1
+            }
+            Side::Receiving => self.finish(deadline, peer.tag(*tag).recv_owned([0; _]))?.1,
+        };
+        Ok(Talk { opening: self, peer, tag: u64::from_le_bytes(line), has_heard_goodbye: false })
+    }
+
+    /// Gives up at `deadline`, or when the channel is closed.
+    fn poll<T>(&self, deadline: Instant, mut ready: impl FnMut() -> Option<Result<T>>) -> Result<T> {
+        let mut outcome = None;
+        poll_until(deadline, || {
+            outcome = ready().or_else(|| self.end.state.lock().cause.clone().map(Err));
+            outcome.is_some()
+        });
+        outcome.unwrap_or_else(|| {
+            let End { peer, tag, .. } = *self.end;
+            let text = format!("{peer} did not open the other end of the channel with tag {tag} in time");
+            Err(Error::new(ErrorKind::Timeout, text).about(peer))
+        })
+    }
+
+    fn finish<B>(&self, deadline: Instant, request: Request<B>) -> Result<(Transfer, B)> {
+        let interruption = self.poll(deadline, || request.is_finished().then_some(Ok(())));
+        request.cancel();
+        match request.wait() {
+            (Ok(transfer), buffer) => Ok((transfer, buffer)),
+            (Err(error), _) => Err(interruption.err().unwrap_or(error)),
+        }
+    }
+}
+
+impl Talk<'_> {
+    fn build(&mut self) -> Result<(Opened, (Control, Span))> {
+        let Opening { end, buffer: Placed { site, span, gates }, endpoint, .. } = self.opening;
+        let our_paths = endpoint.context().engine().settings().paths.bits();
+        let theirs = self.swap(Greeting { len: (end.len as u64).into(), gpu: site.gpu.uuid, paths: our_paths })?;
+        if theirs.len != end.len as u64 {
+            let End { peer, tag, len, .. } = **end;
+            let text = format!("the channel with tag {tag} has {len} bytes here and {} at {peer}", theirs.len);
+            return Err(Error::new(ErrorKind::InvalidArgument, text + "; give both ends buffers of one size"));
+        }
+        let paths = Allowed::<Path>::from_bits(our_paths & theirs.paths);
+        let landing = match self.peer.link() {
+            Link::Shm if paths.contains(Path::CudaIpc) => self.try_device_landing()?,
+            Link::Shm => Err(Reason::Forbidden),
+            Link::Tcp => Err(Reason::NotRdma),
+            Link::Rdma => Err(Reason::StreamOrdered),
+        };
+        let route = match landing {
+            Ok(_) => Route { path: Path::CudaIpc, plan: Plan::Ring, reason: None },
+            Err(reason) if paths.contains(Path::Staged) => {
+                Route { path: Path::Staged, plan: Plan::Chunks, reason: Some(reason) }
+            }
+            Err(reason) => {
+                let text =
+                    format!("no path can carry this channel: {reason}, and the two sides' GDRT_PATHS leave out staged");
+                return Err(Error::no_path(reason, text));
+            }
+        };
+        let landing = landing.ok();
+
+        let mapping = self.host_memory(Control::LEN + if landing.is_some() { 0 } else { end.len })?;
+        let host_room = mapping.span().part(Control::LEN, mapping.span().len - Control::LEN);
+        let mut pinned = Pinnable::new(Arc::clone(&mapping), 0, mapping.span().len);
+        let on_gpu = pinned.map(&site.gpu)?;
+        // Neither end is usable unless both are.
+        self.swap(0u8)?;
+        for gate in gates {
+            self.opening.poll(Instant::now() + FOR_EVER, || {
+                gate.is_open().map(|open| open.then_some(())).map_err(Error::from).transpose()
+            })?;
+        }
+
+        let stepper = Stepper {
+            kernels: site.kernels,
+            side: end.side,
+            buffer: *span,
+            control: on_gpu,
+            room: landing.as_ref().map_or(on_gpu + Control::LEN, |landing| landing.span().address),
+            waiting: if site.gpu.mps { Waiting::Spinning } else { Waiting::InStream },
+            on_one_gpu: landing.is_some() && theirs.gpu == site.gpu.uuid,
+            is_one_shot: false,
+        };
+        let envelope = Envelope { peer: end.peer, tag: end.tag, word: 0, len: end.len };
+        let report = Transfer { envelope, route, link: self.peer.link(), copier: None };
+        let opened = Opened { stepper, report, site: Arc::clone(site), _landing: landing, _pinned: pinned };
+        Ok((opened, (Control::at(mapping, 0), host_room)))
+    }
+
+    /// The inner error says why the room has to be in host memory.
+    fn try_device_landing(&mut self) -> Result<Result<Landing, Reason>> {
+        // The line's tag is random, and both sides know it.
+        let (site, len, seed) = (&*self.opening.buffer.site, self.opening.end.len, self.tag);
+        let nothing = [0; _];
+        if self.opening.end.side == Side::Receiving {
+            let made = Landing::new(site, len, seed);
+            let handle = made.as_ref().map_or(nothing, |(_, handle)| *handle);
+            let made = self.agree(made.map_err(noted), handle)?.0;
+            let opened = self.agree(made, nothing)?.0;
+            let checked = opened.and_then(|(landing, _)| landing.check(site, !seed).map(|()| landing).map_err(noted));
+            Ok(self.agree(checked, nothing)?.0)
+        } else {
+            let (made, handle) = self.agree(Ok(()), nothing)?;
+            let opened = made.and_then(|()| Landing::open(site, len, seed, handle).map_err(noted));
+            let opened = self.agree(opened, nothing)?.0;
+            Ok(self.agree(opened, nothing)?.0)
+        }
+    }
+
+    /// A failure if either side has one, and the other side's handle.
+    fn agree<T>(&mut self, ours: Result<T, Reason>, handle: IpcHandle) -> Result<(Result<T, Reason>, IpcHandle)> {
+        let theirs =
+            self.swap(Verdict { failure: ours.as_ref().err().map_or(0, |reason| reason.number() + 1), handle })?;
+        let failure =
+            theirs.failure.checked_sub(1).map(|number| Reason::from_number(number).unwrap_or(Reason::Unusable));
+        Ok((ours.and_then(|ours| failure.map_or(Ok(ours), Err)), theirs.handle))
+    }
+
+    /// It begins with the control of an empty mailbox. On one host it is the receiver's, and shared.
+    fn host_memory(&mut self, len: usize) -> Result<Arc<Mapping>> {
+        let (End { side, len: message_len, .. }, peer) = (&*self.opening.end, self.peer.clone());
+        let (engine, failed) =
+            (peer.context().engine(), Error::system(format!("allocate {} for a channel", Size(len))));
+        let empty = |mapping| {
+            let mapping = Arc::new(mapping);
+            Control::at(Arc::clone(&mapping), 0).reset(*message_len);
+            mapping
+        };
+        match (peer.link(), side) {
+            (Link::Shm, Side::Receiving) => {
+                let (mapping, descriptor) = Mapping::shared(len).map_err(failed)?;
+                let mapping = empty(mapping);
+                self.swap(U64::from(engine.share(peer.id(), descriptor.as_fd(), len)?)).map(|_| mapping)
+            }
+            (Link::Shm, Side::Sending) => {
+                let mapping = engine.take_shared(peer.id(), self.swap(U64::ZERO)?.get())?;
+                let wrong = Violation("a channel's memory has the wrong length").into();
+                if mapping.span().len == len { Ok(Arc::new(mapping)) } else { Err(wrong) }
+            }
+            _ => Mapping::private(len).map(empty).map_err(failed),
+        }
+    }
+
+    fn swap<T: FromBytes + IntoBytes + Immutable + 'static>(&mut self, ours: T) -> Result<T> {
+        let (options, End { peer, tag, .. }) = (self.peer.tag(self.tag), &*self.opening.end);
+        let deadline = Instant::now() + self.peer.context().engine().settings().connect_timeout;
+        let (outgoing, incoming) = (options.send_owned([ours]), options.recv_owned(<[T; 1]>::new_zeroed()));
+        let (message, [theirs]) = self.opening.finish(deadline, incoming)?;
+        self.has_heard_goodbye = message.word() == GOODBYE;
+        if self.has_heard_goodbye {
+            let text = format!("{peer} gave up its end of the channel with tag {tag}; its own error says why");
+            return Err(Error::new(ErrorKind::PeerFailed, text));
+        }
+        self.opening.finish(deadline, outgoing).map(|_| theirs)
+    }
+}
+
+fn noted(Setback { reason, detail }: Setback) -> Reason {
+    tracing::warn!(%detail, remedy = reason.remedy(), "a faster path failed for a channel: {reason}");
+    reason
+}

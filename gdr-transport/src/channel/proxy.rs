@@ -1,0 +1,142 @@
+//! The thread that serves a context's channels. It makes no CUDA call, and shares no lock with code that does.
+//!
+//! For that it has a context of its own, with host buffers alone. Over it each channel has a *line*: the messages with
+//! one tag, which end with a goodbye from each side. On one host a line carries nothing else, and shows the peer's end.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::end::End;
+use super::line::Line;
+use crate::config::Settings;
+use crate::context::Context;
+use crate::engine::Shield;
+use crate::error::{Error, ErrorKind, Result};
+use crate::path::mailbox::Side;
+use crate::protocol::PeerId;
+use crate::route::Allowed;
+
+/// A GPU cannot wake a thread, so while it may send, the proxy spins for this many `GDRT_SPIN_TIME`s and then naps.
+const PATIENCE: u32 = 10;
+const SHORTEST_NAP: Duration = Duration::from_micros(50);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// How often it looks whether steps that need nothing of it have passed.
+const RETIRING_INTERVAL: Duration = Duration::from_millis(10);
+
+pub(crate) struct Proxy {
+    pub(super) context: Context,
+    ends: Mutex<Vec<Weak<End>>>,
+    lines: Sender<Line>,
+    stop: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+    _shield: Shield,
+}
+
+impl Proxy {
+    pub fn start(settings: &Settings) -> Result<Self> {
+        let context = Context::with_settings(Settings { paths: Allowed::all(), ..settings.clone() })?;
+        let _shield = context.engine().shield()?;
+        let ((lines, inbox), stop) = (channel(), Arc::<AtomicBool>::default());
+        let serve = {
+            let (stop, spin_time) = (Arc::clone(&stop), settings.spin_time);
+            move || serve(&inbox, &stop, PATIENCE * spin_time)
+        };
+        let thread = thread::Builder::new().name("gdrt-proxy".into()).spawn(serve);
+        let thread = Some(thread.map_err(Error::system("start the channels' thread"))?);
+        Ok(Self { context, ends: Mutex::default(), lines, stop, thread, _shield })
+    }
+
+    pub(super) fn add_end(&self, side: Side, peer: PeerId, tag: u64, len: usize) -> Result<Arc<End>> {
+        let mut ends = self.ends.lock();
+        ends.retain(|end| end.strong_count() > 0);
+        let mut alike =
+            ends.iter().filter_map(Weak::upgrade).filter(|it| (it.side, it.peer, it.tag) == (side, peer, tag));
+        if alike.any(|end| end.state.lock().is_opening) {
+            let text = format!(
+                "another channel in this direction with {peer} and tag {tag} has not matched yet, and the two could be \
+                 mixed up; wait for it, or take another tag"
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, text).about(peer));
+        }
+        let (is_remote, state, proxy) = (Default::default(), Mutex::default(), self.thread().clone());
+        let end = Arc::new(End { side, peer, tag, len, is_remote, state, proxy });
+        end.state.lock().is_opening = true;
+        ends.push(Arc::downgrade(&end));
+        Ok(end)
+    }
+
+    pub(super) fn adopt(&self, line: Line) {
+        self.lines.send(line).unwrap_or_else(|_| unreachable!("the thread runs until the proxy is dropped"));
+        self.thread().unpark();
+    }
+
+    /// Closes the channels with `peer`, or with `None`, all of them and the proxy's context.
+    pub fn close(&self, peer: Option<PeerId>) -> Result<()> {
+        let mut ends: Vec<Arc<End>> = self.ends.lock().iter().filter_map(Weak::upgrade).collect();
+        ends.retain(|end| peer.is_none_or(|peer| peer == end.peer));
+        let delivered = End::close_all(&ends, Instant::now() + self.context.engine().settings().close_timeout);
+        if peer.is_none() {
+            // What it could still hold up is a goodbye, for which its end does as well.
+            _ = self.context.close();
+        }
+        let text = "GDRT_CLOSE_TIMEOUT passed with steps of a channel still waiting to send, and they were given up";
+        if delivered { Ok(()) } else { Err(Error::new(ErrorKind::Timeout, text)) }
+    }
+
+    fn thread(&self) -> &Thread {
+        self.thread.as_ref().expect("taken on drop").thread()
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        let thread = self.thread.take().expect("dropped once");
+        if self.context.engine().check_process().is_err() {
+            return std::mem::forget(thread);
+        }
+        self.stop.store(true, Relaxed);
+        thread.thread().unpark();
+        _ = thread.join();
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+fn serve(inbox: &Receiver<Line>, stop: &AtomicBool, spin_time: Duration) {
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let (mut lines, mut last_work) = (Vec::<Line>::new(), Instant::now());
+    while !stop.load(Relaxed) {
+        lines.extend(inbox.try_iter());
+        // Looked at first: a step that passes after this is still seen by the round below, or by the next.
+        let (mut any_queued, mut is_watching) = (false, false);
+        for end in lines.iter().map(|line| &line.end) {
+            let is_queued = !end.retire();
+            any_queued |= is_queued;
+            is_watching |= end.is_remote.get() == Some(&true) && (is_queued || end.state.lock().graphs > 0);
+        }
+        let idle = last_work.elapsed();
+        let spins = is_watching && idle < spin_time;
+        let worked = lines.iter_mut().fold(false, |worked, line| line.advance((!spins).then_some(&waker)) | worked);
+        lines.retain(|line| !line.is_over());
+        match () {
+            () if worked => last_work = Instant::now(),
+            () if spins => thread::yield_now(),
+            () if is_watching => thread::park_timeout((idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP)),
+            () if any_queued => thread::park_timeout(RETIRING_INTERVAL),
+            () => thread::park(),
+        }
+    }
+}

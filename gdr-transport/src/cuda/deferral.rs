@@ -1,0 +1,71 @@
+//! Clean-up that must not run while a stream waits for a message.
+//!
+//! Freeing, unmapping and unpinning wait for all of a context's streams, and block every other thread's calls
+//! meanwhile. The call that they block may be the very send that the awaited message answers.
+
+use std::{mem, thread};
+
+use parking_lot::Mutex;
+
+type Chore = Box<dyn FnOnce() + Send>;
+
+struct Deferral {
+    holds: usize,
+    chores: Vec<Chore>,
+}
+
+/// For the whole process, as the driver's lock is. It stays locked during a clean-up, so that no wait begins then.
+static DEFERRAL: Mutex<Deferral> = Mutex::new(Deferral { holds: 0, chores: Vec::new() });
+
+/// Stands for a stream that may be waiting. Dropping it makes no CUDA call, and does not block.
+#[derive(Debug)]
+pub(crate) struct Hold(());
+
+impl Hold {
+    pub fn new() -> Self {
+        DEFERRAL.lock().holds += 1;
+        Self(())
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let mut deferral = DEFERRAL.lock();
+        deferral.holds -= 1;
+        if deferral.holds == 0 && !deferral.chores.is_empty() {
+            let chores = mem::take(&mut deferral.chores);
+            drop(deferral);
+            elsewhere(|| chores.into_iter().for_each(|chore| chore()));
+        }
+    }
+}
+
+/// Makes a driver call now, or else once no stream waits.
+pub(super) fn when_no_stream_waits(call: impl FnOnce() + Send + 'static) {
+    let mut deferral = DEFERRAL.lock();
+    if deferral.holds == 0 {
+        return call();
+    }
+    // Boxed, so that the function does not instantiate itself without end.
+    let call: Chore = Box::new(call);
+    deferral.chores.push(Box::new(|| when_no_stream_waits(call)));
+}
+
+/// The same for a value of the application's, whose drop may do anything.
+pub(crate) fn drop_when_no_stream_waits(value: Box<dyn Send>) {
+    let mut deferral = DEFERRAL.lock();
+    if deferral.holds > 0 {
+        return deferral.chores.push(Box::new(|| drop_when_no_stream_waits(value)));
+    }
+    drop(deferral);
+}
+
+/// Runs `chore` on a thread of its own, for a caller that must not call the driver. With no thread to be had, what it
+/// owns is leaked.
+pub(crate) fn elsewhere(chore: impl FnOnce() + Send + 'static) {
+    let chore = mem::ManuallyDrop::new(chore);
+    let spawned = thread::Builder::new().name("gdrt-clean-up".into()).spawn(|| mem::ManuallyDrop::into_inner(chore)());
+    if let Err(error) = spawned {
+        tracing::warn!(%error, "cannot start a thread to free GPU resources");
+    }
+}

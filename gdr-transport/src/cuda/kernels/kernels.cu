@@ -1,0 +1,121 @@
+// The library's kernels. `scripts/compile-kernels` makes kernels.ptx from this; mod.rs mirrors the structs.
+
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+template <class Unit> __device__ void copy_as(char *to, const char *from, u64 len, u64 thread, u64 threads) {
+    u64 head = min(len, -(u64)to % sizeof(Unit)), units = (len - head) / sizeof(Unit);
+    u64 tail = head + units * sizeof(Unit);
+    Unit *units_to = (Unit *)(to + head);
+    const Unit *units_from = (const Unit *)(from + head);
+    u64 at = thread;
+    // Four loads before the first store, so that their latencies overlap.
+    for (; at + 3 * threads < units; at += 4 * threads) {
+        Unit loaded[4];
+        for (int i = 0; i < 4; i++) loaded[i] = __ldcv(units_from + at + i * threads);
+        for (int i = 0; i < 4; i++) units_to[at + i * threads] = loaded[i];
+    }
+#pragma unroll 1
+    for (; at < units; at += threads) units_to[at] = __ldcv(units_from + at);
+    if (thread < head) to[thread] = __ldcv(from + thread);
+    if (thread < len - tail) to[tail + thread] = __ldcv(from + tail + thread);
+}
+
+// By all the blocks in a row of the grid, in the widest unit that suits both addresses.
+__device__ void copy(char *to, const char *from, u64 len) {
+    u64 thread = (u64)blockIdx.x * blockDim.x + threadIdx.x, threads = (u64)gridDim.x * blockDim.x;
+    u64 skew = (u64)to ^ (u64)from;
+    if (skew % 16 == 0) copy_as<uint4>(to, from, len, thread, threads);
+    else if (skew % 4 == 0) copy_as<u32>(to, from, len, thread, threads);
+    else copy_as<unsigned char>(to, from, len, thread, threads);
+}
+
+struct Copy {
+    char *to;
+    const char *from;
+    u64 len;
+};
+
+struct Batch {
+    // Counts the blocks that have finished, and wraps to 0 with the last.
+    u32 *arrivals;
+    // In pinned host memory. It gets `ticket` once every copy is visible on this GPU.
+    volatile u64 *flag;
+    u64 ticket;
+    Copy copies[64];
+};
+
+// A row of the grid for each copy.
+extern "C" __global__ void gdrt_copy_batch(const __grid_constant__ Batch batch) {
+    Copy mine = batch.copies[blockIdx.y];
+    copy(mine.to, mine.from, mine.len);
+    __syncthreads();
+    if (threadIdx.x) return;
+    __threadfence();
+    if (u32 last = gridDim.x * gridDim.y - 1) {
+        if (atomicInc(batch.arrivals, last) != last) return;
+        __threadfence();
+    }
+    *batch.flag = batch.ticket;
+}
+
+// In pinned host memory. path/mailbox.rs has the protocol. The arrays are indexed by SENDING.
+struct Control {
+    u32 state;
+    unsigned char released, unused, missed[2];
+    u64 len;
+    // Steps done, and the last one's ticket.
+    ulonglong2 records[2];
+};
+
+enum : u32 { EMPTY = 1, FULL = 2, COUNT_SHIFT = 2 };
+enum : u32 { SENDING = 1, ADMIT = 2, MOVE = 4, PUBLISH = 8, SPIN = 16, ONE_GPU = 32 };
+
+struct Step {
+    Control *control;
+    Copy message;
+    // 0 keeps the last.
+    u64 ticket;
+    u32 flags;
+};
+
+// In one trip over PCIe.
+__device__ ulonglong2 load_pair(const void *from) {
+    ulonglong2 pair;
+    asm volatile("ld.volatile.v2.u64 {%0, %1}, [%2];" : "=l"(pair.x), "=l"(pair.y) : "l"(from) : "memory");
+    return pair;
+}
+
+// One step of a mailbox. A message for several blocks takes a launch for each of ADMIT, MOVE and PUBLISH.
+extern "C" __global__ void gdrt_step(Step step) {
+    __shared__ u64 len;
+    __shared__ bool admitted;
+    u32 side = step.flags & SENDING;
+    volatile Control *control = step.control;
+    ulonglong2 record;
+    if (threadIdx.x == 0) {
+        record = load_pair(&step.control->records[side]);
+        ulonglong2 head;
+        bool is_our_turn, released, has_missed;
+        do {
+            head = load_pair(step.control);
+            is_our_turn = head.x & (side ? EMPTY : FULL);
+            released = head.x >> 32 & 0xff;
+            has_missed = head.x >> (48 + 8 * side) & 0xff;
+        } while (step.flags & SPIN && !is_our_turn && !released);
+        len = min(head.y, step.message.len);
+        admitted = is_our_turn && !has_missed;
+        if (!admitted && step.flags & ADMIT) control->missed[side] = 1;
+    }
+    __syncthreads();
+    if (!admitted) return;
+    // Its loads bypass the cache, so they see what the other side stored before it changed the state.
+    if (step.flags & MOVE) copy(step.message.to, step.message.from, len);
+    __syncthreads();
+    if (threadIdx.x || !(step.flags & PUBLISH)) return;
+    if (step.flags & ONE_GPU) __threadfence();
+    else __threadfence_system();
+    u64 steps = record.x + 1, ticket = step.ticket ? step.ticket : record.y;
+    control->state = (u32)steps << COUNT_SHIFT | (side ? FULL : EMPTY);
+    asm volatile("st.volatile.v2.u64 [%0], {%1, %2};" ::"l"(&step.control->records[side]), "l"(steps), "l"(ticket) : "memory");
+}

@@ -1,0 +1,96 @@
+//! The library's kernels, shipped as PTX. The structs mirror those of `kernels.cu`.
+
+use std::ffi::{CStr, c_void};
+
+use parking_lot::Mutex;
+
+use super::Gpu;
+use super::driver::*;
+
+const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
+const THREADS: u32 = 256;
+/// What a block moves with one round of loads.
+const BYTES_PER_BLOCK: usize = 16 << 10;
+/// Enough to fill any GPU. More would only queue at the counter of finished blocks.
+const MAX_BLOCKS: usize = 4096;
+
+#[derive(Debug, Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Move {
+    pub to: usize,
+    pub from: usize,
+    pub len: usize,
+}
+
+#[derive(Debug, Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Step {
+    pub control: usize,
+    pub message: Move,
+    pub ticket: u64,
+    pub flags: u32,
+}
+
+impl Step {
+    pub const SENDING: u32 = 1;
+    pub const SPIN: u32 = 16;
+    pub const ONE_GPU: u32 = 32;
+    /// The mailbox's only step, for which its state is final.
+    pub const ONLY: u32 = 64;
+    const ADMIT: u32 = 2;
+    const MOVE: u32 = 4;
+    const PUBLISH: u32 = 8;
+    /// Up to here, one block is quicker than two more launches.
+    const ONE_BLOCK_LIMIT: usize = 4 * BYTES_PER_BLOCK;
+}
+
+/// Loaded into one CUDA context, and gone with it.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Kernels {
+    step: Handle,
+}
+
+impl Kernels {
+    /// Loading may wait for the context's streams, so it is done once in a process: before any of them waits for us.
+    pub fn of(gpu: &Gpu) -> CudaResult<Self> {
+        static LOADED: Mutex<Vec<(u64, Kernels)>> = Mutex::new(Vec::new());
+        let mut loaded = LOADED.lock();
+        if let Some((_, kernels)) = loaded.iter().find(|(context, _)| *context == gpu.context_id()) {
+            return Ok(*kernels);
+        }
+        let _current = gpu.enter()?;
+        // SAFETY: the text ends with a NUL.
+        let module = output(|module| unsafe { cuModuleLoadData(module, PTX.as_ptr()) })?;
+        // SAFETY: the module is loaded. Asking for a function loads it, even where loading is lazy.
+        let function = |name: &CStr| output(|function| unsafe { cuModuleGetFunction(function, module, name.as_ptr()) });
+        let kernels = Self { step: function(c"gdrt_step")? };
+        loaded.push((gpu.context_id(), kernels));
+        Ok(kernels)
+    }
+
+    /// # Safety
+    /// `stream` must be of the current context, which these were loaded into, and all that `step` points at must stay
+    /// mapped there until it has run.
+    pub(super) unsafe fn step(&self, stream: Handle, step: Step) -> CudaResult<()> {
+        let blocks = step.message.len.div_ceil(Step::ONE_BLOCK_LIMIT).min(MAX_BLOCKS / 8);
+        let phases: &[(u32, usize)] = match blocks {
+            0 | 1 => &[(Step::ADMIT | Step::MOVE | Step::PUBLISH, 1)],
+            // Only the last launch may report, since the control is then put to other use.
+            _ if step.flags & Step::ONLY != 0 => &[(Step::MOVE, blocks), (Step::ADMIT | Step::PUBLISH, 1)],
+            // The state may change at any time, and all blocks must act on the same.
+            _ => &[(Step::ADMIT, 1), (Step::MOVE, blocks), (Step::PUBLISH, 1)],
+        };
+        phases.iter().try_for_each(|(phase, blocks)| {
+            // SAFETY: passed on to the caller.
+            unsafe { launch(self.step, [*blocks, 1], stream, &Step { flags: step.flags | phase, ..step }) }
+        })
+    }
+}
+
+/// # Safety
+/// `argument` must be what the kernel takes.
+unsafe fn launch<T>(function: Handle, [x, y]: [usize; 2], stream: Handle, argument: &T) -> CudaResult<()> {
+    let arguments = [std::ptr::from_ref(argument).cast::<c_void>()];
+    // SAFETY: passed on to the caller. The driver copies the argument.
+    unsafe { cuLaunchKernel(function, x as u32, y as u32, 1, THREADS, 1, 1, 0, stream, arguments.as_ptr(), 0) }
+}

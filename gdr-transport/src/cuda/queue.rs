@@ -1,0 +1,93 @@
+//! Putting stream-ordered work on a stream: the application's, or one made for that work alone.
+
+use std::ffi::{c_uint, c_void};
+
+use super::driver::*;
+use super::{Current, Gate, Gpu, Kernels, RawStream, Step};
+
+const NOT_CAPTURING: c_uint = 0;
+
+/// A stream, with its context current on this thread.
+pub(crate) struct Queue {
+    stream: Handle,
+    is_ours: bool,
+    _current: Current,
+}
+
+/// A graph that is being captured.
+pub(crate) struct Capture {
+    pub id: u64,
+    graph: Handle,
+}
+
+impl Queue {
+    /// `None` if the stream belongs to another CUDA context than `gpu`.
+    pub fn on(gpu: &Gpu, stream: RawStream) -> CudaResult<Option<Self>> {
+        if stream.context(Some(gpu))? != gpu.context() {
+            return Ok(None);
+        }
+        Ok(Some(Self { stream: stream.stream, is_ours: false, _current: gpu.enter()? }))
+    }
+
+    /// A new stream, which goes once its work has run. Nothing else queues behind what that work waits for.
+    pub fn apart(gpu: &Gpu) -> CudaResult<Self> {
+        let _current = gpu.enter()?;
+        Ok(Self { stream: super::stream::create()?, is_ours: true, _current })
+    }
+
+    pub fn capture(&self) -> CudaResult<Option<Capture>> {
+        let (mut status, mut capture) = (NOT_CAPTURING, Capture { id: 0, graph: 0 });
+        // SAFETY: a plain query.
+        unsafe { cuStreamGetCaptureInfo_v2(self.stream, &mut status, &mut capture.id, &mut capture.graph, 0, 0) }?;
+        Ok((status != NOT_CAPTURING).then_some(capture))
+    }
+
+    pub fn wait_for(&self, gate: &Gate) -> CudaResult<()> {
+        // SAFETY: the wait does not need the event to live on.
+        unsafe { cuStreamWaitEvent(self.stream, gate.event(), 0) }
+    }
+
+    /// # Safety
+    /// The eight bytes at `address` must stay pinned until the stream has passed.
+    pub unsafe fn wait_for_any_bit(&self, address: usize, bits: u64) -> CudaResult<()> {
+        const AND: c_uint = 2;
+        // SAFETY: passed on to the caller.
+        unsafe { cuStreamWaitValue64_v2(self.stream, address, bits, AND) }
+    }
+
+    /// # Safety
+    /// `kernels` must be of this context, and all that `step` points at must stay mapped until it has run.
+    pub unsafe fn step(&self, kernels: &Kernels, step: Step) -> CudaResult<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { kernels.step(self.stream, step) }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if self.is_ours {
+            // SAFETY: we own the stream, and its work goes on without it.
+            _ = unsafe { cuStreamDestroy_v2(self.stream) };
+        }
+    }
+}
+
+impl Capture {
+    /// Has the graph own `value` for as long as it or an instance of it exists or runs. It is then dropped on a thread
+    /// of the driver's, which must make no CUDA call.
+    pub fn own<T: Send + 'static>(&self, value: T) -> CudaResult<()> {
+        const NO_DESTRUCTOR_SYNC: c_uint = 1;
+        const MOVE: c_uint = 1;
+        unsafe extern "C" fn destroy<T>(value: *mut c_void) {
+            // SAFETY: it is the box from below, and this runs once.
+            drop(unsafe { Box::from_raw(value.cast::<T>()) });
+        }
+        let value = Box::into_raw(Box::new(value)).cast();
+        // SAFETY: on every way out, exactly one of us, the object and the graph owns the box.
+        unsafe {
+            let object = output(|object| cuUserObjectCreate(object, value, destroy::<T>, 1, NO_DESTRUCTOR_SYNC));
+            let object = object.inspect_err(|_| destroy::<T>(value))?;
+            cuGraphRetainUserObject(self.graph, object, 1, MOVE).inspect_err(|_| _ = cuUserObjectRelease(object, 1))
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Operations whose device buffers are [relayed](crate::path::relay): the enqueued ones, and while a stream waits, all.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::locating::{Described, Located, cannot_order, query};
+use super::op::{Op, OpId, Role, Stage};
+use super::state::State;
+use super::{Engine, Terms};
+use crate::cuda::{CudaError, DevicePointer, Gate, Gpu, Hold, Queue, RawStream};
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::Span;
+use crate::path::mailbox::Side;
+use crate::path::relay::{Gates, Relay, Site};
+use crate::protocol::{Filter, PeerId};
+use crate::route::{Path, Reason};
+
+/// They are outside the engine's lock, since making one, or a relay, calls the driver.
+pub(super) struct Sites {
+    all: Mutex<Vec<Arc<Site>>>,
+    landing_limit: usize,
+}
+
+/// A device buffer that kernels will read or write.
+pub(crate) struct Placed {
+    pub site: Arc<Site>,
+    pub span: Span,
+    /// For the work on the buffer's own stream.
+    pub gates: Gates,
+}
+
+impl Sites {
+    pub fn new(landing_limit: usize) -> Self {
+        Self { all: Mutex::default(), landing_limit }
+    }
+
+    pub fn get(&self, ordinal: usize, context: Option<usize>) -> Result<Arc<Site>> {
+        let mut all = self.all.lock();
+        if let Some(site) = all.iter().rfind(|site| site.gpu.serves(ordinal, context)) {
+            return Ok(Arc::clone(site));
+        }
+        let site = Arc::new(Site::new(Gpu::open(ordinal, context)?, self.landing_limit)?);
+        all.push(Arc::clone(&site));
+        Ok(site)
+    }
+
+    /// For a buffer of no bytes, or in host memory, the site of `stream`.
+    fn of(&self, pointer: Option<DevicePointer>, stream: Option<RawStream>) -> Result<Arc<Site>> {
+        let of_stream = || stream.map(RawStream::place).transpose().map_err(cannot_order);
+        match pointer {
+            Some(DevicePointer { ordinal, context: context @ Some(_), .. }) => self.get(ordinal, context),
+            Some(pointer) => {
+                let context = of_stream().ok().flatten().filter(|(ordinal, _)| *ordinal == pointer.ordinal);
+                self.get(pointer.ordinal, context.map(|(_, context)| context))
+            }
+            None => {
+                let (ordinal, context) = of_stream()?.unwrap_or(Gpu::current()?);
+                self.get(ordinal, Some(context))
+            }
+        }
+    }
+
+    /// Has an ordinary transfer go on without CUDA calls. A host buffer stays, and gets a relay of no bytes as its gate.
+    ///
+    /// # Safety
+    /// The buffer must stay valid until the operation has finished.
+    pub unsafe fn relay(site: Arc<Site>, buffer: &mut Located, on_device: bool, role: Role) -> Result<()> {
+        let side = if on_device && role == Role::Recv { Side::Receiving } else { Side::Sending };
+        if on_device {
+            site.gpu.check_mapped(buffer.span)?;
+        }
+        let mut relay = Relay::new(site, side, if on_device { buffer.span } else { Span::default() })?;
+        // SAFETY: passed on to the caller.
+        unsafe { relay.start_apart(std::mem::take(&mut buffer.gates)) };
+        *buffer = if on_device { Located::relayed(relay) } else { Located::behind(relay, buffer.span) };
+        Ok(())
+    }
+
+    /// What `State::locate` does, for while the engine must not call the driver.
+    ///
+    /// # Safety
+    /// As for [`relay`](Self::relay).
+    pub unsafe fn locate(&self, described: Described, role: Role) -> Result<Located> {
+        let Described { span, known_host, streams } = described;
+        let mut located = Located { span, ..Located::default() };
+        let pointer = if known_host { None } else { query(span)? };
+        let stream = streams[0].or(streams[1]);
+        if pointer.is_some() || stream.is_some() {
+            let site = self.of(pointer, stream)?;
+            located.gates = gates(streams.into_iter().flatten(), &site.gpu)?;
+            // SAFETY: passed on to the caller.
+            unsafe { Self::relay(site, &mut located, pointer.is_some(), role) }?;
+        }
+        Ok(located)
+    }
+}
+
+fn gates(streams: impl Iterator<Item = RawStream>, gpu: &Gpu) -> Result<Gates> {
+    streams.filter_map(|stream| Gate::after(stream, Some(gpu)).map_err(cannot_order).transpose()).collect()
+}
+
+impl Placed {
+    pub fn queue(site: &Site, stream: RawStream) -> Result<Queue> {
+        let text = "the stream belongs to another CUDA context than the buffer; use a stream of the buffer's GPU";
+        Queue::on(&site.gpu, stream).map_err(cannot_order)?.ok_or_else(|| Error::new(ErrorKind::InvalidArgument, text))
+    }
+}
+
+impl Engine {
+    /// Checks a buffer for stream-ordered use, on `stream` if that is known.
+    pub fn place(
+        &self,
+        Described { span, known_host, streams }: Described,
+        stream: Option<RawStream>,
+    ) -> Result<Placed> {
+        self.check_process()?;
+        let pointer = if known_host || span.len == 0 { None } else { query(span)? };
+        if pointer.is_none() && span.len > 0 {
+            let text = "stream-ordered transfers take device or managed memory, and this buffer is in host memory; \
+                        use an ordinary send or receive, with a stream to order it after";
+            return Err(Error::new(ErrorKind::InvalidArgument, text));
+        }
+        let site = self.sites.of(pointer, streams[0].or(stream))?;
+        site.gpu.check_mapped(span)?;
+        let others = streams.into_iter().flatten().filter(|own| stream.is_none_or(|it| it.stream != own.stream));
+        Ok(Placed { gates: gates(others, &site.gpu)?, site, span })
+    }
+
+    /// # Safety
+    /// The buffer must stay valid until the operation has finished.
+    pub unsafe fn enqueue_send(&self, to: PeerId, stream: RawStream, buffer: Described, terms: Terms) -> Result<OpId> {
+        // SAFETY: passed on to the caller.
+        let buffer = unsafe { self.enqueue(stream, buffer, Side::Sending) }?;
+        let mut state = self.lock()?;
+        let id = state.post_send(to, buffer, terms);
+        self.hand_over(&mut state);
+        id
+    }
+
+    /// # Safety
+    /// As for [`enqueue_send`](Self::enqueue_send).
+    pub unsafe fn enqueue_recv(
+        &self,
+        from: Filter,
+        stream: RawStream,
+        buffer: Described,
+        terms: Terms,
+    ) -> Result<OpId> {
+        // SAFETY: passed on to the caller.
+        let buffer = unsafe { self.enqueue(stream, buffer, Side::Receiving) }?;
+        let mut state = self.lock()?;
+        let id = state.post_recv(from, buffer)?;
+        state.set_timeout(id, terms.timeout);
+        self.hand_over(&mut state);
+        Ok(id)
+    }
+
+    /// # Safety
+    /// As for [`enqueue_send`](Self::enqueue_send). The result must be posted.
+    unsafe fn enqueue(&self, stream: RawStream, buffer: Described, side: Side) -> Result<Located> {
+        let Placed { site, span, gates } = self.place(buffer, Some(stream))?;
+        let queue = Placed::queue(&site, stream)?;
+        if queue.capture()?.is_some() {
+            let text = "the stream is being captured, and a one-shot transfer cannot be replayed; use a channel";
+            return Err(Error::new(ErrorKind::InvalidArgument, text));
+        }
+        let mut relay = Relay::new(site, side, span)?;
+        let while_awaited = match side {
+            Side::Receiving => Some(Box::new((Hold::new(), self.shield()?)) as Box<dyn Send>),
+            Side::Sending => None,
+        };
+        // SAFETY: the queue is of the site's context; the rest is passed on to the caller.
+        unsafe { relay.start_on(&queue, &gates, while_awaited) }.map_err(cannot_copy)?;
+        Ok(Located::relayed(relay))
+    }
+}
+
+impl State {
+    /// For a buffer whose operation cannot be posted. Its relay has begun, so that still has to be seen to its end.
+    pub fn refuse(&mut self, role: Role, buffer: Located, error: Error) -> Result<OpId> {
+        if buffer.relay.is_none() {
+            return Err(error);
+        }
+        let id = self.ops.insert(Op::new(role, buffer));
+        self.decide(id, Err(error));
+        Ok(id)
+    }
+
+    /// Hands a settled operation's bytes to its relay. The operation finishes once the relay's step has passed.
+    pub fn end_relay(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        let delivered = matches!(op.outcome, Some(Ok(()))).then_some(op.len);
+        op.buffer.relay.as_mut().expect("the buffer is relayed").end(delivered);
+        op.stage = Stage::Relaying;
+        if op.buffer.relayed && op.route.path == Path::Staged {
+            op.route.reason = Some(Reason::StreamOrdered);
+            self.counters.staged_bytes += delivered.unwrap_or(0) as u64;
+        }
+        if !self.finish_if_relayed(id) {
+            self.relaying.push(id);
+        }
+    }
+
+    pub fn finish_relayed(&mut self) -> bool {
+        let mut relaying = std::mem::take(&mut self.relaying);
+        let before = relaying.len();
+        relaying.retain(|id| !self.finish_if_relayed(*id));
+        self.relaying = relaying;
+        self.relaying.len() < before
+    }
+
+    fn finish_if_relayed(&mut self, id: OpId) -> bool {
+        let op = &mut self.ops[id];
+        let Some(outcome) = op.buffer.relay.as_ref().and_then(|relay| relay.outcome()) else { return false };
+        op.buffer.relay = None;
+        if let (Err(error), Some(Ok(()))) = (outcome, &op.outcome) {
+            op.outcome = Some(Err(cannot_copy(error)));
+        }
+        self.finish(id);
+        true
+    }
+}
+
+pub(crate) fn cannot_copy(error: CudaError) -> Error {
+    Error::new(ErrorKind::Cuda, format_args!("cannot copy the message in stream order: {error}"))
+}

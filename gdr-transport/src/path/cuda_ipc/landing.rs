@@ -1,0 +1,87 @@
+//! A channel's room in the receiver's GPU, which the sender maps. It is used only once bytes have crossed both ways.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::trial::{PATTERN_LEN, pattern};
+use crate::cuda::{CudaResult, DeviceMemory, Imported, IpcHandle, Stream, export_legacy};
+use crate::os::Span;
+use crate::path::Setback;
+use crate::path::relay::Site;
+use crate::path::staged::copy_to_device;
+use crate::route::Reason;
+
+/// This process's landings, with their seeds and CUDA contexts, since a process cannot open its own handles.
+static OWN_LANDINGS: Mutex<Vec<(u64, u64, Weak<DeviceMemory>)>> = Mutex::new(Vec::new());
+
+pub(crate) enum Landing {
+    Own(Arc<DeviceMemory>),
+    Mapped(Imported),
+}
+
+impl Landing {
+    /// For the receiver. It holds the pattern of `seed`.
+    pub fn new(site: &Site, len: usize, seed: u64) -> Result<(Self, IpcHandle), Setback> {
+        let failed = Setback::of(Reason::ExportFailed);
+        let memory = Arc::new(DeviceMemory::new(&site.gpu, len).map_err(&failed)?);
+        let handle = export_legacy(&site.gpu, memory.span().address).map_err(&failed)?;
+        let landing = Self::Own(Arc::clone(&memory));
+        landing.write(site, seed)?;
+        let mut own = OWN_LANDINGS.lock();
+        own.retain(|(.., memory)| memory.strong_count() > 0);
+        own.push((seed, site.gpu.context_id(), Arc::downgrade(&memory)));
+        Ok((landing, handle))
+    }
+
+    /// For the sender. It checks the pattern of `seed`, and leaves that of its complement.
+    pub fn open(site: &Site, len: usize, seed: u64, handle: IpcHandle) -> Result<Self, Setback> {
+        let unreachable = |detail: &str| Setback::of(Reason::GpuUnreachable)(detail.to_owned());
+        let own = OWN_LANDINGS.lock().iter().find(|own| own.0 == seed).map(|own| (own.1, own.2.upgrade()));
+        let landing = match own {
+            Some((context, Some(memory))) if context == site.gpu.context_id() => Self::Own(memory),
+            Some(_) => return Err(unreachable("the two ends are in different CUDA contexts of one process")),
+            None => Self::Mapped(Imported::legacy(&site.gpu, handle).map_err(Setback::of(Reason::GpuUnreachable))?),
+        };
+        if landing.span().len < len.max(PATTERN_LEN) {
+            return Err(unreachable("the peer's landing is too short"));
+        }
+        landing.check(site, seed)?;
+        landing.write(site, !seed).map(|()| landing)
+    }
+
+    pub fn span(&self) -> Span {
+        match self {
+            Self::Own(memory) => memory.span(),
+            Self::Mapped(imported) => imported.span(),
+        }
+    }
+
+    pub fn check(&self, site: &Site, seed: u64) -> Result<(), Setback> {
+        // SAFETY: `copy` passes spans that stay valid until the stream has been waited for.
+        let read = self.copy(site, [0; _], |stream, device, host| unsafe { stream.copy(host, device) })?;
+        if read == pattern(seed) { Ok(()) } else { Err(Setback::of(Reason::TrialCorrupt)("the trial's bytes differ")) }
+    }
+
+    fn write(&self, site: &Site, seed: u64) -> Result<(), Setback> {
+        // SAFETY: as in `check`.
+        self.copy(site, pattern(seed), |stream, device, host| unsafe { copy_to_device(stream, device, host) }).map(drop)
+    }
+
+    /// Runs a copy between the landing's first bytes and pinned memory that holds `before`, and returns what it holds then.
+    fn copy(
+        &self,
+        site: &Site,
+        before: [u8; PATTERN_LEN],
+        issue: impl FnOnce(&Stream, Span, Span) -> CudaResult<()>,
+    ) -> Result<[u8; PATTERN_LEN], Setback> {
+        let failed = Setback::of(Reason::GpuUnreachable);
+        let (scratch, stream) = (site.scratch.lock(), Stream::new(&site.gpu).map_err(&failed)?);
+        let host = scratch.span().part(0, PATTERN_LEN);
+        // SAFETY: the lock makes the scratch memory ours.
+        unsafe { host.copy_from(Span::of(&before)) };
+        issue(&stream, self.span().part(0, PATTERN_LEN), host).and(stream.synchronize()).map_err(&failed)?;
+        // SAFETY: as above, and the copy has ended.
+        Ok(unsafe { host.bytes() }.try_into().expect("it has that length"))
+    }
+}

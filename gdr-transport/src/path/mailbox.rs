@@ -1,0 +1,175 @@
+//! Room for one message between a stream and its partner: another stream, or a thread that makes no CUDA call.
+//!
+//! The sender waits until the mailbox is empty, fills it and marks it full; the receiver waits until it is full,
+//! copies it out and marks it empty. What a step waits for is the same each time, so a graph can replay it. A mailbox
+//! that has been *released* keeps nobody waiting: a step that then finds it in the wrong state *misses*. It leaves its
+//! buffer alone, as do all later steps of that side.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+
+use crate::cuda::{CudaResult, Kernels, Move, Queue, Step};
+use crate::os::{Mapping, Span};
+
+const EMPTY: u32 = 1;
+const FULL: u32 = 2;
+const COUNT_SHIFT: u32 = 2;
+/// `released`, in the word that begins with `state`.
+const RELEASED: u64 = 1 << 32;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Side {
+    Receiving,
+    Sending,
+}
+
+/// As in `kernels.cu`. The arrays are indexed by [`Side`].
+#[repr(C)]
+struct Fields {
+    /// `EMPTY` or `FULL`, under the low bits of the count of messages.
+    state: AtomicU32,
+    released: AtomicU8,
+    _unused: AtomicU8,
+    missed: [AtomicU8; 2],
+    len: AtomicU64,
+    records: [Record; 2],
+}
+
+#[repr(C)]
+struct Record {
+    steps: AtomicU64,
+    ticket: AtomicU64,
+}
+
+/// The CPU's view of a mailbox. It makes no CUDA call.
+#[derive(Debug, Clone)]
+pub(crate) struct Control {
+    mapping: Arc<Mapping>,
+    offset: usize,
+}
+
+impl Control {
+    pub const LEN: usize = 128;
+
+    pub fn at(mapping: Arc<Mapping>, offset: usize) -> Self {
+        assert!(offset.is_multiple_of(Self::LEN) && mapping.span().get(offset, Self::LEN).is_some());
+        Self { mapping, offset }
+    }
+
+    pub fn address(&self) -> usize {
+        self.mapping.span().address + self.offset
+    }
+
+    /// Makes it an empty mailbox for `len` bytes. No stream may be using it.
+    pub fn reset(&self, len: usize) {
+        (0..size_of::<Fields>()).step_by(8).for_each(|at| self.mapping.word(self.offset + at).store(0, Relaxed));
+        self.fields().len.store(len as u64, Relaxed);
+        self.fields().state.store(EMPTY, Release);
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.fields().state.load(Acquire) & FULL != 0
+    }
+
+    /// The CPU's step as the sender.
+    pub fn mark_full(&self, len: usize) {
+        let Fields { state, len: length, .. } = self.fields();
+        length.store(len as u64, Relaxed);
+        state.store((state.load(Relaxed) & !EMPTY).wrapping_add(1 << COUNT_SHIFT) | FULL, Release);
+    }
+
+    /// The CPU's step as the receiver.
+    pub fn mark_empty(&self) {
+        let state = &self.fields().state;
+        state.store(state.load(Relaxed) & !FULL | EMPTY, Release);
+    }
+
+    pub fn release(&self) {
+        self.fields().released.store(1, Release);
+    }
+
+    /// Has every step of `side` that has not begun miss.
+    pub fn abandon(&self, side: Side) {
+        self.fields().missed[side as usize].store(1, Release);
+        self.release();
+    }
+
+    pub fn has_missed(&self, side: Side) -> bool {
+        self.fields().missed[side as usize].load(Acquire) != 0
+    }
+
+    /// How many of a stream's steps have moved their message.
+    pub fn steps(&self, side: Side) -> u64 {
+        self.fields().records[side as usize].steps.load(Acquire)
+    }
+
+    /// Whether the step with `ticket`, counted from 1, has made its last store.
+    pub fn has_passed(&self, side: Side, ticket: u64) -> bool {
+        let has_recorded = self.fields().records[side as usize].ticket.load(Acquire) >= ticket;
+        // The state and the record are two stores, which may arrive in either order.
+        let steps = self.steps(side) as u32;
+        let state_before = match side {
+            Side::Sending => steps.wrapping_sub(1) << COUNT_SHIFT | EMPTY,
+            Side::Receiving => steps << COUNT_SHIFT | FULL,
+        };
+        (has_recorded && self.fields().state.load(Acquire) != state_before) || self.has_missed(side)
+    }
+
+    fn fields(&self) -> &Fields {
+        // SAFETY: aligned and in bounds by `at`, mapped while `self` lives, and made of atomics alone.
+        unsafe { &*std::ptr::with_exposed_provenance(self.address()) }
+    }
+}
+
+/// How a step waits for its turn.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Waiting {
+    /// It is known to have come.
+    Not,
+    /// In the stream, which leaves the GPU to other processes.
+    InStream,
+    /// In the kernel, which halves a step's time but would hold a time-sliced GPU for a whole slice.
+    Spinning,
+}
+
+/// One side's steps, as a GPU sees them.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Stepper {
+    pub kernels: Kernels,
+    pub side: Side,
+    pub buffer: Span,
+    /// The GPU's addresses of the control and of the room for the message.
+    pub control: usize,
+    pub room: usize,
+    pub waiting: Waiting,
+    /// Whether the room and both buffers are on one GPU, so that a cheaper fence will do.
+    pub on_one_gpu: bool,
+    /// Whether the mailbox is for one step alone.
+    pub is_one_shot: bool,
+}
+
+impl Stepper {
+    /// A step that a graph may replay has no ticket.
+    ///
+    /// # Safety
+    /// The queue must be of the kernels' context. The control, the room and the buffer must stay mapped there until
+    /// the step has passed, and the room be as long as the buffer.
+    pub unsafe fn enqueue(&self, queue: &Queue, ticket: Option<u64>) -> CudaResult<()> {
+        let Self { side, buffer: Span { address, len }, control, room, .. } = *self;
+        let (message, turn, role) = match side {
+            Side::Sending => (Move { to: room, from: address, len }, EMPTY, Step::SENDING),
+            Side::Receiving => (Move { to: address, from: room, len }, FULL, 0),
+        };
+        let spins = self.waiting == Waiting::Spinning;
+        let options = [(spins, Step::SPIN), (self.on_one_gpu, Step::ONE_GPU), (self.is_one_shot, Step::ONLY)];
+        let flags = options.iter().filter(|(holds, _)| *holds).fold(role, |flags, (_, flag)| flags | flag);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if self.waiting == Waiting::InStream {
+                queue.wait_for_any_bit(control, u64::from(turn) | RELEASED)?;
+            }
+            queue.step(&self.kernels, Step { control, message, ticket: ticket.unwrap_or(0), flags })
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Pinned memory for relays. It grows on demand, up to `GDRT_LANDING_LIMIT`.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::config::Size;
+use crate::cuda::{Gpu, Pinnable};
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::{Mapping, Ranges, Span};
+use crate::path::mailbox::Control;
+
+/// Pinning takes a driver call, so short messages share one.
+const SLAB_LEN: usize = 4 << 20;
+
+struct Slab {
+    /// What counts against the limit. The slab is a page longer, so that a message of just that length fits.
+    quota: usize,
+    mapping: Arc<Mapping>,
+    on_gpu: usize,
+    free: Mutex<Ranges>,
+    _pinned: Pinnable,
+}
+
+pub(super) struct Rooms {
+    slabs: Mutex<Vec<Arc<Slab>>>,
+    limit: usize,
+}
+
+/// A mailbox's control and bytes. Dropping it makes no CUDA call.
+pub(super) struct Room {
+    slab: Arc<Slab>,
+    offset: usize,
+    len: usize,
+    is_abandoned: bool,
+}
+
+impl Rooms {
+    pub fn new(limit: usize) -> Self {
+        Self { slabs: Mutex::default(), limit }
+    }
+
+    pub fn take(&self, gpu: &Arc<Gpu>, len: usize) -> Result<Room> {
+        let mut slabs = self.slabs.lock();
+        if let Some(room) = slabs.iter().find_map(|slab| Room::within(slab, len)) {
+            return Ok(room);
+        }
+        let spare = |slabs: &[Arc<Slab>]| self.limit - slabs.iter().map(|slab| slab.quota).sum::<usize>();
+        if len.max(1) > spare(&slabs) {
+            slabs.retain(|slab| Arc::strong_count(slab) > 1);
+        }
+        if len.max(1) > spare(&slabs) {
+            let text = format!(
+                "no room for a landing buffer of {}: those in use take {} of GDRT_LANDING_LIMIT, which is {}; raise it, \
+                 let earlier transfers finish, or use a channel",
+                Size(len),
+                Size(self.limit - spare(&slabs)),
+                Size(self.limit)
+            );
+            return Err(Error::new(ErrorKind::Limit, text));
+        }
+        let slab = Slab::new(gpu, len.max(SLAB_LEN).min(spare(&slabs)))?;
+        slabs.push(Arc::clone(&slab));
+        Ok(Room::within(&slab, len).expect("a new slab has room"))
+    }
+}
+
+impl Slab {
+    fn new(gpu: &Arc<Gpu>, quota: usize) -> Result<Arc<Self>> {
+        let len = (quota + Control::LEN).next_multiple_of(Ranges::GRANULE);
+        let mapping = Arc::new(Mapping::private(len).map_err(Error::system("allocate a landing buffer"))?);
+        let mut pinned = Pinnable::new(Arc::clone(&mapping), 0, len);
+        let on_gpu = pinned.map(gpu)?;
+        Ok(Arc::new(Self { quota, mapping, on_gpu, free: Mutex::new(Ranges::new(len)), _pinned: pinned }))
+    }
+}
+
+impl Room {
+    fn within(slab: &Arc<Slab>, len: usize) -> Option<Self> {
+        let offset = slab.free.lock().take(Control::LEN + len)?;
+        Some(Self { slab: Arc::clone(slab), offset, len, is_abandoned: false })
+    }
+
+    pub fn control(&self) -> Control {
+        Control::at(Arc::clone(&self.slab.mapping), self.offset)
+    }
+
+    pub fn bytes(&self) -> Span {
+        self.slab.mapping.span().part(self.offset + Control::LEN, self.len)
+    }
+
+    /// Keeps it from ever being used again.
+    pub fn abandon(&mut self) {
+        self.is_abandoned = true;
+    }
+
+    /// The GPU's addresses of the control and of the bytes.
+    pub fn on_gpu(&self) -> (usize, usize) {
+        (self.slab.on_gpu + self.offset, self.slab.on_gpu + self.offset + Control::LEN)
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        if !self.is_abandoned {
+            self.slab.free.lock().give_back(self.offset, Control::LEN + self.len);
+        }
+    }
+}
