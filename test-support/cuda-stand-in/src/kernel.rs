@@ -5,7 +5,7 @@ use std::ffi::c_char;
 use crate::abi::{Handle, In, Out};
 use crate::driver::{self, fresh_id};
 use crate::error::{Error, Result, ensure};
-use crate::twins::{self, Parameters, Twin};
+use crate::twins::{self, Launch, Twin};
 
 pub struct Module {
     pub context: Handle,
@@ -63,7 +63,7 @@ pub fn launch(
     block_z: u32,
     _shared_bytes: u32,
     stream: Handle,
-    parameters: Parameters,
+    parameters: In<In<u64>>,
     _extra: usize,
 ) -> Result {
     let mut driver = driver::lock()?;
@@ -72,6 +72,6 @@ pub fn launch(
     let loaded_here = driver.modules.get(&function.module).is_some_and(|module| module.context == context);
     ensure(loaded_here, Error::INVALID_HANDLE)?;
     ensure(![grid_x, grid_y, grid_z, block_x, block_y, block_z].contains(&0), Error::INVALID_VALUE)?;
-    let work = (function.twin)(&driver, &parameters)?;
+    let work = (function.twin)(&driver, &Launch { parameters, rows: grid_y as usize })?;
     driver.enqueue_or_capture(stream, work).map(drop)
 }

@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::process;
+use super::scenario::name_of;
 
 /// What the rank is in the middle of, from the outermost loop inwards.
 static CASES: Mutex<Vec<String>> = Mutex::new(Vec::new());
@@ -85,6 +86,15 @@ impl Rank {
         let value = body();
         CASES.lock().unwrap().pop();
         value
+    }
+
+    /// Runs one part of a scenario, as a case with that function's name.
+    pub fn part<F: Fn(&Self)>(&self, body: F) {
+        self.case(name_of::<F>(), || body(self));
+    }
+
+    pub fn part_with<F: Fn(&Self, A), A>(&self, body: F, argument: A) {
+        self.case(name_of::<F>(), || body(self, argument));
     }
 
     pub fn tell(&self, to: usize, value: impl Serialize) {

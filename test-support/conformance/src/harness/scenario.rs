@@ -152,7 +152,7 @@ impl Scenario {
     }
 }
 
-fn name_of<F>() -> &'static str {
+pub(super) fn name_of<F>() -> &'static str {
     let path = std::any::type_name::<F>();
     path.split_once("scenarios::").map_or(path, |(_, name)| name)
 }

@@ -5,6 +5,7 @@ mod checks;
 mod connect;
 mod expected;
 mod machine;
+mod ordered;
 mod pair;
 mod way;
 
@@ -13,6 +14,7 @@ pub use checks::{assert_mentions, eventually, fails_with, finish, within};
 pub use connect::{Settings, connect_all, connect_by_port, connect_pair, connect_with, context_with, try_context_with};
 pub use expected::Facts;
 pub use machine::{Fabric, cut, shell, unshare};
+pub use ordered::{By, End, Exchange, Payload, on};
 pub use pair::{MARGIN, Pair};
 pub use way::{GDR_ONLY, IPC_ONLY, STAGED_ONLY, TINY_CHUNKS, Way, on_device_ways, on_every_way};
 

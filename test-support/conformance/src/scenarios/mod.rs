@@ -3,10 +3,12 @@
 mod buffers;
 mod cancelling;
 mod cards;
+mod channels;
 mod closing;
 mod connecting;
 mod copiers;
 mod dead_peers;
+mod enqueued;
 mod faults;
 mod flow;
 mod gpudirect;
@@ -16,6 +18,7 @@ mod layouts;
 mod links;
 mod mappings;
 mod matching;
+mod ordered;
 mod pairings;
 mod partial_failures;
 mod requests;
@@ -48,6 +51,8 @@ pub fn all() -> Vec<Scenario> {
         copiers::scenarios,
         layouts::scenarios,
         streams::scenarios,
+        channels::scenarios,
+        enqueued::scenarios,
         mappings::scenarios,
         faults::scenarios,
         guest::scenarios,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, DevicePtr, result};
-use gdr_transport::{ErrorKind, Stream};
+use gdr_transport::ErrorKind;
 
 use crate::harness::{RIG, Rank, Scenario};
 use crate::kit::*;
@@ -38,11 +38,6 @@ fn with_kernels<F: Fn(&Rank, Way) + Copy + Send + 'static>(body: F) -> Scenario 
     Scenario::around::<F>(move |rank| Way::each(rank, WAYS, body)).gpu()
 }
 
-fn after(stream: &gpu_kit::Stream) -> Stream<'_> {
-    // SAFETY: the result borrows the stream.
-    unsafe { Stream::from_raw(stream.raw().cast()) }
-}
-
 fn a_send_waits_for_the_kernel_that_fills_its_buffer(rank: &Rank, way: Way) {
     let pair = way.pair(rank);
     let block = way.block(&pair, large());
@@ -53,7 +48,7 @@ fn a_send_waits_for_the_kernel_that_fills_its_buffer(rank: &Rank, way: Way) {
     rank.meet();
     let requests = if rank.leads() {
         stream.fill_after(SLOW_KERNEL, block.buffer(), .., FILLED);
-        parts.map(|part| pair.peer.stream(after(&stream)).send_owned(part))
+        parts.map(|part| pair.peer.stream(on(&stream)).send_owned(part))
     } else {
         parts.map(|part| pair.peer.options().recv_owned(part))
     };
@@ -74,7 +69,7 @@ fn a_receive_waits_for_the_kernel_that_reads_its_buffer(rank: &Rank, way: Way) {
         sends.into_iter().for_each(|send| _ = finish(send).unwrap());
     } else {
         stream.copy_after(SLOW_KERNEL, block.buffer(), seen.buffer());
-        let receives = parts.map(|part| pair.peer.stream(after(&stream)).recv_owned(part));
+        let receives = parts.map(|part| pair.peer.stream(on(&stream)).recv_owned(part));
         receives.into_iter().for_each(|receive| _ = finish(receive).unwrap());
         seen.check(1, 0..large());
         block.check(0, 0..large());
@@ -97,7 +92,7 @@ fn waiting_for_a_stream_keeps_the_posting_order(rank: &Rank) {
             stream.delay(SLOW_KERNEL);
         }
         let post = |(index, block): (usize, &Block)| {
-            let options = if index % 2 == 0 { pair.peer.stream(after(&stream)) } else { pair.peer.options() };
+            let options = if index % 2 == 0 { pair.peer.stream(on(&stream)) } else { pair.peer.options() };
             if rank.leads() {
                 options.word(seed(index)).send_owned(block.part(0..lengths[index]))
             } else {
@@ -118,7 +113,7 @@ fn a_send_that_waits_for_its_stream_can_be_cancelled(rank: &Rank) {
     let stream = rank.gpu().stream();
     if rank.leads() {
         stream.delay(SLOW_KERNEL);
-        let options = pair.peer.stream(after(&stream)).synchronous();
+        let options = pair.peer.stream(on(&stream)).synchronous();
         let cancelled = options.send_owned(block.whole());
         let timed_out = options.timeout(MOMENT / 10).send_owned(block.part(0..SMALL));
         cancelled.cancel();

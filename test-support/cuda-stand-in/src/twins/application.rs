@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
 
-use super::{Parameters, Twin, Work, operand, words};
+use super::{Launch, Twin, Work, operand};
 use crate::driver::Driver;
 use crate::error::{Error, Result, ensure};
 use crate::memory::Access;
@@ -20,8 +20,8 @@ pub const TWINS: &[(&str, Twin)] = &[
     ("jacobi_step", jacobi_step),
 ];
 
-fn delayed_fill(driver: &Driver, parameters: &Parameters) -> Result<Work> {
-    let [delay_ns, target, len, byte] = words(parameters)?;
+fn delayed_fill(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [delay_ns, target, len, byte] = launch.words()?;
     let target = operand(driver, target, len, Access::Write)?;
     Ok(Box::new(move || {
         sleep(Duration::from_nanos(delay_ns));
@@ -29,8 +29,8 @@ fn delayed_fill(driver: &Driver, parameters: &Parameters) -> Result<Work> {
     }))
 }
 
-fn delayed_copy(driver: &Driver, parameters: &Parameters) -> Result<Work> {
-    let [delay_ns, target, len, source] = words(parameters)?;
+fn delayed_copy(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [delay_ns, target, len, source] = launch.words()?;
     let target = operand(driver, target, len, Access::Write)?;
     let source = operand(driver, source, len, Access::Read)?;
     Ok(Box::new(move || {
@@ -50,15 +50,15 @@ fn pattern(seed: u64, len: usize) -> Vec<u8> {
     words.as_bytes()[..len].to_vec()
 }
 
-fn fill_next(driver: &Driver, parameters: &Parameters) -> Result<Work> {
-    let [seed, _, target, len] = words(parameters)?;
+fn fill_next(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [seed, _, target, len] = launch.words()?;
     let seed = operand(driver, seed, 8, Access::Write)?;
     let target = operand(driver, target, len, Access::Write)?;
     Ok(Box::new(move || target.write(0, &pattern(seed.word64().fetch_add(1, Ordering::Relaxed), len as usize))))
 }
 
-fn check_next(driver: &Driver, parameters: &Parameters) -> Result<Work> {
-    let [seed, first_wrong, source, len] = words(parameters)?;
+fn check_next(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [seed, first_wrong, source, len] = launch.words()?;
     let seed = operand(driver, seed, 8, Access::Write)?;
     let first_wrong = operand(driver, first_wrong, 8, Access::Write)?;
     let source = operand(driver, source, len, Access::Read)?;
@@ -71,8 +71,8 @@ fn check_next(driver: &Driver, parameters: &Parameters) -> Result<Work> {
 }
 
 /// Runs until the flag is 0, for two seconds at most.
-fn spin(driver: &Driver, parameters: &Parameters) -> Result<Work> {
-    let [flag] = words(parameters)?;
+fn spin(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [flag] = launch.words()?;
     ensure(flag.is_multiple_of(4), Error::ILLEGAL_ADDRESS)?;
     let flag = operand(driver, flag, 4, Access::Read)?;
     Ok(Box::new(move || {
@@ -84,8 +84,8 @@ fn spin(driver: &Driver, parameters: &Parameters) -> Result<Work> {
 }
 
 /// The twin of `examples/kernels/jacobi.cu`.
-fn jacobi_step(driver: &Driver, parameters: &Parameters) -> Result<Work> {
-    let [next, current, rows, columns] = words(parameters)?;
+fn jacobi_step(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [next, current, rows, columns] = launch.words()?;
     let len = rows.saturating_add(2).saturating_mul(columns).saturating_mul(8);
     let next = operand(driver, next, len, Access::Write)?;
     let current = operand(driver, current, len, Access::Read)?;

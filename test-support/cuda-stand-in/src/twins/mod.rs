@@ -1,6 +1,7 @@
-//! The native twin of each known kernel. A twin ignores the launch's geometry.
+//! The native twin of each known kernel. One thread does the work of the whole grid.
 
 mod application;
+mod library;
 
 use crate::abi::In;
 use crate::driver::Driver;
@@ -9,20 +10,33 @@ use crate::memory::{Access, Span};
 
 /// A graph runs it many times.
 type Work = Box<dyn Fn() + Send + Sync>;
-pub type Parameters = In<In<u64>>;
 /// Reads a launch's parameters and returns what the kernel will do.
-pub type Twin = fn(&Driver, &Parameters) -> Result<Work>;
+pub type Twin = fn(&Driver, &Launch) -> Result<Work>;
 
-pub fn named(name: &str) -> Option<Twin> {
-    application::TWINS.iter().find(|(known, _)| *known == name).map(|(_, twin)| *twin)
+pub struct Launch {
+    pub parameters: In<In<u64>>,
+    /// The height of the grid.
+    pub rows: usize,
 }
 
-fn words<const N: usize>(parameters: &Parameters) -> Result<[u64; N]> {
-    let mut words = [0; N];
-    for (word, parameter) in words.iter_mut().zip(parameters.slice(N)?) {
-        *word = *parameter.get()?;
+pub fn named(name: &str) -> Option<Twin> {
+    application::TWINS.iter().chain(library::TWINS).find(|(known, _)| *known == name).map(|(_, twin)| *twin)
+}
+
+impl Launch {
+    /// Parameters of one word each.
+    fn words<const N: usize>(&self) -> Result<[u64; N]> {
+        let mut words = [0; N];
+        for (word, parameter) in words.iter_mut().zip(self.parameters.slice(N)?) {
+            *word = *parameter.get()?;
+        }
+        Ok(words)
     }
-    Ok(words)
+
+    /// The words of a lone parameter that is a struct.
+    fn structure<const N: usize>(&self) -> Result<[u64; N]> {
+        self.parameters.get()?.slice(N)?.try_into().map_err(|_| Error::INVALID_VALUE)
+    }
 }
 
 fn operand(driver: &Driver, address: u64, len: u64, access: Access) -> Result<Span> {

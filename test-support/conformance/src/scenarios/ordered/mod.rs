@@ -1,0 +1,5 @@
+//! What channels and one-shot calls both promise. The `channels` and `enqueued` topics each run all of it.
+
+pub mod delivery;
+pub mod releasing;
+pub mod waiting;

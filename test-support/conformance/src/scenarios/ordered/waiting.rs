@@ -1,0 +1,168 @@
+//! What a process may do while one of its streams waits for a message.
+
+use std::thread::sleep;
+
+use cudarc::driver::result;
+use gdr_transport::{Path, Reason};
+use gpu_kit::{Gpu, Stream};
+
+use crate::harness::Rank;
+use crate::kit::*;
+
+const ORDINARY: u64 = 9;
+
+/// The default settings, with memory that would be pulled, pushed and passed through a ring on one host.
+const KINDS: [(Mem, Mem); 3] = [(Mem::Device, Mem::Device), (Mem::Pool, Mem::Device), (Mem::Pool, Mem::Pool)];
+
+/// A call that waits for every stream. All but the last also stop the driver calls of other threads.
+#[derive(Clone, Copy, Debug)]
+pub enum Stall {
+    FirstLaunch,
+    Free,
+    Synchronize,
+}
+
+impl Stall {
+    const ALL: [Self; 3] = [Self::FirstLaunch, Self::Free, Self::Synchronize];
+
+    pub fn call(self, gpu: &Gpu, stream: &Stream) {
+        match self {
+            Self::FirstLaunch => stream.launch_for_the_first_time(),
+            // SAFETY: nothing uses the memory.
+            Self::Free => {
+                gpu.with_current(|| unsafe { result::malloc_sync(MIB).and_then(|it| result::free_sync(it)) }).unwrap()
+            }
+            Self::Synchronize => gpu.synchronize(),
+        }
+    }
+
+    pub fn each(rank: &Rank, body: impl Fn(Self)) {
+        Self::ALL.into_iter().for_each(|stall| rank.case(format_args!("{stall:?}"), || body(stall)));
+    }
+}
+
+pub fn all(rank: &Rank, by: By) {
+    rank.part_with(calls_that_wait_for_the_gpu_return_once_the_peer_sends, by);
+    rank.part_with(both_sides_may_send_receive_and_stall, by);
+    rank.part_with(the_reply_may_depend_on_an_earlier_ordinary_transfer, by);
+    rank.part_with(a_transfer_that_is_half_done_survives_a_wait, by);
+    rank.part_with(ordinary_transfers_start_and_finish_while_a_stream_waits, by);
+}
+
+/// Rank 1 queues a receive step and runs `meanwhile`. Rank 0 sends only once its own `meanwhile` has returned.
+fn while_rank_1_waits<T>(pair: &Pair, by: By, before: impl FnOnce() -> T, meanwhile: impl FnOnce(&Stream, T)) {
+    let rank = pair.rank;
+    let (payload, stream) = (Payload::new(rank, pair.context(), 1, 70_001), rank.gpu().stream());
+    let mut end = End::new(by, &pair.peer, &payload, rank.leads());
+    let prepared = before();
+    if rank.leads() {
+        rank.meet();
+        sleep(MOMENT / 2);
+        meanwhile(&stream, prepared);
+        end.step(&stream);
+    } else {
+        end.step(&stream);
+        assert!(!stream.is_idle());
+        rank.meet();
+        meanwhile(&stream, prepared);
+    }
+    end.assert_steps(1);
+}
+
+fn calls_that_wait_for_the_gpu_return_once_the_peer_sends(rank: &Rank, by: By) {
+    let pair = Pair::new(rank);
+    Stall::each(rank, |stall| {
+        let meanwhile = |stream: &Stream, ()| {
+            if !rank.leads() {
+                stall.call(rank.gpu(), stream);
+            }
+        };
+        while_rank_1_waits(&pair, by, || (), meanwhile);
+    });
+}
+
+fn both_sides_may_send_receive_and_stall(rank: &Rank, by: By) {
+    const STEPS: u64 = 5;
+    let pair = Pair::new(rank);
+    Stall::each(rank, |stall| {
+        let (payloads, stream) = (Exchange::payloads(rank, pair.context(), large() / 4), rank.gpu().stream());
+        let mut exchange = Exchange::new(rank, by, &pair.peer, &payloads);
+        // The bytes are still to move when the stall begins.
+        stream.delay(MOMENT / 2);
+        (0..STEPS).for_each(|_| exchange.step(&stream));
+        stall.call(rank.gpu(), &stream);
+        exchange.assert_steps(STEPS);
+    });
+}
+
+fn the_reply_may_depend_on_an_earlier_ordinary_transfer(rank: &Rank, by: By) {
+    let pair = Pair::new(rank);
+    for (seed, (sender, (source, target))) in
+        (0..).zip([0, 1].into_iter().flat_map(|it| KINDS.map(|kinds| (it, kinds))))
+    {
+        let sends = rank.index == sender;
+        let block = pair.alloc(if sends { source } else { target }, large());
+        block.fill(if sends { seed } else { !seed }, 0..large());
+        let options = pair.peer.tag(ORDINARY).synchronous();
+        let post = || if sends { options.send_owned(block.whole()) } else { options.recv_owned(block.whole()) };
+        let meanwhile = |stream: &Stream, early: Option<_>| {
+            if !rank.leads() {
+                Stall::Free.call(rank.gpu(), stream);
+            }
+            finish(early.unwrap_or_else(post)).unwrap();
+        };
+        rank.case(format_args!("rank {sender} sends {source:?} to {target:?}"), || {
+            while_rank_1_waits(&pair, by, || (!rank.leads()).then(post), meanwhile);
+            block.check(seed, 0..large());
+        });
+    }
+}
+
+fn a_transfer_that_is_half_done_survives_a_wait(rank: &Rank, by: By) {
+    let pair = Pair::with(rank, &[STAGED_ONLY, TINY_CHUNKS].concat());
+    let block = pair.alloc(Mem::Device, large());
+    for sender in [0, 1] {
+        block.fill((rank.index == sender).into(), 0..large());
+        let start = || {
+            let options = pair.peer.tag(ORDINARY).synchronous();
+            let request = if rank.index == sender {
+                options.send_owned(block.whole())
+            } else {
+                options.recv_owned(block.whole())
+            };
+            rank.meet();
+            request.is_finished();
+            request
+        };
+        let meanwhile = |stream: &Stream, request| {
+            if !rank.leads() {
+                Stall::Free.call(rank.gpu(), stream);
+            }
+            finish(request).unwrap();
+        };
+        rank.case(format_args!("rank {sender} sends"), || {
+            while_rank_1_waits(&pair, by, start, meanwhile);
+            block.check(1, 0..large());
+        });
+    }
+}
+
+fn ordinary_transfers_start_and_finish_while_a_stream_waits(rank: &Rank, by: By) {
+    let pair = Pair::new(rank);
+    let [outgoing, incoming] = [(); 2].map(|()| pair.alloc(Mem::Device, large()));
+    outgoing.fill(rank.index as u64, 0..large());
+    let meanwhile = |stream: &Stream, ()| {
+        for part in [0..SMALL, SMALL..large()] {
+            let got = pair.peer.tag(ORDINARY).sendrecv(&outgoing.part(part.clone()), &mut incoming.part(part)).unwrap();
+            assert!(rank.leads() || !stream.is_idle());
+            // A channel's stream waits for another engine, so this one may go on calling the driver.
+            if !rank.leads() && by == By::OneShot {
+                assert_eq!((got.path(), got.reason()), (Path::Staged, Some(Reason::StreamOrdered)));
+            }
+        }
+        rank.meet();
+    };
+    while_rank_1_waits(&pair, by, || (), meanwhile);
+    incoming.check(1 - rank.index as u64, 0..large());
+    rank.case("afterwards", || pair.pass(&outgoing, 0, large()));
+}

@@ -1,0 +1,92 @@
+//! The kernels of `gdr-transport/src/cuda/kernels/kernels.cu`.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::{Launch, Twin, Work, operand};
+use crate::driver::Driver;
+use crate::error::{Error, Result, ensure};
+use crate::memory::{Access, Span};
+use crate::value::poll;
+
+pub const TWINS: &[(&str, Twin)] = &[("gdrt_copy_batch", copy_batch), ("gdrt_step", step)];
+
+const BATCH_CAPACITY: usize = 64;
+
+const EMPTY: u32 = 1;
+const FULL: u32 = 2;
+const COUNT_SHIFT: u32 = 2;
+
+const SENDING: u32 = 1;
+const ADMIT: u32 = 2;
+const MOVE: u32 = 4;
+const PUBLISH: u32 = 8;
+const SPIN: u32 = 16;
+
+struct Copy {
+    to: Span,
+    from: Span,
+    len: u64,
+}
+
+impl Copy {
+    fn new(driver: &Driver, [to, from, len]: [u64; 3]) -> Result<Self> {
+        Ok(Self { to: operand(driver, to, len, Access::Write)?, from: operand(driver, from, len, Access::Read)?, len })
+    }
+
+    fn run(&self, limit: u64) {
+        self.to.copy_from(0, &self.from, 0, self.len.min(limit) as usize);
+    }
+}
+
+fn copy_batch(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let batch: [u64; 3 + 3 * BATCH_CAPACITY] = launch.structure()?;
+    let [arrivals, flag, ticket, copies @ ..] = batch;
+    let copies = copies.as_chunks().0.get(..launch.rows).ok_or(Error::ILLEGAL_ADDRESS)?;
+    let copies: Vec<_> = copies.iter().map(|copy| Copy::new(driver, *copy)).collect::<Result<_>>()?;
+    operand(driver, arrivals, 4, Access::Write)?;
+    let flag = operand(driver, flag, 8, Access::Write)?;
+    Ok(Box::new(move || {
+        // Backwards, since the rows of a grid run in no order.
+        copies.iter().rev().for_each(|copy| copy.run(u64::MAX));
+        flag.word64().store(ticket, Release);
+    }))
+}
+
+fn step(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [control, to, from, len, ticket, flags] = launch.structure()?;
+    let has = move |flag| flags as u32 & flag != 0;
+    let side = u64::from(has(SENDING));
+    let (our_turn, their_turn) = if has(SENDING) { (EMPTY, FULL) } else { (FULL, EMPTY) };
+    ensure(control.is_multiple_of(16), Error::ILLEGAL_ADDRESS)?;
+    let field = |offset, len| operand(driver, control + offset, len, Access::Write);
+    let (head, missed, sent_len) = (field(0, 8)?, field(6 + side, 1)?, field(8, 8)?);
+    let (steps, last_ticket) = (field(16 + 16 * side, 8)?, field(24 + 16 * side, 8)?);
+    let message = Copy::new(driver, [to, from, len])?;
+
+    let is_our_turn = move |head: u64| head as u32 & our_turn != 0;
+    let byte = |head: u64, index: u64| head >> (8 * index) & 0xff;
+    Ok(Box::new(move || {
+        let load = || head.word64().load(Acquire);
+        if has(SPIN) {
+            poll(|| is_our_turn(load()) || byte(load(), 4) != 0);
+        }
+        let found = load();
+        if !is_our_turn(found) || byte(found, 6 + side) != 0 {
+            if has(ADMIT) {
+                missed.fill(1);
+            }
+            return;
+        }
+        if has(MOVE) {
+            message.run(sent_len.word64().load(Acquire));
+        }
+        if has(PUBLISH) {
+            let count = steps.word64().load(Acquire) + 1;
+            head.word32().store((count as u32) << COUNT_SHIFT | their_turn, Release);
+            steps.word64().store(count, Release);
+            if ticket != 0 {
+                last_ticket.word64().store(ticket, Release);
+            }
+        }
+    }))
+}
