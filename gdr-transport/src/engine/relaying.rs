@@ -55,7 +55,7 @@ impl Sites {
                 self.get(pointer.ordinal, context.map(|(_, context)| context))
             }
             None => {
-                let (ordinal, context) = of_stream()?.unwrap_or(Gpu::current()?);
+                let (ordinal, context) = of_stream()?.map_or_else(Gpu::current, Ok)?;
                 self.get(ordinal, Some(context))
             }
         }
@@ -115,13 +115,19 @@ impl Engine {
         stream: Option<RawStream>,
     ) -> Result<Placed> {
         self.check_process()?;
-        let pointer = if known_host || span.len == 0 { None } else { query(span)? };
+        let stream_of_work = streams[0].or(stream);
+        let pointer = match span.len {
+            _ if known_host => None,
+            // Any address will do for no bytes, but it may be all that names a GPU.
+            0 => stream_of_work.map_or_else(|| query(span).ok().flatten(), |_| None),
+            _ => query(span)?,
+        };
         if pointer.is_none() && span.len > 0 {
             let text = "stream-ordered transfers take device or managed memory, and this buffer is in host memory; \
                         use an ordinary send or receive, with a stream to order it after";
             return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
-        let site = self.sites.of(pointer, streams[0].or(stream))?;
+        let site = self.sites.of(pointer, stream_of_work)?;
         site.gpu.check_mapped(span)?;
         let others = streams.into_iter().flatten().filter(|own| stream.is_none_or(|it| it.stream != own.stream));
         Ok(Placed { gates: gates(others, &site.gpu)?, site, span })
