@@ -16,6 +16,20 @@ use crate::request::Request;
 /// The word of a line's last message.
 pub(super) const GOODBYE: u64 = 1;
 
+/// The two directions of a line differ in their tags, so that an end whose peer is its own context does not hear itself.
+#[derive(Clone, Copy)]
+pub(super) struct Tags {
+    pub outgoing: u64,
+    pub incoming: u64,
+}
+
+impl Tags {
+    pub fn of(line: u64, side: Side) -> Self {
+        let outgoing = line ^ side as u64;
+        Self { outgoing, incoming: outgoing ^ 1 }
+    }
+}
+
 /// A request's buffer is the room or nothing. Requests come first, since the control keeps the room mapped.
 pub(super) struct Line {
     incoming: Option<Request<Room>>,
@@ -24,7 +38,7 @@ pub(super) struct Line {
     mailbox: Option<(Control, Span)>,
     pub end: Arc<End>,
     peer: Endpoint,
-    tag: u64,
+    tags: Tags,
     has_said_goodbye: bool,
     has_heard_goodbye: bool,
 }
@@ -34,11 +48,11 @@ impl Line {
     pub fn new(
         end: Arc<End>,
         peer: Endpoint,
-        tag: u64,
+        tags: Tags,
         mailbox: Option<(Control, Span)>,
         has_heard_goodbye: bool,
     ) -> Self {
-        Self { incoming: None, outgoing: None, mailbox, end, peer, tag, has_said_goodbye: false, has_heard_goodbye }
+        Self { incoming: None, outgoing: None, mailbox, end, peer, tags, has_said_goodbye: false, has_heard_goodbye }
     }
 
     /// True if anything happened. If not, `waker` is woken when the network has news.
@@ -63,7 +77,7 @@ impl Line {
                 Some((_, room)) => *room,
                 None => Span::default(),
             };
-            self.incoming = Some(self.peer.tag(self.tag).recv_owned(Room(room)));
+            self.incoming = Some(self.peer.tag(self.tags.incoming).recv_owned(Room(room)));
         }
         match take_result(&mut self.incoming, waker) {
             None => return false,
@@ -83,7 +97,7 @@ impl Line {
 
     fn speak(&mut self, is_leaving: bool, waker: Option<&Waker>) -> bool {
         if self.outgoing.is_none() && !self.has_said_goodbye {
-            let options = self.peer.tag(self.tag);
+            let options = self.peer.tag(self.tags.outgoing);
             if is_leaving {
                 self.outgoing = Some(options.word(GOODBYE).send_owned(Room(Span::default())));
                 self.has_said_goodbye = true;

@@ -11,7 +11,7 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::end::{End, poll_until};
-use super::line::{GOODBYE, Line};
+use super::line::{GOODBYE, Line, Tags};
 use super::proxy::Proxy;
 use crate::bootstrap::Address;
 use crate::config::Size;
@@ -67,7 +67,8 @@ struct Verdict {
 struct Talk<'a> {
     opening: &'a Opening,
     peer: Endpoint,
-    tag: u64,
+    line: u64,
+    tags: Tags,
     has_heard_goodbye: bool,
 }
 
@@ -78,7 +79,7 @@ impl Opening {
                 let built = talk.build().map_err(|error| self.end.explain(&error));
                 let mailbox = built.as_ref().ok().filter(|_| talk.peer.link() != Link::Shm).map(|(_, mailbox)| mailbox);
                 let line =
-                    Line::new(Arc::clone(&self.end), talk.peer, talk.tag, mailbox.cloned(), talk.has_heard_goodbye);
+                    Line::new(Arc::clone(&self.end), talk.peer, talk.tags, mailbox.cloned(), talk.has_heard_goodbye);
                 self.end.is_remote.get_or_init(|| mailbox.is_some());
                 let mut state = self.end.state.lock();
                 state.control = built.as_ref().ok().map(|(_, (control, _))| control.clone());
@@ -109,7 +110,8 @@ impl Opening {
             }
             Side::Receiving => self.finish(deadline, peer.tag(*tag).recv_owned([0; _]))?.1,
         };
-        Ok(Talk { opening: self, peer, tag: u64::from_le_bytes(line), has_heard_goodbye: false })
+        let line = u64::from_le_bytes(line);
+        Ok(Talk { opening: self, peer, line, tags: Tags::of(line, *side), has_heard_goodbye: false })
     }
 
     /// Gives up at `deadline`, or when the channel is closed.
@@ -196,8 +198,8 @@ impl Talk<'_> {
 
     /// The inner error says why the room has to be in host memory.
     fn try_device_landing(&mut self) -> Result<Result<Landing, Reason>> {
-        // The line's tag is random, and both sides know it.
-        let (site, len, seed) = (&*self.opening.buffer.site, self.opening.end.len, self.tag);
+        // The line's number is random, and both sides know it.
+        let (site, len, seed) = (&*self.opening.buffer.site, self.opening.end.len, self.line);
         let nothing = [0; _];
         if self.opening.end.side == Side::Receiving {
             let made = Landing::new(site, len, seed);
@@ -249,9 +251,10 @@ impl Talk<'_> {
     }
 
     fn swap<T: FromBytes + IntoBytes + Immutable + 'static>(&mut self, ours: T) -> Result<T> {
-        let (options, End { peer, tag, .. }) = (self.peer.tag(self.tag), &*self.opening.end);
+        let End { peer, tag, .. } = &*self.opening.end;
         let deadline = Instant::now() + self.peer.context().engine().settings().connect_timeout;
-        let (outgoing, incoming) = (options.send_owned([ours]), options.recv_owned(<[T; 1]>::new_zeroed()));
+        let outgoing = self.peer.tag(self.tags.outgoing).send_owned([ours]);
+        let incoming = self.peer.tag(self.tags.incoming).recv_owned(<[T; 1]>::new_zeroed());
         let (message, [theirs]) = self.opening.finish(deadline, incoming)?;
         self.has_heard_goodbye = message.word() == GOODBYE;
         if self.has_heard_goodbye {

@@ -1,7 +1,7 @@
 //! The thread that serves a context's channels. It makes no CUDA call, and shares no lock with code that does.
 //!
 //! For that it has a context of its own, with host buffers alone. Over it each channel has a *line*: the messages with
-//! one tag, which end with a goodbye from each side. On one host a line carries nothing else, and shows the peer's end.
+//! its tags, which end with a goodbye from each side. On one host a line carries nothing else, and shows the peer's end.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
