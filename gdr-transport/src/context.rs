@@ -34,7 +34,10 @@ struct Shared {
 }
 
 impl Context {
-    /// A context with the default settings, overridden by `GDRT_*` variables. It does not touch CUDA.
+    /// A context with the default settings, overridden by `GDRT_*` variables.
+    ///
+    /// It does not start CUDA. If this thread has a CUDA context, it loads the library's kernels into that, and the
+    /// driver may first wait for running ones.
     pub fn new() -> Result<Self> {
         Self::builder().build()
     }
@@ -234,7 +237,9 @@ impl ContextBuilder {
 
     /// Makes the context. A bad value, or an unknown name given to [`set`](Self::set), is an error that names it.
     pub fn build(self) -> Result<Context> {
-        Context::with_settings(Settings::load(&self.overrides)?)
+        let context = Context::with_settings(Settings::load(&self.overrides)?)?;
+        context.engine().preload_kernels();
+        Ok(context)
     }
 
     fn set_list(self, name: &str, items: impl Iterator<Item = &'static str>) -> Self {

@@ -85,6 +85,7 @@ impl Endpoint {
 
     /// Pays now what the first message between `memory` and this peer would pay: streams, pinning and the IPC trial.
     ///
+    /// It also loads the kernels that batch short copies, for which the driver may wait for running ones.
     /// The peer need not call anything. It prepares the GPU that it is using, if any, in the background.
     pub fn warm_up(&self, memory: Memory) -> Result<()> {
         self.context().engine().warm_up(self.id(), memory.ordinal())

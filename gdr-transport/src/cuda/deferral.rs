@@ -40,6 +40,14 @@ impl Drop for Hold {
     }
 }
 
+/// Makes a driver call only if no stream waits.
+pub(super) fn unless_a_stream_waits(call: impl FnOnce()) {
+    let deferral = DEFERRAL.lock();
+    if deferral.holds == 0 {
+        call();
+    }
+}
+
 /// Makes a driver call now, or else once no stream waits.
 pub(super) fn when_no_stream_waits(call: impl FnOnce() + Send + 'static) {
     let mut deferral = DEFERRAL.lock();
@@ -57,7 +65,7 @@ pub(crate) fn drop_when_no_stream_waits(value: Box<dyn Send>) {
     if deferral.holds > 0 {
         return deferral.chores.push(Box::new(|| drop_when_no_stream_waits(value)));
     }
-    drop(deferral);
+    drop((deferral, value));
 }
 
 /// Runs `chore` on a thread of its own, for a caller that must not call the driver. With no thread to be had, what it

@@ -173,6 +173,13 @@ fn table() -> CudaResult<&'static Table> {
     TABLE.get_or_init(load).as_ref().map_err(|cause| CudaError::NoDriver(cause))
 }
 
+/// Whether the application has loaded the driver.
+pub(super) fn is_in_process() -> bool {
+    use libloading::os::unix::{Library, RTLD_LAZY};
+    // SAFETY: it loads nothing.
+    unsafe { Library::open(Some("libcuda.so.1"), RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok()
+}
+
 /// Runs a call that has one output, and returns that.
 pub(super) fn output<T: Default>(call: impl FnOnce(&mut T) -> CudaResult<()>) -> CudaResult<T> {
     let mut value = T::default();

@@ -145,6 +145,12 @@ impl Gpu {
         Ok((output(|device| unsafe { cuCtxGetDevice(device) })? as usize, current_context()?))
     }
 
+    /// The context that the application has made current on this thread. It neither loads nor starts the driver.
+    pub fn of_this_thread() -> Option<Arc<Self>> {
+        let (ordinal, context) = is_in_process().then(Self::current)?.ok()?;
+        Self::open(ordinal, Some(context)).ok()
+    }
+
     /// Its ordinal and its context.
     pub fn place(&self) -> (usize, Handle) {
         (self.ordinal, self.context)

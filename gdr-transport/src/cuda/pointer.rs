@@ -28,6 +28,8 @@ pub(crate) struct DevicePointer {
     /// The allocation; for virtual memory, the whole reservation.
     pub range: Span,
     pub sharing: Option<Sharing>,
+    /// Whether all of `range` is sure to be mapped, in the GPU's own memory: it is neither virtual nor managed.
+    pub is_solid: bool,
 }
 
 /// One allocation, or one chunk of virtual memory: the unit that can be shared.
@@ -67,6 +69,7 @@ impl DevicePointer {
             context: (context != 0).then_some(context),
             buffer_id: buffer_id as u64,
             range: Span { address: start, len },
+            is_solid: managed == 0 && (context != 0 || pool != 0),
             sharing: sharing.filter(|_| managed == 0),
         }))
     }

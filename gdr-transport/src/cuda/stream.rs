@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Gpu;
 use super::driver::*;
 use super::pointer::{MEMORY_TYPE_DEVICE, MEMORY_TYPE_HOST};
+use super::{Batch, Gpu, Kernels};
 use crate::os::Span;
 
 #[derive(Debug)]
@@ -50,6 +50,22 @@ impl Stream {
         let _current = self.gpu.enter()?;
         // SAFETY: passed on to the caller.
         unsafe { cuMemcpy2DAsync_v2(&Copy2d { source, target, width, height: 2 }, self.stream) }
+    }
+
+    /// Issues and empties `batch`. `report` is a zeroed device word for the kernel's own use, and the flag's address and
+    /// value as for [`write_value`](Self::write_value).
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy) and `write_value`. Every byte must be mapped in this GPU's own memory.
+    pub unsafe fn copy_batch(
+        &self,
+        kernels: &Kernels,
+        batch: &mut Batch,
+        report: (usize, usize, u64),
+    ) -> CudaResult<()> {
+        let _current = self.gpu.enter().inspect_err(|_| *batch = Batch::new())?;
+        // SAFETY: passed on to the caller.
+        unsafe { kernels.copy(self.stream, batch, report) }
     }
 
     /// The address by which [`write_value`](Self::write_value) reaches pinned host memory.

@@ -149,15 +149,26 @@ impl State {
 
     /// Pulls from, or pushes to, the peer's buffer.
     pub fn copy_borrowed(&mut self, id: OpId) {
-        if self.ops[id].buffer.gpu.is_none() {
-            return self.stream(id);
-        }
+        let op = &self.ops[id];
+        let Some(gpu) = op.buffer.gpu else { return self.stream(id) };
+        let (peer, our_uuid) = (&self.peers[op.peer()], self.devices[usize::from(gpu)].gpu.uuid);
+        let is_same_gpu = op.remote.gpu.and_then(|gpu| peer.gpus.get(&gpu)).is_some_and(|it| it.uuid == our_uuid);
+        // What a peer in this process lends is a bare address, of which nothing is known.
+        let (suits_kernel, peer) = (is_same_gpu && op.buffer.is_solid && !peer.same_process, peer.id);
         while let Some(part) = self.ops[id].borrowed.pop() {
             let (theirs, (gpu, ours)) = (part.span, self.begin_device_copy(id, part.span.len));
             let (target, source) = if self.ops[id].role == Role::Send { (theirs, ours) } else { (ours, theirs) };
             let then = Then { op: id, action: Action::Unborrow(part, None) };
+            let device = &mut self.devices[gpu];
             // SAFETY: by the module's invariant; the peer keeps its buffer until our last word.
-            unsafe { self.devices[gpu].copy_on_device(target, source, false, then) };
+            unsafe {
+                if suits_kernel {
+                    device.copy_within_gpu(target, source, then)
+                } else {
+                    device.copy_on_device(target, source, false, then)
+                }
+            }
+            self.time_copy(peer, gpu, source.len);
         }
         self.end_if_all_moved(id);
     }
@@ -186,6 +197,9 @@ impl State {
     pub fn finish_copies(&mut self) -> bool {
         let mut worked = false;
         for gpu in 0..self.devices.len() {
+            if self.devices[gpu].check_timing() {
+                self.tell_whether_free(gpu as GpuId);
+            }
             while let Some((then, result)) = self.devices[gpu].poll() {
                 self.copy_ended(Some(gpu as GpuId), then, result.map_err(copy_failed));
                 worked = true;

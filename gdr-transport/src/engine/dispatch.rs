@@ -78,6 +78,7 @@ impl State {
             Frame::Ping { warm, gpu } => self.on_ping(from, warm, gpu)?,
             Frame::Pong { gpu, ipc } => self.on_pong(from, gpu, ipc)?,
             Frame::Proxy => self.on_proxy(from, payload)?,
+            Frame::Holding { claim, gpu, is_free } => self.on_holding(from, claim, gpu, is_free)?,
             Frame::Goodbye => self.on_goodbye(from),
         }
         Ok(())

@@ -156,6 +156,7 @@ impl State {
             } else {
                 let (role, transfer) = (op.role, op.report());
                 self.count(role, &transfer);
+                self.watch_shared_gpu(id);
             }
         }
         let op = &mut self.ops[id];

@@ -43,6 +43,8 @@ pub(super) struct Located {
     pub gpu: Option<GpuId>,
     /// Whether it is device memory that another process can map.
     pub exportable: bool,
+    /// Whether a kernel can be trusted with it unchecked.
+    pub is_solid: bool,
     /// Nothing may touch the buffer until all have opened.
     pub gates: Gates,
     /// It takes the place of the gates, and if `relayed`, of the buffer.
@@ -105,7 +107,7 @@ impl State {
         if !known_host && let Some(pointer) = query(span)? {
             let context = pointer.context.or(streams[0].and_then(|stream| stream.context));
             located.gpu = Some(self.device(pointer.ordinal, context)?);
-            located.exportable = pointer.sharing.is_some();
+            (located.exportable, located.is_solid) = (pointer.sharing.is_some(), pointer.is_solid);
         }
         for stream in streams.into_iter().flatten() {
             let gpu = located.gpu.map(|gpu| &*self.devices[usize::from(gpu)].gpu);

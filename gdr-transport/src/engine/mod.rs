@@ -10,6 +10,7 @@ mod completions;
 mod copies;
 mod dispatch;
 mod gates;
+mod holding;
 mod lending;
 mod lifecycle;
 mod locating;

@@ -9,6 +9,7 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::holding::Holding;
 use super::op::OpId;
 use crate::config::Settings;
 use crate::cuda::Imported;
@@ -92,6 +93,7 @@ pub(super) struct Peer {
     pub introduced: Vec<GpuId>,
     /// By our GPU and the peer's. A trial that passed keeps its mapping.
     pub trials: FxHashMap<(GpuId, GpuId), Result<Option<Imported>, Reason>>,
+    pub holding: Holding,
     pub exports: Exports,
     pub imports: Imports,
     pub ring_parts: Vec<RingPart>,
@@ -185,6 +187,7 @@ impl Peers {
             recent_gpu: None,
             introduced: Vec::new(),
             trials: FxHashMap::default(),
+            holding: Holding::default(),
             exports: Exports::new(settings.ipc_cache),
             imports: Imports::default(),
             ring_parts: Vec::new(),

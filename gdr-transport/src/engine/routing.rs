@@ -17,7 +17,8 @@ impl State {
 
     /// The facts for sending `ours` to `theirs`.
     pub fn facts(&mut self, id: PeerId, ours: &Located, theirs: RemoteBuffer) -> Facts {
-        let source = Side { on_device: ours.is_on_device(), lendable: self.is_lendable(id, ours) };
+        let (we_hold, they_hold) = self.who_holds(id, ours.gpu, theirs.gpu);
+        let source = Side { on_device: ours.is_on_device(), lendable: self.is_lendable(id, ours), holds_gpu: we_hold };
         let peer = &mut self.peers[id];
         let our_gpu = ours.gpu.map(|gpu| &self.devices[usize::from(gpu)].gpu);
         let their_gpu = theirs.gpu.and_then(|gpu| peer.gpus.get(&gpu));
@@ -48,7 +49,7 @@ impl State {
             link,
             allowed: peer.paths,
             source,
-            target: Side { on_device: theirs.is_on_device(), lendable: theirs.lendable },
+            target: Side { on_device: theirs.is_on_device(), lendable: theirs.lendable, holds_gpu: they_hold },
             time_sliced: same_gpu && !both_mps && !peer.same_process && !self.model.gpu_switch.is_zero(),
             may_push: sees_exit && !any_mps && !self.settings.pull_only,
             failures,

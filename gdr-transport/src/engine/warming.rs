@@ -1,5 +1,6 @@
 //! Round trips with a peer that carry no message: to set up ahead of time, to explain, and to confirm an unmapping.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Engine;
@@ -9,7 +10,7 @@ use super::peer::Attachment;
 use super::routing::UNSEEN_GPU;
 use super::state::State;
 use crate::config::Size;
-use crate::cuda::Gpu;
+use crate::cuda::{Gpu, Kernels};
 use crate::error::Result;
 use crate::link::Direction;
 use crate::path::gdr::SMALL_COPY_LIMIT;
@@ -23,8 +24,15 @@ impl Engine {
     pub fn warm_up(&self, peer: PeerId, ordinal: Option<usize>) -> Result<()> {
         let mut state = self.lock()?;
         let gpu = ordinal.filter(|_| !state.is_shielded()).map(|ordinal| state.device(ordinal, None)).transpose()?;
+        let opened = gpu.map(|gpu| Arc::clone(&state.devices[usize::from(gpu)].gpu));
         drop(state);
+        opened.iter().for_each(|gpu| Kernels::preload(gpu));
         self.warm(peer, gpu, self.settings.connect_timeout)
+    }
+
+    pub fn preload_kernels(&self) {
+        let could_be_used = self.settings.paths.contains(Path::CudaIpc) && self.settings.links.contains(Link::Shm);
+        could_be_used.then(Gpu::of_this_thread).flatten().iter().for_each(|gpu| Kernels::preload(gpu));
     }
 
     pub fn explain(&self, Attachment { peer, link }: Attachment, buffer: Described) -> Explanation {
@@ -190,6 +198,10 @@ impl State {
         let peer = &self.peers[to];
         let not_rdma = peer.not_rdma.iter().map(|cause| format!("not rdma: {cause}"));
         let setback = peer.last_setback.iter().map(|it| format!("{}: {}", it.reason.name(), it.detail));
+        let lacks_kernels = |gpu: GpuId| Kernels::if_loaded(&self.devices[usize::from(gpu)].gpu).is_none();
+        let unbatched = (route.is_some_and(|route| route.path == Path::CudaIpc)
+            && buffer.gpu.is_some_and(lacks_kernels))
+        .then(|| "not batched: short copies within a GPU take a call each until warm_up has loaded the kernels".into());
         let place = match (buffer.gpu.map(|gpu| &self.devices[usize::from(gpu)].gpu), their_gpu) {
             (None, _) if buffer.relayed => "on a GPU, while a stream waits".into(),
             (None, _) => "of host memory to host memory".into(),
@@ -207,7 +219,7 @@ impl State {
             route,
             passed_over,
             copier,
-            details: not_rdma.chain(setback).collect(),
+            details: not_rdma.chain(setback).chain(unbatched).collect(),
         })
     }
 }

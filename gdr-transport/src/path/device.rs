@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::cuda_ipc::{DeviceRing, TrialBuffer};
+use super::cuda_ipc::{DeviceRing, Timing, TrialBuffer};
 use super::lane::Lane;
 use crate::config::MAX_EAGER_LIMIT;
 use crate::cuda::{CudaResult, Gpu, Pinnable};
@@ -25,9 +25,11 @@ pub(crate) struct Device<A> {
     pub(super) to_host: Lane<A>,
     pub(super) from_host: Lane<A>,
     pub(super) on_device: Lane<A>,
+    pub(super) timing: Timing,
     pub(super) trial: Option<TrialBuffer>,
     pub(super) ring: Option<DeviceRing>,
     pub(super) free_bounce: Ranges,
+    mapping: Arc<Mapping>,
     pinned: Pinnable,
 }
 
@@ -41,9 +43,11 @@ impl<A> Device<A> {
             to_host: lane(0)?,
             from_host: lane(1)?,
             on_device: lane(2)?,
+            timing: Timing::new(),
             trial: None,
             ring: None,
             free_bounce: Ranges::new(PINNED_LEN - BOUNCE),
+            mapping,
             pinned,
             gpu,
         })
@@ -56,6 +60,10 @@ impl<A> Device<A> {
     /// A copy that is over, and how it went.
     pub fn poll(&mut self) -> Option<(A, CudaResult<()>)> {
         self.to_host.poll().or_else(|| self.from_host.poll()).or_else(|| self.on_device.poll())
+    }
+
+    pub(super) fn probe_lane(&self) -> CudaResult<Lane<()>> {
+        Lane::new(&self.gpu, Arc::clone(&self.mapping), 3 * FLAG_STRIDE)
     }
 
     pub(super) fn bounce_area(&self) -> Span {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
-use crate::cuda::{CudaResult, Gpu, Stream};
+use crate::cuda::{Batch, CudaResult, Gpu, Kernels, Move, Stream};
 use crate::os::Mapping;
 
 /// A stream that has failed writes no flag, so the driver is asked this often while nothing finishes.
@@ -18,6 +18,12 @@ struct Copy<A> {
     ticket: u64,
     result: CudaResult<()>,
     then: A,
+}
+
+struct Gathered {
+    batch: Batch,
+    kernels: Kernels,
+    arrivals: usize,
 }
 
 /// The GPU counts finished copies into a word of pinned memory. Reading that is quicker than asking about an event,
@@ -34,6 +40,8 @@ pub(super) struct Lane<A> {
     /// The last ticket that the driver has said is over.
     drained: u64,
     polls: u32,
+    /// The last copies, which are counted in `issued` but not launched yet.
+    batch: Option<Box<Gathered>>,
     next_check: Option<Instant>,
 }
 
@@ -53,6 +61,7 @@ impl<A> Lane<A> {
             flagged: 0,
             drained: 0,
             polls: 0,
+            batch: None,
             next_check: None,
         })
     }
@@ -62,6 +71,39 @@ impl<A> Lane<A> {
     pub fn track(&mut self, result: CudaResult<()>, then: A) {
         self.issued += 1;
         self.pending.push_back(Copy { ticket: self.issued, result, then });
+    }
+
+    /// Lets [`gather`](Self::gather) be used. `arrivals` is a zeroed word of device memory that outlives the lane.
+    pub fn enable_batches(&mut self, kernels: Kernels, arrivals: usize) {
+        self.batch = Some(Box::new(Gathered { batch: Batch::new(), kernels, arrivals }));
+    }
+
+    pub fn has_batches(&self) -> bool {
+        self.batch.is_some()
+    }
+
+    /// A lone copy is launched at once. Those that follow it share a launch, at the next poll.
+    ///
+    /// # Safety
+    /// As for [`Stream::copy_batch`]. Nothing else may be put on the stream before [`launch`](Self::launch).
+    pub unsafe fn gather(&mut self, copy: Move, then: A) {
+        self.track(Ok(()), then);
+        if self.batch.as_mut().expect("batches are enabled").batch.push(copy) || self.pending.len() == 1 {
+            self.launch();
+        }
+    }
+
+    pub fn launch(&mut self) {
+        let Some(Gathered { batch, kernels, arrivals }) = self.batch.as_deref_mut().filter(|it| it.batch.len() > 0)
+        else {
+            return;
+        };
+        let count = batch.len();
+        // SAFETY: by the promise made to `gather`; the flag is as in `flag`.
+        match unsafe { self.stream.copy_batch(kernels, batch, (*arrivals, self.flag_on_device, self.issued)) } {
+            Ok(()) => self.flagged = self.issued,
+            Err(error) => self.pending.iter_mut().rev().take(count).for_each(|copy| copy.result = Err(error)),
+        }
     }
 
     /// Has the stream report the last copy, unless that is one of a burst of short ones. A report stalls the stream for
@@ -80,6 +122,26 @@ impl<A> Lane<A> {
         }
     }
 
+    /// Has the stream report when it gets here, for a lane that is not polled. Returns the ticket.
+    pub fn mark(&mut self) -> CudaResult<u64> {
+        self.issued += 1;
+        // SAFETY: as in `flag`.
+        unsafe { self.stream.write_value(self.flag_on_device, self.issued) }.map(|()| self.issued)
+    }
+
+    /// The ticket of the last copy.
+    pub fn issued(&self) -> u64 {
+        self.issued
+    }
+
+    pub fn has_passed(&self, ticket: u64) -> bool {
+        ticket <= self.drained.max(self.flags.word(self.flag_offset).load(Acquire))
+    }
+
+    pub fn unfinished(&self) -> usize {
+        self.pending.len()
+    }
+
     pub fn is_busy(&self) -> bool {
         !self.pending.is_empty()
     }
@@ -87,10 +149,11 @@ impl<A> Lane<A> {
     /// The oldest copy, if it is over.
     pub fn poll(&mut self) -> Option<(A, CudaResult<()>)> {
         let ticket = self.pending.front()?.ticket;
+        self.launch();
         if self.flagged < self.issued {
             self.flag();
         }
-        if ticket > self.drained.max(self.flags.word(self.flag_offset).load(Acquire)) {
+        if !self.has_passed(ticket) {
             if ticket > self.flagged || self.health_check_is_due() {
                 self.ask_driver();
             }

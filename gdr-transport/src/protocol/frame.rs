@@ -110,6 +110,8 @@ wire_enum! {
         21 Matched { id: MessageId },
         /// The payload is the address of the context that serves this side's channels.
         22 Proxy,
+        /// The sender is the holder of the shared `gpu`, unless a higher claim has been made.
+        23 Holding { claim: u64, gpu: GpuId, is_free: bool },
     }
 }
 
@@ -138,7 +140,7 @@ mod tests {
 
         #[test]
         fn any_bytes_are_refused_or_survive_a_round_trip(
-            kind in 0u8..24,
+            kind in 0u8..26,
             fields in prop::collection::vec(prop_oneof![4 => 0u8..3, 1 => any::<u8>()], 0..63),
         ) {
             if let Ok(frame) = Frame::decode(&[&[kind], &fields[..]].concat()) {

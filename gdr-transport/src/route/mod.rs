@@ -2,12 +2,14 @@
 
 #![forbid(unsafe_code)]
 
+mod contention;
 mod cost;
 mod names;
 mod reason;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use contention::Contention;
 pub(crate) use cost::CostModel;
 pub(crate) use names::{Allowed, Named};
 pub use names::{Copier, Link, Method, Path};
@@ -69,6 +71,8 @@ pub(crate) struct Side {
     pub on_device: bool,
     /// Whether the other side could be given access to it.
     pub lendable: bool,
+    /// Whether its process has a shared GPU to itself for now, and so copies without a switch.
+    pub holds_gpu: bool,
 }
 
 /// The plans that have been tried for a transfer, or for its pair of GPUs, and why they failed.
@@ -178,6 +182,9 @@ fn gdr(facts: &Facts, model: &CostModel) -> Offer {
 }
 
 fn cuda_ipc(facts: &Facts, model: &CostModel) -> Offer {
+    if let Some(plan) = by_holder(facts) {
+        return Ok((plan, None));
+    }
     let (plan, reason) = match one_copy(facts) {
         Ok(plan) => (plan, None),
         // The ring has to be mapped too, and a mapping has just failed.
@@ -190,6 +197,13 @@ fn cuda_ipc(facts: &Facts, model: &CostModel) -> Offer {
         return Err(failure.unwrap_or(Reason::SharedGpu));
     }
     Ok((plan, reason))
+}
+
+fn by_holder(facts: &Facts) -> Option<Plan> {
+    let Facts { source, target, failures, .. } = facts;
+    let pull = (target.holds_gpu && source.lendable).then_some(Plan::Pull);
+    let push = (source.holds_gpu && target.lendable && facts.may_push).then_some(Plan::Push);
+    pull.or(push).filter(|plan| facts.time_sliced && failures.check(*plan).is_ok())
 }
 
 /// Pulling comes first: it gives nobody the right to write our memory.

@@ -59,7 +59,7 @@ reasons! {
     NotSharedMemory, "not-shm", "the link to this peer is not shm",
         Some("run both on one host, in one network namespace, with shm in GDRT_LINKS");
     NotRdma, "not-rdma", "the link to this peer is not rdma", None;
-    SharedGpu, "shared-gpu", "both processes share one GPU, and staging this much is quicker than the GPU's switch between them",
+    SharedGpu, "shared-gpu", "both processes share one GPU that has not proved idle, and staging this much is quicker than its switch between them",
         Some("give each process a GPU, or run under MPS");
     NotExportable, "not-exportable", "neither buffer can be shared with another process",
         Some("allocate one with Context::alloc, cuMemAlloc, or cuMemCreate with the POSIX file descriptor handle type");

@@ -4,9 +4,9 @@ use super::*;
 
 const MODEL: CostModel =
     CostModel { gpu_switch: Duration::from_micros(140), staging_rate: 30 << 30, max_chunk: 2 << 20, gdr_min: 8 << 10 };
-const SHARED: Side = Side { on_device: true, lendable: true };
-const POOL: Side = Side { on_device: true, lendable: false };
-const HOST: Side = Side { on_device: false, lendable: false };
+const SHARED: Side = Side { on_device: true, lendable: true, holds_gpu: false };
+const POOL: Side = Side { on_device: true, lendable: false, holds_gpu: false };
+const HOST: Side = Side { on_device: false, lendable: false, holds_gpu: false };
 
 fn facts(len: usize, source: Side, target: Side) -> Facts {
     let (allowed, failures) = (Allowed::all(), Failures::default());
@@ -36,6 +36,17 @@ fn a_shared_gpu_stages_until_the_switch_pays_off() {
     assert_eq!(chosen(shared(1 << 20, 4 << 20)), (Path::CudaIpc, Plan::Pull, None));
     let only_ipc = Facts { allowed: [Path::CudaIpc].into_iter().collect(), ..shared(8, 0) };
     assert_eq!(chosen(only_ipc), (Path::CudaIpc, Plan::Pull, None));
+}
+
+#[test]
+fn the_holder_of_a_free_gpu_copies_both_ways_if_it_can_reach_the_other_buffer() {
+    let holder = Side { holds_gpu: true, ..POOL };
+    let shared = |source, target| Facts { time_sliced: true, ..facts(8, source, target) };
+    let staged = (Path::Staged, Plan::Chunks, Some(Reason::SharedGpu));
+    assert_eq!(chosen(shared(SHARED, holder)), (Path::CudaIpc, Plan::Pull, None));
+    assert_eq!(chosen(shared(holder, SHARED)), (Path::CudaIpc, Plan::Push, None));
+    assert_eq!(chosen(shared(POOL, holder)), staged);
+    assert_eq!(chosen(Facts { may_push: false, ..shared(holder, SHARED) }), staged);
 }
 
 #[test]

@@ -44,16 +44,49 @@ impl Step {
     const ONE_BLOCK_LIMIT: usize = 4 * BYTES_PER_BLOCK;
 }
 
+/// Copies within one GPU that share a launch.
+#[derive(Debug)]
+#[repr(C)]
+pub(crate) struct Batch {
+    arrivals: usize,
+    flag: usize,
+    ticket: u64,
+    copies: [Move; Batch::CAPACITY],
+    // The kernel's argument ends here.
+    count: usize,
+}
+
+impl Batch {
+    const CAPACITY: usize = 64;
+
+    pub fn new() -> Self {
+        Self { arrivals: 0, flag: 0, ticket: 0, copies: [Move::default(); _], count: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.count
+    }
+
+    /// True if it is now full.
+    pub fn push(&mut self, copy: Move) -> bool {
+        self.copies[self.count] = copy;
+        self.count += 1;
+        self.count == Self::CAPACITY
+    }
+}
+
+static LOADED: Mutex<Vec<(u64, Kernels)>> = Mutex::new(Vec::new());
+
 /// Loaded into one CUDA context, and gone with it.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Kernels {
     step: Handle,
+    copy_batch: Handle,
 }
 
 impl Kernels {
     /// Loading may wait for the context's streams, so it is done once in a process: before any of them waits for us.
     pub fn of(gpu: &Gpu) -> CudaResult<Self> {
-        static LOADED: Mutex<Vec<(u64, Kernels)>> = Mutex::new(Vec::new());
         let mut loaded = LOADED.lock();
         if let Some((_, kernels)) = loaded.iter().find(|(context, _)| *context == gpu.context_id()) {
             return Ok(*kernels);
@@ -63,9 +96,36 @@ impl Kernels {
         let module = output(|module| unsafe { cuModuleLoadData(module, PTX.as_ptr()) })?;
         // SAFETY: the module is loaded. Asking for a function loads it, even where loading is lazy.
         let function = |name: &CStr| output(|function| unsafe { cuModuleGetFunction(function, module, name.as_ptr()) });
-        let kernels = Self { step: function(c"gdrt_step")? };
+        let kernels = Self { step: function(c"gdrt_step")?, copy_batch: function(c"gdrt_copy_batch")? };
         loaded.push((gpu.context_id(), kernels));
         Ok(kernels)
+    }
+
+    /// It never calls the driver, nor waits for a thread that does.
+    pub fn if_loaded(gpu: &Gpu) -> Option<Self> {
+        LOADED.try_lock()?.iter().find(|(context, _)| *context == gpu.context_id()).map(|(_, kernels)| *kernels)
+    }
+
+    /// For set-up calls, since a message must not wait for the application's kernels. A failure only costs speed.
+    pub fn preload(gpu: &Gpu) {
+        super::deferral::unless_a_stream_waits(|| {
+            if let Err(error) = Self::of(gpu) {
+                tracing::warn!(%error, "cannot load the kernels; short device copies will take a call each");
+            }
+        });
+    }
+
+    /// Empties the batch. Once its copies have ended, the word at `flag` gets `ticket`.
+    ///
+    /// # Safety
+    /// As for [`step`](Self::step). `arrivals` must be four bytes of device memory that are zero, and this stream's alone.
+    pub(super) unsafe fn copy(&self, stream: Handle, batch: &mut Batch, report: (usize, usize, u64)) -> CudaResult<()> {
+        (batch.arrivals, batch.flag, batch.ticket) = report;
+        let rows = std::mem::take(&mut batch.count);
+        let longest = batch.copies[..rows].iter().map(|copy| copy.len).max().unwrap_or(0);
+        let columns = longest.div_ceil(BYTES_PER_BLOCK).min(MAX_BLOCKS / rows);
+        // SAFETY: passed on to the caller.
+        unsafe { launch(self.copy_batch, [columns, rows], stream, batch) }
     }
 
     /// # Safety

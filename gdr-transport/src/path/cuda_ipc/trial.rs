@@ -12,10 +12,13 @@ use crate::path::{Device, Setback};
 use crate::route::Reason;
 
 pub(super) const PATTERN_LEN: usize = 256;
-// A trial buffer is a row of places: the pattern, one for its owner to copy into, and one for each peer to.
+// A trial buffer is a row of places: the pattern, zeros for the batch kernel to count in, two for its owner's trials
+// and probes to copy into, and one for each peer to.
 const PATTERN: usize = 0;
-const OWN_PLACE: usize = 1;
-const FIRST_PEER_PLACE: usize = 2;
+const ZEROS: usize = 1;
+const OWN_PLACE: usize = 2;
+const PROBE_PLACE: usize = 3;
+const FIRST_PEER_PLACE: usize = 4;
 const PLACES: usize = 8192;
 
 /// This process's trial buffers by seed, since a process cannot open its own handles.
@@ -44,6 +47,17 @@ pub(super) fn pattern(seed: u64) -> [u8; PATTERN_LEN] {
 
 fn place(buffer: Span, number: usize) -> Span {
     buffer.part(number * PATTERN_LEN, PATTERN_LEN)
+}
+
+impl TrialBuffer {
+    pub(super) fn zeroed_word(&self) -> usize {
+        place(self.memory.span(), ZEROS).address
+    }
+
+    /// A probe's target and source.
+    pub(super) fn probe_places(&self) -> (Span, Span) {
+        (place(self.memory.span(), PROBE_PLACE), place(self.memory.span(), PATTERN))
+    }
 }
 
 impl<A> Device<A> {
@@ -96,11 +110,12 @@ impl<A> Device<A> {
 
     fn make_trial_buffer(&self, seed: u64) -> CudaResult<TrialBuffer> {
         let memory = Arc::new(DeviceMemory::new(&self.gpu, PLACES * PATTERN_LEN)?);
-        let host = place(self.trial_area(), 0);
+        let first_places = [pattern(seed), [0; _]].concat();
+        let (host, device) = (self.trial_area().part(0, first_places.len()), memory.span().part(0, first_places.len()));
         // SAFETY: the trial area is pinned and used only here, and the copy is waited for.
         unsafe {
-            host.copy_from(Span::of(&pattern(seed)));
-            let copied = copy_to_device(&self.from_host.stream, place(memory.span(), PATTERN), host);
+            host.copy_from(Span::of(&first_places));
+            let copied = copy_to_device(&self.from_host.stream, device, host);
             copied.and(self.from_host.stream.synchronize())?;
         }
         let handle = export_legacy(&self.gpu, memory.span().address)?;

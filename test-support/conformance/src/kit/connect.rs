@@ -12,7 +12,11 @@ pub fn context_with(settings: Settings) -> Context {
 }
 
 pub fn try_context_with(settings: Settings) -> Result<Context> {
-    settings.iter().fold(Context::builder(), |builder, (name, value)| builder.set(name, value)).build()
+    // Probing makes the path depend on timing, so only its own scenarios turn it on.
+    settings
+        .iter()
+        .fold(Context::builder().set("GDRT_GPU_PROBE", "off"), |builder, (name, value)| builder.set(name, value))
+        .build()
 }
 
 /// Connects to rank `other` by trading addresses. That rank must do the same.

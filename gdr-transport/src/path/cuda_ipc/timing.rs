@@ -1,0 +1,96 @@
+//! Times device copies and probes, for [`Contention`].
+
+use std::time::{Duration, Instant};
+
+use crate::cuda::CudaResult;
+use crate::path::Device;
+use crate::path::lane::Lane;
+use crate::route::Contention;
+
+/// In bytes a microsecond: less than any GPU's memory gives.
+const SLOWEST_COPY_RATE: usize = 100_000;
+
+pub(in crate::path) struct Timing {
+    contention: Contention,
+    epoch: Instant,
+    running: Option<Lap>,
+    /// Never polled, so that a probe needs no CUDA call once it is issued.
+    probes: Option<Lane<()>>,
+}
+
+struct Lap {
+    is_probe: bool,
+    ticket: u64,
+    began: Duration,
+    allowance: Duration,
+    /// When it was last seen unfinished.
+    lasted: Duration,
+}
+
+impl Timing {
+    pub fn new() -> Self {
+        Self { contention: Contention::default(), epoch: Instant::now(), running: None, probes: None }
+    }
+
+    fn start(&mut self, is_probe: bool, ticket: u64, allowance: Duration) {
+        self.running = Some(Lap { is_probe, ticket, began: self.epoch.elapsed(), allowance, lasted: Duration::ZERO });
+    }
+}
+
+impl<A> Device<A> {
+    pub fn is_free(&self) -> bool {
+        self.timing.contention.is_free()
+    }
+
+    pub fn take_over(&mut self) {
+        self.timing.contention.take_over();
+    }
+
+    /// Times the device copy that was just issued, unless it is behind others. It is late if it takes half a `switch`.
+    pub fn time_last_copy(&mut self, len: usize, switch: Duration) {
+        if self.timing.running.is_none() && self.on_device.unfinished() == 1 {
+            let allowance = switch / 2 + Duration::from_micros((len / SLOWEST_COPY_RATE) as u64);
+            self.timing.start(false, self.on_device.issued(), allowance);
+        }
+    }
+
+    /// Issues a probe if one is due.
+    pub fn probe(&mut self, switch: Duration) -> CudaResult<()> {
+        let is_due = self.timing.running.is_none() && self.timing.contention.wants_probe(self.timing.epoch.elapsed());
+        let Some((target, source)) = self.trial.as_ref().filter(|_| is_due).map(|trial| trial.probe_places()) else {
+            return Ok(());
+        };
+        if self.timing.probes.is_none() {
+            self.timing.probes = Some(self.probe_lane()?);
+        }
+        let lane = self.timing.probes.as_mut().expect("just made");
+        // SAFETY: the trial buffer is dropped after the lane, which waits for its copies.
+        unsafe { lane.stream.copy(target, source) }?;
+        let ticket = lane.mark()?;
+        self.timing.start(true, ticket, switch / 2);
+        Ok(())
+    }
+
+    /// Looks at the copy that is being timed. True if that changed [`is_free`](Self::is_free).
+    pub fn check_timing(&mut self) -> bool {
+        let Timing { contention, epoch, running, probes } = &mut self.timing;
+        let Some(lap) = running else { return false };
+        let (now, was_free) = (epoch.elapsed(), contention.is_free());
+        let has_passed = match probes {
+            Some(lane) if lap.is_probe => lane.has_passed(lap.ticket),
+            _ => self.on_device.has_passed(lap.ticket),
+        };
+        if !has_passed {
+            lap.lasted = now - lap.began;
+            return false;
+        }
+        // If nobody was looking, it may have ended at any time, and tells nothing.
+        if lap.lasted > lap.allowance {
+            contention.note_late(now, lap.lasted - lap.allowance);
+        } else if now - lap.began <= lap.allowance {
+            contention.note_quick(now);
+        }
+        *running = None;
+        contention.is_free() != was_free
+    }
+}

@@ -1,0 +1,114 @@
+//! Whether a GPU that processes share is *free*: so idle that one of them can keep it, and copy for both.
+//!
+//! A device copy then takes 10 µs. Once another process computes, it takes a switch or a whole time slice, and staging
+//! is far quicker. The driver does not say which holds, so this goes by how long copies take. While messages are
+//! staged it goes by *probes*: copies that no message waits for.
+
+use std::time::Duration;
+
+/// Longer than any switch. The copy waited for another process's kernel.
+const TIME_SLICE: Duration = Duration::from_millis(1);
+/// One late copy in this many is forgiven, since any stray call of another process makes one.
+const MEMORY: u32 = 8;
+const PROBE_INTERVAL: Duration = Duration::from_micros(250);
+/// A busy process's own time slice looks idle, so quick probes have to outlast one.
+const PROBES_TO_PASS: u32 = 12;
+/// A late probe costs the others two switches. Pauses double, until that is 1% of their time.
+const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(32)];
+/// So many quick copies have repaid the late ones that end them, and the pause starts afresh.
+const COPIES_TO_REPAY: u32 = 64;
+
+/// Times are since any fixed moment.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Contention {
+    is_free: bool,
+    /// Quick copies since the last late one.
+    streak: u32,
+    /// Quick copies since the GPU became free.
+    gain: u32,
+    pause: Duration,
+    next_probe: Duration,
+}
+
+impl Contention {
+    pub fn is_free(&self) -> bool {
+        self.is_free
+    }
+
+    pub fn wants_probe(&self, now: Duration) -> bool {
+        !self.is_free && now >= self.next_probe
+    }
+
+    /// Goes by the word of the process that had the GPU until now.
+    pub fn take_over(&mut self) {
+        (self.is_free, self.streak) = (true, MEMORY);
+    }
+
+    pub fn note_quick(&mut self, now: Duration) {
+        self.streak = self.streak.saturating_add(1);
+        self.gain = self.gain.saturating_add(self.is_free.into());
+        self.is_free |= self.streak >= PROBES_TO_PASS;
+        self.next_probe = now + PROBE_INTERVAL;
+    }
+
+    pub fn note_late(&mut self, now: Duration, delay: Duration) {
+        let is_forgiven = self.is_free && self.streak >= MEMORY && delay < TIME_SLICE;
+        self.streak = 0;
+        if !is_forgiven {
+            let pause = if self.gain >= COPIES_TO_REPAY { Duration::ZERO } else { 2 * self.pause };
+            self.pause = pause.clamp(PAUSES[0], PAUSES[1]);
+            (self.is_free, self.gain, self.next_probe) = (false, 0, now + self.pause);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SWITCH: Duration = Duration::from_micros(140);
+    const NOW: Duration = Duration::from_secs(1);
+
+    fn after_quick(count: u32) -> Contention {
+        let mut contention = Contention::default();
+        (0..count).for_each(|_| contention.note_quick(NOW));
+        contention
+    }
+
+    #[test]
+    fn a_gpu_is_free_only_after_an_unbroken_run_of_quick_probes() {
+        assert!(Contention::default().wants_probe(Duration::ZERO));
+        let mut nearly = after_quick(PROBES_TO_PASS - 1);
+        assert!(!nearly.is_free() && !nearly.wants_probe(NOW) && nearly.wants_probe(NOW + PROBE_INTERVAL));
+        nearly.note_late(NOW, SWITCH);
+        nearly.note_quick(NOW);
+        assert!(!nearly.is_free());
+        let free = after_quick(PROBES_TO_PASS);
+        assert!(free.is_free() && !free.wants_probe(2 * NOW));
+    }
+
+    #[test]
+    fn one_switch_is_forgiven_but_not_two_nor_a_time_slice() {
+        let (mut switched, mut sliced) = (after_quick(100), after_quick(100));
+        switched.note_late(NOW, SWITCH);
+        assert!(switched.is_free());
+        switched.note_quick(NOW);
+        switched.note_late(NOW, SWITCH);
+        sliced.note_late(NOW, TIME_SLICE);
+        assert!(!switched.is_free() && !sliced.is_free());
+    }
+
+    #[test]
+    fn pauses_double_until_a_long_free_spell() {
+        let mut contention = Contention::default();
+        let pause_after_late = |contention: &mut Contention| {
+            contention.note_late(NOW, TIME_SLICE);
+            (contention.next_probe - NOW).as_millis()
+        };
+        assert_eq!([(); 6].map(|()| pause_after_late(&mut contention)), [2, 4, 8, 16, 32, 32]);
+        (0..PROBES_TO_PASS + COPIES_TO_REPAY - 1).for_each(|_| contention.note_quick(NOW));
+        assert_eq!(pause_after_late(&mut contention), 32);
+        (0..PROBES_TO_PASS + COPIES_TO_REPAY).for_each(|_| contention.note_quick(NOW));
+        assert_eq!(pause_after_late(&mut contention), 2);
+    }
+}
