@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 
 use super::Core;
 use crate::cuda::{Hold, elsewhere};
-use crate::engine::Shield;
 use crate::error::{Error, ErrorKind, Result};
 use crate::path::mailbox::{Control, Side};
 use crate::path::relay::Watch;
@@ -44,7 +43,6 @@ pub(super) struct State {
 
 /// What has to last until the steps that were started have passed.
 pub(super) struct Queued {
-    pub shield: Option<Shield>,
     pub watch: Watch,
     pub _keep: Keep,
 }

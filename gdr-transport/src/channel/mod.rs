@@ -18,10 +18,9 @@ pub(crate) use proxy::Proxy;
 use crate::buffer::Stream;
 use crate::cuda::drop_when_no_stream_waits;
 use crate::endpoint::Endpoint;
-use crate::engine::{Placed, Terms, cannot_copy};
+use crate::engine::{AwaitedStep, Placed, Terms, cannot_copy};
 use crate::error::{Error, Result};
 use crate::path::mailbox::Side;
-use crate::path::relay::Site;
 use crate::report::Transfer;
 
 /// One end of a persistent channel, from [`Options::send_channel`](crate::Options::send_channel) or
@@ -159,13 +158,13 @@ impl Core {
     }
 
     fn start(self: &Arc<Self>, stream: Stream<'_>) -> Result<()> {
-        let (Opened { stepper, site, .. }, end) = (self.opened()?, &self.end);
+        let (opened @ Opened { stepper, site, .. }, end) = (self.opened()?, &self.end);
         let queue = Placed::queue(site, stream.raw)?;
         let _in_turn = self.starting.lock();
         end.check_usable(&end.state.lock())?;
         let ticket = match queue.capture()? {
             Some(capture) => capture.own(Keep::for_graph(self)).map(|()| None)?,
-            None => Some(self.take_ticket(site)?),
+            None => Some(self.take_ticket(opened)?),
         };
         // SAFETY: the queue is of the site's context, and a `Keep` has the core until the step has passed.
         unsafe { stepper.enqueue(&queue, ticket) }.map_err(|error| {
@@ -175,18 +174,19 @@ impl Core {
         })
     }
 
-    fn take_ticket(self: &Arc<Self>, site: &Site) -> Result<u64> {
-        // Made before the end is locked, since these may wait for driver calls.
-        let fresh = Queued { _keep: Keep::for_stream(self), shield: None, watch: site.watch() };
-        let shield = self.endpoint.context().engine().shield_if_busy()?;
-        let mut state = self.end.state.lock();
-        if state.queued.is_none() || self.end.is_remote.get() == Some(&true) {
-            self.end.proxy.unpark();
+    fn take_ticket(self: &Arc<Self>, Opened { site, control, .. }: &Opened) -> Result<u64> {
+        let (end, engine) = (&self.end, self.endpoint.context().engine());
+        // Before the end is locked, since these may wait for driver calls.
+        let fresh = Queued { _keep: Keep::for_stream(self), watch: site.watch() };
+        let ticket = end.state.lock().started + 1;
+        engine.shield_until(AwaitedStep { control: Arc::downgrade(control), side: end.side, ticket })?;
+        let mut state = end.state.lock();
+        if state.queued.is_none() || end.is_remote.get() == Some(&true) {
+            end.proxy.unpark();
         }
-        let queued = state.queued.get_or_insert(fresh);
-        queued.shield = shield.or(queued.shield.take());
-        state.started += 1;
-        Ok(state.started)
+        state.queued.get_or_insert(fresh);
+        state.started = ticket;
+        Ok(ticket)
     }
 
     fn close_deadline(&self) -> Instant {

@@ -36,6 +36,7 @@ pub(super) struct Opened {
     pub stepper: Stepper,
     pub report: Transfer,
     pub site: Arc<Site>,
+    pub control: Arc<Control>,
     _landing: Option<Landing>,
     _pinned: Pinnable,
 }
@@ -192,8 +193,16 @@ impl Talk<'_> {
         };
         let envelope = Envelope { peer: end.peer, tag: end.tag, word: 0, len: end.len };
         let report = Transfer { envelope, route, link: self.peer.link(), copier: None };
-        let opened = Opened { stepper, report, site: Arc::clone(site), _landing: landing, _pinned: pinned };
-        Ok((opened, (Control::at(mapping, 0), host_room)))
+        let control = Control::at(mapping, 0);
+        let opened = Opened {
+            stepper,
+            report,
+            site: Arc::clone(site),
+            control: Arc::new(control.clone()),
+            _landing: landing,
+            _pinned: pinned,
+        };
+        Ok((opened, (control, host_room)))
     }
 
     /// The inner error says why the room has to be in host memory.

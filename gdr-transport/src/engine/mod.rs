@@ -43,7 +43,7 @@ use parking_lot::{Condvar, Mutex};
 pub(crate) use peer::{Attachment, PeerTerms};
 pub(crate) use relaying::{Placed, cannot_copy};
 pub(crate) use sending::Terms;
-pub(crate) use shielding::Shield;
+pub(crate) use shielding::{AwaitedStep, Shield};
 use state::State;
 
 use crate::config::Settings;

@@ -4,7 +4,7 @@
 //! made under the engine's lock would stop all progress, and with it the message that the stream waits for. So while a
 //! [`Shield`] exists nothing under the lock calls the driver, and every device buffer is [relayed](super::relaying).
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use super::Engine;
@@ -12,11 +12,25 @@ use super::op::{Cargo, Op, OpId, Role, Stage};
 use super::relaying::Sites;
 use super::state::State;
 use crate::error::{Error, ErrorKind, Result};
+use crate::path::mailbox::{Control, Side};
 use crate::route::Plan;
 
 /// Dropping it takes no lock.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Shield(Arc<()>);
+
+/// A channel's last step, which shields the engine until it has passed.
+pub(crate) struct AwaitedStep {
+    pub control: Weak<Control>,
+    pub side: Side,
+    pub ticket: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Shields {
+    shield: Shield,
+    steps: Vec<AwaitedStep>,
+}
 
 impl Engine {
     /// First issues every CUDA call that unfinished operations still need. It waits for those whose bytes are moving.
@@ -30,16 +44,23 @@ impl Engine {
         })
     }
 
-    /// For a stream that waits for another engine, whose message may yet depend on what this one has begun.
-    pub fn shield_if_busy(&self) -> Result<Option<Shield>> {
-        let is_busy = self.lock()?.ops.unfinished() > 0;
-        is_busy.then(|| self.shield()).transpose()
+    /// A step needs nothing of this engine, but the peer's step may depend on an ordinary message.
+    pub fn shield_until(&self, step: AwaitedStep) -> Result<()> {
+        let _meanwhile = self.shield()?;
+        let steps = &mut self.lock()?.shields.steps;
+        steps.retain(|earlier| !earlier.control.ptr_eq(&step.control));
+        steps.push(step);
+        Ok(())
     }
 }
 
 impl State {
-    pub fn is_shielded(&self) -> bool {
-        Arc::strong_count(&self.shield.0) > 1
+    pub fn is_shielded(&mut self) -> bool {
+        let Shields { shield, steps } = &mut self.shields;
+        let has_passed =
+            |step: &mut AwaitedStep| step.control.upgrade().is_none_or(|it| it.has_passed(step.side, step.ticket));
+        while steps.pop_if(has_passed).is_some() {}
+        !steps.is_empty() || Arc::strong_count(&shield.0) > 1
     }
 
     /// `None` while some operation is past the point where a relay can take over.
@@ -53,7 +74,7 @@ impl State {
                 self.switch_to_relay(id, sites)?;
             }
         }
-        Ok(Some(self.shield.clone()))
+        Ok(Some(self.shields.shield.clone()))
     }
 
     fn switch_to_relay(&mut self, id: OpId, sites: &Sites) -> Result<()> {

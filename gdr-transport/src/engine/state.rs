@@ -9,7 +9,7 @@ use super::copies::Then;
 use super::matching::Arrival;
 use super::op::{OpId, Ops};
 use super::peer::Peers;
-use super::shielding::Shield;
+use super::shielding::Shields;
 use crate::config::Settings;
 use crate::error::Error;
 use crate::link::rdma::Nics;
@@ -37,7 +37,7 @@ pub(super) struct State {
     pub gated: Vec<OpId>,
     /// Operations that wait only for their relays' kernels.
     pub relaying: Vec<OpId>,
-    pub shield: Shield,
+    pub shields: Shields,
     pub deadlines: BTreeSet<(Instant, OpId)>,
     /// Deaths of peers that no receive from any source has reported yet.
     pub losses: VecDeque<Error>,
@@ -78,7 +78,7 @@ impl State {
             matcher: Matcher::new(),
             gated: Vec::new(),
             relaying: Vec::new(),
-            shield: Shield::default(),
+            shields: Shields::default(),
             deadlines: BTreeSet::new(),
             losses: VecDeque::new(),
             shared_host: SharedHostMemory::default(),

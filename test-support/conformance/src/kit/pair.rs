@@ -77,7 +77,7 @@ impl<'a> Pair<'a> {
     }
 
     #[track_caller]
-    fn deliver_from(&self, sender: usize, block: &Block, offset: usize, len: usize) -> Transfer {
+    pub fn deliver_from(&self, sender: usize, block: &Block, offset: usize, len: usize) -> Transfer {
         let seed = self.seeds.fetch_add(1, Ordering::Relaxed);
         let options = self.peer.tag(seed).word(!seed);
         let message = offset..offset + len;
