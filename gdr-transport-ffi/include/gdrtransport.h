@@ -724,9 +724,8 @@ gdrt_status gdrt_context_create(const struct gdrt_config *config, struct gdrt_co
 /**
  * Stops accepting and closes every endpoint, but frees nothing.
  *
- * Other threads' sends, receives, probes and accepts return, so that they can be joined before the context is
- * destroyed; barriers, and waits on an empty queue, do not. It fails if sends had to be given up after
- * `GDRT_CLOSE_TIMEOUT`.
+ * Other threads' sends, receives, probes, accepts, barriers and waits on queues return, so that they can be joined
+ * before the context is destroyed. It fails if sends had to be given up after `GDRT_CLOSE_TIMEOUT`.
  */
 gdrt_status gdrt_context_close(struct gdrt_context *context);
 
@@ -873,7 +872,7 @@ int gdrt_world_rank_of(struct gdrt_world *world, struct gdrt_endpoint *endpoint)
 /**
  * Waits until every rank has called it, however long that takes. It fails if a rank has left or died instead.
  *
- * It does not wait for transfers.
+ * It does not wait for transfers. Closing the context ends it, and counts as leaving.
  */
 gdrt_status gdrt_world_barrier(struct gdrt_world *world);
 
@@ -999,7 +998,8 @@ gdrt_status gdrt_queue_add(struct gdrt_queue *queue, gdrt_request request, uint6
 /**
  * Takes the oldest request that has ended, waiting at most `timeout_ns` for one: 0 polls, `GDRT_FOREVER` blocks.
  *
- * If `found` is set, so is `user_context`, and the call returns that request's outcome. An empty queue is no error.
+ * If `found` is set, so is `user_context`, and the call returns that request's outcome. An empty queue is no error
+ * until the context is closed and every request has been reported: then it is `GDRT_ERROR_CLOSED`.
  */
 gdrt_status gdrt_queue_next(struct gdrt_queue *queue,
                             uint64_t timeout_ns,
@@ -1010,7 +1010,8 @@ gdrt_status gdrt_queue_next(struct gdrt_queue *queue,
 /**
  * A descriptor for `poll` or `epoll` that is readable while the queue holds a request, or -1 if `queue` is NULL.
  *
- * Do not read or close it: call `gdrt_queue_next` until that finds nothing.
+ * Do not read or close it: call `gdrt_queue_next` until that finds nothing. It stays readable once that call has
+ * only `GDRT_ERROR_CLOSED` to give.
  */
 int gdrt_queue_fd(struct gdrt_queue *queue);
 

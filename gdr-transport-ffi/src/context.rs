@@ -137,9 +137,8 @@ pub unsafe extern "C" fn gdrt_context_create(
 
 /// Stops accepting and closes every endpoint, but frees nothing.
 ///
-/// Other threads' sends, receives, probes and accepts return, so that they can be joined before the context is
-/// destroyed; barriers, and waits on an empty queue, do not. It fails if sends had to be given up after
-/// `GDRT_CLOSE_TIMEOUT`.
+/// Other threads' sends, receives, probes, accepts, barriers and waits on queues return, so that they can be joined
+/// before the context is destroyed. It fails if sends had to be given up after `GDRT_CLOSE_TIMEOUT`.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrt_context_close(context: Option<&gdrt_context>) -> gdrt_status {
     call(|| Ok(required(context, "context")?.home.context.close()?))

@@ -57,7 +57,8 @@ pub extern "C" fn gdrt_queue_add(queue: Option<&gdrt_queue>, request: gdrt_reque
 
 /// Takes the oldest request that has ended, waiting at most `timeout_ns` for one: 0 polls, `GDRT_FOREVER` blocks.
 ///
-/// If `found` is set, so is `user_context`, and the call returns that request's outcome. An empty queue is no error.
+/// If `found` is set, so is `user_context`, and the call returns that request's outcome. An empty queue is no error
+/// until the context is closed and every request has been reported: then it is `GDRT_ERROR_CLOSED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrt_queue_next(
     queue: Option<&gdrt_queue>,
@@ -84,7 +85,8 @@ pub unsafe extern "C" fn gdrt_queue_next(
 
 /// A descriptor for `poll` or `epoll` that is readable while the queue holds a request, or -1 if `queue` is NULL.
 ///
-/// Do not read or close it: call `gdrt_queue_next` until that finds nothing.
+/// Do not read or close it: call `gdrt_queue_next` until that finds nothing. It stays readable once that call has
+/// only `GDRT_ERROR_CLOSED` to give.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrt_queue_fd(queue: Option<&gdrt_queue>) -> c_int {
     call_or(-1, || Ok(required(queue, "queue")?.queue.as_fd().as_raw_fd()))

@@ -72,8 +72,9 @@ impl Told for Transfer {
 
 impl Told for gdr_transport::Error {
     fn report(&self) -> (gdrt_transfer, Option<PeerId>) {
-        let known = self.envelope().map_or_else(Growable::zeroed, |envelope| envelope.report().0);
-        let (status, reason) = (status_of(self.kind()), self.reason().map_or(0, number));
+        let known = self.transfer().map(|it| it.report().0).or_else(|| Some(self.envelope()?.report().0));
+        let known = known.unwrap_or_else(Growable::zeroed);
+        let (status, reason) = (status_of(self.kind()), self.reason().map_or(known.reason, number));
         (gdrt_transfer { status, reason, ..known }, self.peer())
     }
 }

@@ -132,7 +132,7 @@ pub extern "C" fn gdrt_world_rank_of(world: Option<&gdrt_world>, endpoint: Optio
 
 /// Waits until every rank has called it, however long that takes. It fails if a rank has left or died instead.
 ///
-/// It does not wait for transfers.
+/// It does not wait for transfers. Closing the context ends it, and counts as leaving.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrt_world_barrier(world: Option<&gdrt_world>) -> gdrt_status {
     call(|| Ok(required(world, "world")?.world.barrier()?))

@@ -1,7 +1,7 @@
 //! The context: one matching domain, with its peers and its background threads.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
@@ -30,7 +30,14 @@ struct Shared {
     bootstrap: Bootstrap,
     /// Started by the first channel.
     proxy: Mutex<Option<Arc<Proxy>>>,
+    /// `None` once they have been told.
+    dependents: Mutex<Option<Vec<Weak<dyn Dependent>>>>,
     _progress: ProgressThread,
+}
+
+/// Something that threads wait on outside a context's engine, and that has to let them go when the context closes.
+pub(crate) trait Dependent: Send + Sync {
+    fn context_closed(&self);
 }
 
 impl Context {
@@ -145,6 +152,8 @@ impl Context {
     }
 
     /// Stops accepting and closes every endpoint as [`Endpoint::close`] does, whatever handles remain.
+    ///
+    /// Calls that other threads are waiting in return, those on its completion queues and worlds included.
     pub fn close(&self) -> Result<()> {
         self.0.close()
     }
@@ -153,7 +162,22 @@ impl Context {
         let engine = Arc::new(Engine::new(settings)?);
         let bootstrap = Bootstrap::new(Arc::clone(&engine))?;
         let progress = ProgressThread::start(Arc::clone(&engine))?;
-        Ok(Self(Arc::new(Shared { engine, bootstrap, proxy: Mutex::default(), _progress: progress })))
+        let dependents = Mutex::new(Some(Vec::new()));
+        Ok(Self(Arc::new(Shared { engine, bootstrap, proxy: Mutex::default(), dependents, _progress: progress })))
+    }
+
+    pub(crate) fn add_dependent(&self, dependent: &Arc<impl Dependent + 'static>) {
+        match &mut *self.0.dependents.lock() {
+            Some(dependents) => {
+                dependents.retain(|it| it.strong_count() > 0);
+                dependents.push(Arc::downgrade(dependent) as _);
+            }
+            None => dependent.context_closed(),
+        }
+    }
+
+    pub(crate) fn close_with(&self, other: &Self) {
+        other.add_dependent(&self.0);
     }
 
     pub(crate) fn context_of(&self, peer: PeerId) -> Option<ContextId> {
@@ -184,13 +208,24 @@ impl Shared {
         self.engine.check_process()?;
         self.bootstrap.stop();
         let channels = self.close_channels(None);
-        self.engine.close_all().and(channels)
+        let closed = self.engine.close_all();
+        let dependents = self.dependents.lock().take();
+        dependents.iter().flatten().filter_map(Weak::upgrade).for_each(|it| it.context_closed());
+        closed.and(channels)
     }
 
     fn close_channels(&self, peer: Option<PeerId>) -> Result<()> {
         self.engine.check_process()?;
         let proxy = self.proxy.lock().clone();
         proxy.map_or(Ok(()), |proxy| proxy.close(peer))
+    }
+}
+
+impl Dependent for Shared {
+    fn context_closed(&self) {
+        if let Err(error) = self.close() {
+            tracing::debug!(%error, "closing a context along with its owner");
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use crate::protocol::{Envelope, PeerId, Violation};
+use crate::report::Transfer;
 use crate::route::Reason;
 
 /// The result of any call of this library.
@@ -56,6 +57,7 @@ struct Details {
     text: String,
     peer: Option<PeerId>,
     envelope: Option<Envelope>,
+    transfer: Option<Transfer>,
     reason: Option<Reason>,
 }
 
@@ -76,13 +78,25 @@ impl Error {
         self.0.envelope
     }
 
+    /// For [`ErrorKind::Truncated`], how the bytes that did fit came. Its length is the whole message's.
+    pub fn transfer(&self) -> Option<Transfer> {
+        self.0.transfer
+    }
+
     /// For a transfer's [`ErrorKind::NoPath`], why the last candidate was ruled out.
     pub fn reason(&self) -> Option<Reason> {
         self.0.reason
     }
 
     pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
-        Self(Arc::new(Details { kind, text: text.to_string(), peer: None, envelope: None, reason: None }))
+        Self(Arc::new(Details {
+            kind,
+            text: text.to_string(),
+            peer: None,
+            envelope: None,
+            transfer: None,
+            reason: None,
+        }))
     }
 
     /// For `map_err`: "cannot `action`: what the system said".
@@ -95,14 +109,16 @@ impl Error {
         }
     }
 
-    pub(crate) fn truncated(envelope: Envelope, capacity: usize) -> Self {
+    pub(crate) fn truncated(transfer: Transfer, capacity: usize) -> Self {
+        let envelope = transfer.envelope;
         let text = format!(
             "a message of {} bytes with tag {} does not fit the receive buffer of {capacity} bytes; \
              pass a larger buffer, or probe for the length first",
             envelope.len(),
             envelope.tag()
         );
-        Self::new(ErrorKind::Truncated, text).about(envelope.peer()).with_envelope(Some(envelope))
+        let error = Self::new(ErrorKind::Truncated, text).about(envelope.peer()).with_envelope(Some(envelope));
+        error.edit(|it| it.transfer = Some(transfer))
     }
 
     pub(crate) fn no_path(reason: Reason, text: impl fmt::Display) -> Self {

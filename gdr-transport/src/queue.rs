@@ -5,15 +5,18 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::context::Context;
+use crate::context::{Context, Dependent};
 use crate::engine::Completions;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::request::Request;
 
 /// Tells which of many requests have finished, each by a value of the caller's choosing.
 ///
 /// Its descriptor ([`AsFd`]) is readable while the queue holds a value, for use with `poll` or `epoll`. Don't read
 /// from it: call [`poll`](Self::poll) until that returns `None`.
+///
+/// Once its context is closed and every watched request has been reported, the descriptor stays readable, and `poll`
+/// and [`wait`](Self::wait) fail with [`ErrorKind::Closed`].
 pub struct CompletionQueue {
     context: Context,
     completions: Arc<Completions>,
@@ -22,7 +25,9 @@ pub struct CompletionQueue {
 impl CompletionQueue {
     pub(crate) fn new(context: Context) -> Result<Self> {
         context.engine().check_process()?;
-        Ok(Self { context, completions: Arc::new(Completions::new()?) })
+        let completions = Arc::new(Completions::new()?);
+        context.add_dependent(&completions);
+        Ok(Self { context, completions })
     }
 
     /// Queues `user_context` when `request` finishes, however it does, or now if it has. The request stays with the
@@ -36,12 +41,25 @@ impl CompletionQueue {
 
     /// Makes progress, and takes the oldest value if there is one.
     pub fn poll(&self) -> Result<Option<u64>> {
-        self.context.engine().poll_queue(&self.completions)
+        self.unless_ended(self.context.engine().poll_queue(&self.completions)?)
     }
 
     /// Waits for a value, at most for `timeout` if one is given; `None` if that passes.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<u64>> {
-        self.context.engine().wait_queue(&self.completions, timeout)
+        self.unless_ended(self.context.engine().wait_queue(&self.completions, timeout)?)
+    }
+
+    fn unless_ended(&self, next: Option<u64>) -> Result<Option<u64>> {
+        if next.is_none() && self.completions.has_ended() {
+            return Err(Error::new(ErrorKind::Closed, "the queue is empty, and its context has been closed"));
+        }
+        Ok(next)
+    }
+}
+
+impl Dependent for Completions {
+    fn context_closed(&self) {
+        self.close();
     }
 }
 

@@ -128,19 +128,23 @@ impl World {
         &self.0.context
     }
 
-    /// Waits until every rank has called it, however long that takes. It fails if a rank has left or died instead.
+    /// Waits until every rank has called it, however long that takes. It fails if a rank has left or died instead,
+    /// or if the context is closed, which the other ranks take as leaving.
     ///
     /// It uses connections of its own, at most three, so no receive can match its messages. It does not wait for
     /// transfers.
     pub fn barrier(&self) -> Result<()> {
-        self.context().engine().check_process()?;
-        self.0.control.lock().barrier()
+        let engine = self.context().engine();
+        engine.check_open()?;
+        // A close on this side looks to the barrier like a neighbour's leaving.
+        self.0.control.lock().barrier().or_else(|error| engine.check_open().and(Err(error)))
     }
 
     /// The launcher only introduces neighbours in a tree. Everything else travels along that tree.
     fn form(context: &Context, introduce: impl FnOnce(&Address) -> Result<Introduction>) -> Result<Self> {
         let address = context.address()?;
         let private = control::private_context(context)?;
+        private.close_with(context);
         let Introduction { launcher, seat, neighbours } = introduce(&private.address()?)?;
         let mut control = Control::connect(&private, seat, &neighbours)?;
 

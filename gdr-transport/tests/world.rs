@@ -108,6 +108,21 @@ fn a_barrier_names_the_rank_that_left() {
 }
 
 #[test]
+fn closing_the_context_ends_a_barrier_here_and_elsewhere() {
+    let worlds = job(2);
+    let error = thread::scope(|scope| {
+        let waiter = scope.spawn(|| worlds[1].barrier().unwrap_err());
+        thread::sleep(Duration::from_millis(20));
+        worlds[1].context().close().unwrap();
+        waiter.join().unwrap()
+    });
+    assert_says(&error, ErrorKind::Closed, "context has been closed");
+    // Rank 1 may have done its part of the first.
+    let error = worlds[0].barrier().and_then(|()| worlds[0].barrier()).unwrap_err();
+    assert_says(&error, ErrorKind::PeerLost, "rank 1 has left");
+}
+
+#[test]
 fn a_faulty_all_gather_is_an_error() {
     for outcome in gathered(3, |index| index.min(1)) {
         assert_says(&outcome.unwrap_err(), ErrorKind::Config, "place 2 says that it is rank 1");

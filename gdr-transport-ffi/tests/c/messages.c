@@ -28,6 +28,7 @@ static void truncation_tells_the_whole_length(struct pair *pair) {
     OK(gdrt_send(pair->to_b, "0123456789", 10, 3, NULL, NULL));
     FAILS(gdrt_recv(pair->to_a, inbox, 4, 3, NULL, &got), GDRT_ERROR_TRUNCATED, "10 bytes");
     CHECK(got.len == 10 && got.tag == 3 && got.status == GDRT_ERROR_TRUNCATED && strcmp(inbox, "0123.") == 0);
+    CHECK(got.path == GDRT_PATH_HOST && got.link != 0);
 }
 
 static void time_outs_pass_before_a_match(struct pair *pair) {

@@ -135,10 +135,25 @@ static void a_queue_reports_each_request_once(struct pair *pair) {
     OK(gdrt_wait(&requests[0], NULL));
 }
 
+static void a_queue_ends_after_its_context_closes(struct pair *pair) {
+    gdrt_queue *queue;
+    gdrt_request request;
+    bool found;
+    uint64_t user;
+    OK(gdrt_queue_create(pair->b, &queue));
+    OK(gdrt_irecv(pair->to_a, NULL, 0, 0, NULL, &request));
+    OK(gdrt_queue_add(queue, request, 7));
+    OK(gdrt_context_close(pair->b));
+    CHECK(gdrt_queue_next(queue, GDRT_FOREVER, &found, &user, NULL) == GDRT_ERROR_CLOSED && found && user == 7);
+    FAILS(gdrt_queue_next(queue, GDRT_FOREVER, &found, &user, NULL), GDRT_ERROR_CLOSED, "the queue is empty");
+    CHECK(!found);
+}
+
 void test_requests(void) {
     RUN(an_ended_request_is_stale);
     RUN(wait_any_and_wait_all_tell_each_outcome);
     RUN(one_thread_cancels_while_another_waits);
     RUN(threads_share_endpoints);
     RUN(a_queue_reports_each_request_once);
+    RUN(a_queue_ends_after_its_context_closes);
 }

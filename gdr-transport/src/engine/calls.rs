@@ -127,7 +127,7 @@ impl Engine {
     pub fn watch(&self, id: OpId, queue: &Arc<Completions>, user_context: u64) {
         let Ok(mut state) = self.lock() else { return };
         let op = &mut state.ops[id];
-        if op.is_done() { queue.push(user_context) } else { op.queue = Some((Arc::clone(queue), user_context)) }
+        if op.is_done() { queue.push(user_context) } else { op.queue = Some(queue.promise(user_context)) }
     }
 
     pub fn poll_queue(&self, queue: &Completions) -> Result<Option<u64>> {

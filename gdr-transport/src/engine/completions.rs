@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
@@ -19,8 +20,19 @@ pub(crate) struct Completions {
 #[derive(Debug, Default)]
 struct Inner {
     values: VecDeque<u64>,
+    /// How many [`Promise`]s there are.
+    promised: usize,
+    is_closed: bool,
     /// Until someone asks for the descriptor, it costs no system call.
     is_polled: bool,
+    is_raised: bool,
+}
+
+/// A value that is still to come. It keeps the queue of a closed context from ending.
+pub(super) struct Promise {
+    queue: Arc<Completions>,
+    value: u64,
+    is_kept: bool,
 }
 
 impl Completions {
@@ -30,26 +42,35 @@ impl Completions {
     }
 
     pub fn push(&self, value: u64) {
-        let mut inner = self.inner.lock();
-        if inner.is_polled && inner.values.is_empty() {
-            self.signal.raise();
-        }
-        inner.values.push_back(value);
-        self.filled.notify_one();
+        self.change(|inner| inner.values.push_back(value));
+    }
+
+    pub(super) fn promise(self: &Arc<Self>, value: u64) -> Promise {
+        self.change(|inner| inner.promised += 1);
+        Promise { queue: Arc::clone(self), value, is_kept: false }
+    }
+
+    pub fn close(&self) {
+        self.change(|inner| inner.is_closed = true);
     }
 
     pub fn pop(&self) -> Option<u64> {
         self.take_first(&mut self.inner.lock())
     }
 
+    /// `None` at the deadline, or once the queue has ended.
     pub fn wait(&self, deadline: Option<Instant>) -> Option<u64> {
         let mut inner = self.inner.lock();
-        let is_empty = |inner: &mut Inner| inner.values.is_empty();
+        let is_quiet = |inner: &mut Inner| !inner.has_news();
         match deadline {
-            Some(deadline) => drop(self.filled.wait_while_until(&mut inner, is_empty, deadline)),
-            None => self.filled.wait_while(&mut inner, is_empty),
+            Some(deadline) => drop(self.filled.wait_while_until(&mut inner, is_quiet, deadline)),
+            None => self.filled.wait_while(&mut inner, is_quiet),
         }
         self.take_first(&mut inner)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.inner.lock().has_ended()
     }
 
     pub fn is_polled(&self) -> bool {
@@ -57,18 +78,57 @@ impl Completions {
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
-        let mut inner = self.inner.lock();
-        if !std::mem::replace(&mut inner.is_polled, true) && !inner.values.is_empty() {
-            self.signal.raise();
-        }
+        self.change(|inner| inner.is_polled = true);
         self.signal.as_fd()
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Inner)) {
+        let mut inner = self.inner.lock();
+        change(&mut inner);
+        self.announce(&mut inner);
     }
 
     fn take_first(&self, inner: &mut Inner) -> Option<u64> {
         let value = inner.values.pop_front()?;
-        if inner.is_polled && inner.values.is_empty() {
-            self.signal.clear();
-        }
+        self.announce(inner);
         Some(value)
+    }
+
+    /// Brings the descriptor and the sleepers up to date.
+    fn announce(&self, inner: &mut Inner) {
+        let has_news = inner.has_news();
+        if inner.is_polled && std::mem::replace(&mut inner.is_raised, has_news) != has_news {
+            if has_news { self.signal.raise() } else { self.signal.clear() }
+        }
+        if inner.has_ended() {
+            self.filled.notify_all();
+        } else if has_news {
+            self.filled.notify_one();
+        }
+    }
+}
+
+impl Inner {
+    fn has_ended(&self) -> bool {
+        self.is_closed && self.promised == 0 && self.values.is_empty()
+    }
+
+    fn has_news(&self) -> bool {
+        !self.values.is_empty() || self.has_ended()
+    }
+}
+
+impl Promise {
+    pub fn keep(mut self) {
+        self.is_kept = true;
+    }
+}
+
+impl Drop for Promise {
+    fn drop(&mut self) {
+        self.queue.change(|inner| {
+            inner.promised -= 1;
+            inner.values.extend(self.is_kept.then_some(self.value));
+        });
     }
 }

@@ -152,7 +152,7 @@ impl State {
         let op = &mut self.ops[id];
         if op.role != Role::Barrier && matches!(op.outcome, Some(Ok(()))) {
             if op.role == Role::Recv && op.len < op.envelope.len {
-                op.outcome = Some(Err(Error::truncated(op.envelope, op.len)));
+                op.outcome = Some(Err(Error::truncated(op.report(), op.len)));
             } else {
                 let (role, transfer) = (op.role, op.report());
                 self.count(role, &transfer);
@@ -166,8 +166,8 @@ impl State {
             self.deadlines.remove(&(deadline, id));
         }
         self.wakers.extend(op.waker.take());
-        if let Some((queue, user_context)) = op.queue.take() {
-            queue.push(user_context);
+        if let Some(promise) = op.queue.take() {
+            promise.keep();
         }
         self.ops.mark_done(id);
         self.news = true;

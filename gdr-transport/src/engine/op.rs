@@ -1,14 +1,13 @@
 //! An operation: one send, one receive, or a wait for peers' answers.
 
 use std::ops::{Index, IndexMut};
-use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::completions::Completions;
+use super::completions::Promise;
 use super::locating::Located;
 use super::matching::{Arrival, EagerBytes};
 use crate::error::{Error, Result};
@@ -115,7 +114,7 @@ pub(super) struct Op {
 
     pub deadline: Option<Instant>,
     pub waker: Option<Waker>,
-    pub queue: Option<(Arc<Completions>, u64)>,
+    pub queue: Option<Promise>,
 }
 
 impl Op {
