@@ -133,7 +133,7 @@ impl CudaBlock {
         unsafe { self.gpu.copy_on_device(self.address_of(0, source.len), source.address, source.len) }
     }
 
-    fn address_of(&self, offset: usize, len: usize) -> u64 {
+    pub fn address_of(&self, offset: usize, len: usize) -> u64 {
         assert!(offset <= self.len && len <= self.len - offset, "the range is outside the block");
         self.address + offset as u64
     }

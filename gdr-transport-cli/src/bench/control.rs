@@ -26,6 +26,7 @@ pub enum Tag {
     Window,
     Control,
     Failure,
+    Step,
 }
 
 /// The connection to the other side.

@@ -1,5 +1,6 @@
 //! The figures of one size, taken step for step as `benches/baseline/mpi_p2p.c` takes them. Both sides run this.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -11,6 +12,7 @@ use super::route::Route;
 use super::samples::{MAX_ROUNDS, MIN_ROUNDS, Samples, WARM_UP_ROUNDS, rounds_for};
 use super::side::Side;
 use super::slots::Slots;
+use super::steps::{Order, STEPS_PER_LAP, Steps};
 use crate::storage::Storage;
 
 /// A check of more bytes than this runs once, not three times.
@@ -30,6 +32,7 @@ pub struct Figures {
     pub alternating: Option<Samples>,
     pub window: Option<Samples>,
     pub copy: Option<Samples>,
+    pub laps: BTreeMap<Order, Samples>,
     /// Of the last idle message from source to destination.
     pub route: Route,
     pub window_route: Option<Route>,
@@ -37,7 +40,17 @@ pub struct Figures {
 
 impl Figures {
     pub fn new(first: Duration, route: Route) -> Self {
-        Self { first, idle: None, busy: None, alternating: None, window: None, copy: None, route, window_route: None }
+        Self {
+            first,
+            idle: None,
+            busy: None,
+            alternating: None,
+            window: None,
+            copy: None,
+            laps: BTreeMap::new(),
+            route,
+            window_route: None,
+        }
     }
 }
 
@@ -72,6 +85,12 @@ impl<'a> Session<'a> {
         let figures = trial.run(&announce);
         let freed = trial.outgoing.free().and(trial.incoming.free());
         figures.and_then(|figures| freed.map(|()| figures))
+    }
+
+    /// The source's seed for a check. The destination's is the next.
+    fn fresh_seed(&mut self) -> u64 {
+        self.checks += 1;
+        2 * self.checks
     }
 }
 
@@ -134,6 +153,10 @@ impl Trial<'_, '_> {
                     figures.copy = if control.rank == Rank::Source { self.sample_plain_copy()? } else { None };
                     control.barrier()?;
                 }
+                Figure::Step => self.sample_laps(Order::Host, &mut figures)?,
+                Figure::StepStream => self.sample_laps(Order::Stream, &mut figures)?,
+                Figure::StepGraph => self.sample_laps(Order::Graph, &mut figures)?,
+                Figure::StepEnqueued => self.sample_laps(Order::Enqueued, &mut figures)?,
             }
         }
         Ok(figures)
@@ -166,17 +189,28 @@ impl Trial<'_, '_> {
     }
 
     fn sample(&mut self, step: Step) -> Result<(Samples, Route)> {
-        let mut last = self.time(step)?;
-        for _ in 1..WARM_UP_ROUNDS {
-            last = self.time(step)?;
-        }
-        let rounds = self.agree_on_rounds(last.0)?;
-        let mut times = Vec::with_capacity(rounds as usize);
-        for _ in 0..rounds {
-            last = self.time(step)?;
-            times.push(last.0);
-        }
-        Ok((Samples::new(times), Route::of(last.1)))
+        let Session { control, method, .. } = *self.session;
+        let (samples, last) = sample(control, method.time, || self.time(step))?;
+        Ok((samples, Route::of(last)))
+    }
+
+    /// Times laps of steps, and then checks one on fresh contents.
+    fn sample_laps(&mut self, order: Order, figures: &mut Figures) -> Result<()> {
+        let Session { control, side, method, .. } = *self.session;
+        // SAFETY: the slots outlive this call, and are filled and read only between laps.
+        let steps = unsafe { Steps::new(control, side.relay()?, order, [&self.outgoing, &self.incoming]) }?;
+        let lap = || {
+            let start = Instant::now();
+            steps.lap().map(|()| (start.elapsed(), ()))
+        };
+        figures.laps.insert(order, sample(control, method.time, lap)?.0);
+
+        let seed = self.session.fresh_seed();
+        self.incoming.fill(1, seed + control.rank as u64)?;
+        steps.lap()?;
+        self.incoming.verify_raised(1, seed, STEPS_PER_LAP - control.rank as u8)?;
+        // Neither side closes its channels while the other has a step left.
+        control.barrier()
     }
 
     /// Round trips with no pause, while each side starts and stops its long kernel by its own clock.
@@ -209,28 +243,13 @@ impl Trial<'_, '_> {
         Ok(Samples::new(times))
     }
 
-    fn agree_on_rounds(&self, one_round: Duration) -> Result<u64> {
-        let control = self.session.control;
-        if control.rank == Rank::Source {
-            let rounds = rounds_for(self.session.method.time, one_round);
-            return control.send_word(rounds).map(|()| rounds);
-        }
-        let rounds = control.recv_word()?;
-        ensure!(
-            (MIN_ROUNDS..=MAX_ROUNDS).contains(&rounds),
-            "the other side asked for {rounds} rounds; the limits are {MIN_ROUNDS} and {MAX_ROUNDS}"
-        );
-        Ok(rounds)
-    }
-
     /// Runs `step` on fresh contents and compares what arrived.
     fn check(&mut self, step: Step) -> Result<()> {
         let rank = self.session.control.rank;
         let slots = if step == Step::Window { self.size.window() } else { 1 };
         let repeats = if slots * self.size.bytes() > LONG_CHECK { 1 } else { 3 };
         for _ in 0..repeats {
-            self.session.checks += 1;
-            let seed = 2 * self.session.checks;
+            let seed = self.session.fresh_seed();
             self.outgoing.fill(slots, seed + rank as u64)?;
             self.time(step)?;
             if step == Step::RoundTrip || rank == Rank::Destination {
@@ -253,4 +272,36 @@ impl Trial<'_, '_> {
         let warm = (0..WARM_UP_ROUNDS).try_fold(Duration::ZERO, |_, _| time())?;
         Ok(Some(Samples::new((0..rounds_for(self.session.method.time, warm)).map(|_| time()).collect::<Result<_>>()?)))
     }
+}
+
+/// Runs the untimed and then the timed rounds of a figure, and keeps what the last one reported.
+fn sample<T>(
+    control: Control<'_>,
+    time: Duration,
+    mut round: impl FnMut() -> Result<(Duration, T)>,
+) -> Result<(Samples, T)> {
+    let mut last = round()?;
+    for _ in 1..WARM_UP_ROUNDS {
+        last = round()?;
+    }
+    let rounds = agree_on_rounds(control, rounds_for(time, last.0))?;
+    let mut times = Vec::with_capacity(rounds as usize);
+    for _ in 0..rounds {
+        last = round()?;
+        times.push(last.0);
+    }
+    Ok((Samples::new(times), last.1))
+}
+
+/// The source's proposal stands.
+fn agree_on_rounds(control: Control<'_>, proposal: u64) -> Result<u64> {
+    if control.rank == Rank::Source {
+        return control.send_word(proposal).map(|()| proposal);
+    }
+    let rounds = control.recv_word()?;
+    ensure!(
+        (MIN_ROUNDS..=MAX_ROUNDS).contains(&rounds),
+        "the other side asked for {rounds} rounds; the limits are {MIN_ROUNDS} and {MAX_ROUNDS}"
+    );
+    Ok(rounds)
 }

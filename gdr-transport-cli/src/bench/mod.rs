@@ -11,6 +11,7 @@ mod route;
 mod samples;
 mod side;
 mod slots;
+mod steps;
 
 use std::process::ExitCode;
 

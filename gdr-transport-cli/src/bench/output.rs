@@ -11,6 +11,7 @@ use super::measure::Figures;
 use super::plan::{Allocator, Place, Size};
 use super::route::Name;
 use super::samples::Samples;
+use super::steps::{Order, STEPS_PER_LAP};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -41,6 +42,10 @@ pub struct Row {
     dst_allocator: String,
     alternating_mean_us: Option<f64>,
     alternating_p99_us: Option<f64>,
+    step_us: Option<f64>,
+    step_stream_us: Option<f64>,
+    step_graph_us: Option<f64>,
+    step_enqueued_us: Option<f64>,
 }
 
 impl Row {
@@ -49,6 +54,8 @@ impl Row {
         let latency = |samples: &Option<Samples>, statistic: fn(&Samples) -> Duration| {
             samples.as_ref().map(statistic).map(one_way_us)
         };
+        let step_us =
+            |order| Some(figures.laps.get(&order)?.median().as_nanos() as f64 / (1000.0 * f64::from(STEPS_PER_LAP)));
         let gbps = |time: Duration| {
             let rate = (size.bytes() * size.window()) as f64 / time.as_nanos().max(1) as f64;
             (rate * 1e9).round() / 1e9
@@ -73,6 +80,10 @@ impl Row {
             dst_allocator: destination.to_string(),
             alternating_mean_us: latency(&figures.alternating, Samples::mean),
             alternating_p99_us: latency(&figures.alternating, Samples::p99),
+            step_us: step_us(Order::Host),
+            step_stream_us: step_us(Order::Stream),
+            step_graph_us: step_us(Order::Graph),
+            step_enqueued_us: step_us(Order::Enqueued),
         }
     }
 
@@ -100,6 +111,10 @@ impl Row {
             ("alt_p99_us", self.alternating_p99_us, 2),
             ("window_GB/s", self.window_gbps, 4),
             ("copy_GB/s", self.copy_gbps, 4),
+            ("step_us", self.step_us, 2),
+            ("step_stream_us", self.step_stream_us, 2),
+            ("step_graph_us", self.step_graph_us, 2),
+            ("step_enqueued_us", self.step_enqueued_us, 2),
         ];
         let measured =
             |(title, value, decimals): (_, Option<f64>, usize)| Some((title, format!("{:.decimals$}", value?)));
@@ -139,6 +154,7 @@ mod tests {
             busy: samples(&[30]),
             window: samples(&[128]),
             copy: samples(&[8]),
+            laps: [(Order::Graph, samples(&[850]).unwrap())].into(),
             alternating: samples(&[20, 20, 80]),
             route: Route { path: "staged".into(), method: "eager".into(), reason: Some("shared-gpu".into()) },
             window_route: Some(Route { path: "cuda-ipc".into(), method: "direct".into(), reason: None }),
@@ -154,9 +170,9 @@ mod tests {
     fn csv_has_one_way_times_and_decimal_gigabytes() {
         let header = "bytes,first_us,latency_us,busy_us,window_gbps,mean_us,p99_us,path,link,method,reason,\
                       window_path,copy_gbps,src_memory,src_allocator,dst_memory,dst_allocator,\
-                      alternating_mean_us,alternating_p99_us\n";
+                      alternating_mean_us,alternating_p99_us,step_us,step_stream_us,step_graph_us,step_enqueued_us\n";
         let row = "4096,50.5,11.0,15.0,2.048,17.0,30.0,staged,shm,eager,shared-gpu,cuda-ipc,32.768,\
-                   device,cuMemAlloc,device,pool,20.0,40.0\n";
+                   device,cuMemAlloc,device,pool,20.0,40.0,,,8.5,\n";
         assert_eq!(printed(Format::Csv, true), format!("{header}{row}"));
         assert_eq!(printed(Format::Csv, false), row);
     }

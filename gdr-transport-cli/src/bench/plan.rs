@@ -103,6 +103,14 @@ pub enum Figure {
     Window,
     /// A plain copy of a window within the GPU
     Copy,
+    /// A kernel and then a message, with the host waiting for each
+    Step,
+    /// The same through channels on a stream
+    StepStream,
+    /// The same through channels in a graph
+    StepGraph,
+    /// The same through one-shot enqueued calls
+    StepEnqueued,
 }
 
 /// What is done at every size.

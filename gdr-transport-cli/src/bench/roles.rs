@@ -31,6 +31,10 @@ pub fn lead(control: Control<'_>, side: &Side, args: &Args) -> Result<()> {
     let mut method = args.method();
     if allocators.iter().any(|allocator| allocator.place() == Place::Host) {
         method.figures.remove(&Figure::Copy);
+        ensure!(
+            method.figures.range(Figure::Step..).next().is_none(),
+            "the step figures need device memory on both sides (--mem D,D)"
+        );
     }
     control.send(&method)?;
 

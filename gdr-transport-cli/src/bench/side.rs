@@ -5,7 +5,7 @@ use gdr_transport::{Context, Memory};
 use serde::{Deserialize, Serialize};
 
 use super::plan::{Allocator, DeviceAllocator, HostAllocator, Place, Wish};
-use crate::gpu::{self, Gpu, Kind, Spinner};
+use crate::gpu::{self, Gpu, Kind, Relay, Spinner};
 use crate::storage::{Origin, Storage};
 
 /// What a side tells the user and the other side about itself.
@@ -20,6 +20,7 @@ pub struct Side {
     pub summary: Summary,
     gpu: Option<Gpu>,
     spinner: Option<Spinner>,
+    relay: Option<Relay>,
 }
 
 impl Side {
@@ -41,7 +42,8 @@ impl Side {
         let gpu = Gpu::open(wish.ordinal.into()).context("device memory needs a GPU (--mem H,H does not)")?;
         let allocator = Allocator::Device(wish.device_allocator);
         let description = format!("device memory ({allocator}) on GPU {}, {}", gpu.ordinal(), gpu.name()?);
-        Ok(Self { summary: Summary { allocator, description }, spinner: Some(Spinner::new(&gpu)?), gpu: Some(gpu) })
+        let (spinner, relay) = (Some(Spinner::new(&gpu)?), Some(Relay::new(&gpu)?));
+        Ok(Self { summary: Summary { allocator, description }, spinner, relay, gpu: Some(gpu) })
     }
 
     fn on_host(wish: Wish) -> Result<Self> {
@@ -49,7 +51,7 @@ impl Side {
         let gpu = gpu.transpose().context("pinned memory needs a GPU (pageable and library memory do not)")?;
         let allocator = Allocator::Host(wish.host_allocator);
         let description = format!("host memory ({allocator})");
-        Ok(Self { summary: Summary { allocator, description }, gpu, spinner: None })
+        Ok(Self { summary: Summary { allocator, description }, gpu, spinner: None, relay: None })
     }
 
     pub fn memory(&self) -> Memory {
@@ -78,6 +80,10 @@ impl Side {
     /// Unless the side uses device or pinned memory.
     pub fn gpu(&self) -> &Gpu {
         self.gpu.as_ref().expect("a side whose allocator needs a GPU has opened one")
+    }
+
+    pub fn relay(&self) -> Result<&Relay> {
+        self.relay.as_ref().context("the step figures need device memory")
     }
 
     /// Starts or stops the long kernel, without waiting. A side in host memory has none.

@@ -30,6 +30,10 @@ impl<'a> Slots<'a> {
         Ok(Self { storage, context, len, count })
     }
 
+    pub fn message_len(&self) -> usize {
+        self.len
+    }
+
     /// Sends the first slot.
     pub fn send(&self, options: Options<'_>) -> Result<Transfer> {
         Ok(match &self.storage {
@@ -89,12 +93,20 @@ impl<'a> Slots<'a> {
 
     /// Fails unless the first `slots` slots hold pattern `seed`.
     pub fn verify(&self, slots: usize, seed: u64) -> Result<()> {
+        self.verify_raised(slots, seed, 0)
+    }
+
+    /// The same, with `added` added to every byte of the pattern.
+    pub fn verify_raised(&self, slots: usize, seed: u64, added: u8) -> Result<()> {
         let (len, total) = (self.len, slots * self.len);
         let (mut wanted, mut seen) = (vec![0; total.min(PIECE)], vec![0; total.min(PIECE)]);
         for offset in (0..total).step_by(PIECE) {
             wanted.truncate(total - offset);
             seen.truncate(total - offset);
             pattern::fill(&mut wanted, seed, offset);
+            if added != 0 {
+                wanted.iter_mut().for_each(|byte| *byte = byte.wrapping_add(added));
+            }
             self.storage.read(offset, &mut seen)?;
             if seen != wanted {
                 let at = offset + seen.iter().zip(&wanted).take_while(|(seen, wanted)| seen == wanted).count();

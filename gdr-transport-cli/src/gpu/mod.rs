@@ -1,6 +1,7 @@
 //! Finding GPUs, and using one as an application would.
 
 mod allocation;
+mod relay;
 mod spin;
 
 use std::mem::MaybeUninit;
@@ -10,6 +11,7 @@ use anyhow::{Context as _, Result, ensure};
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
 
 pub use allocation::{Allocation, Kind};
+pub use relay::Relay;
 pub use spin::Spinner;
 
 /// How many GPUs this process can use, or why it can use none. Creates no CUDA context.

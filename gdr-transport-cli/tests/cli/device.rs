@@ -37,6 +37,18 @@ fn phases_alternate_until_the_source_ends_them() {
 }
 
 #[test]
+fn steps_carry_their_data_in_every_order() {
+    let Some(_turn) = turn_on_gpu() else { return };
+    let figures = "--figures step,step-stream,step-graph,step-enqueued --figure-ms 1";
+    for row in run(&mut bench(&format!("--sizes 4K {figures} --format json"))).rows() {
+        for figure in ["step_us", "step_stream_us", "step_graph_us", "step_enqueued_us"] {
+            assert!(row[figure].is_f64(), "{figure} of {row}");
+        }
+    }
+    run(&mut bench("--mem D,H --sizes 8 --figures step")).failed_with("device memory on both sides");
+}
+
+#[test]
 fn every_allocator_carries_data() {
     let Some(_turn) = turn_on_gpu() else { return };
     for [source, destination] in [["pool", "vmm"], ["managed", "library"]] {

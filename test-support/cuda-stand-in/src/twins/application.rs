@@ -17,6 +17,7 @@ pub const TWINS: &[(&str, Twin)] = &[
     ("fill_next", fill_next),
     ("check_next", check_next),
     ("spin", spin),
+    ("relay", relay),
     ("jacobi_step", jacobi_step),
 ];
 
@@ -80,6 +81,17 @@ fn spin(driver: &Driver, launch: &Launch) -> Result<Work> {
         while flag.word32().load(Ordering::Acquire) != 0 && Instant::now() < deadline {
             sleep(Duration::from_millis(1));
         }
+    }))
+}
+
+/// The twin of `gdr-transport-cli/src/gpu/relay.ptx`.
+fn relay(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [target, source, len] = launch.words()?;
+    let target = operand(driver, target, len, Access::Write)?;
+    let source = operand(driver, source, len, Access::Read)?;
+    Ok(Box::new(move || {
+        let raised: Vec<_> = source.read(len as usize).iter().map(|byte| byte.wrapping_add(1)).collect();
+        target.write(0, &raised);
     }))
 }
 
