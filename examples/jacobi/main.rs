@@ -3,6 +3,9 @@
 //! Each rank has a strip of the grid's rows, and swaps edge rows with its neighbours at every step, from device memory
 //! to device memory. It runs five laps of STEPS steps, and reports the median lap. Then rank 0 solves the whole grid
 //! alone, and the answers must agree to the bit. Further triples of arguments are further problems.
+//!
+//! MODE is `plain` (sends and receives), `stream` (channels, so that the host waits once a lap) or `graph` (a lap of
+//! those, captured once and replayed).
 
 mod modes;
 mod strip;
@@ -13,10 +16,10 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use gdr_transport::{Context, Transfer, World};
-use modes::Neighbour;
+use modes::{Channels, Neighbour};
 use strip::{Gpu, Strip};
 
-const USAGE: &str = "usage: jacobi [SIDE [STEPS [plain]]]...";
+const USAGE: &str = "usage: jacobi [SIDE [STEPS [plain|stream|graph]]]...";
 const LAPS: usize = 5;
 const ANSWER: u64 = 0;
 
@@ -34,6 +37,8 @@ fn main() -> Result {
 #[derive(Debug, Clone, Copy)]
 enum Mode {
     Plain,
+    Stream,
+    Graph,
 }
 
 struct Problem {
@@ -52,6 +57,8 @@ impl Problem {
         }
         let mode = match word(2, "plain") {
             "plain" => Mode::Plain,
+            "stream" => Mode::Stream,
+            "graph" => Mode::Graph,
             other => return Err(format!("there is no mode {other:?}; {USAGE}").into()),
         };
         Ok(Self { side, steps, mode })
@@ -68,6 +75,15 @@ fn solve(world: &World, gpu: &Gpu, problem: &Problem) -> Result {
     let neighbours = Neighbour::all(world, &strip)?;
     let (lap, halo) = match mode {
         Mode::Plain => median_lap(world, || modes::plain(&strip, &neighbours, steps))?,
+        Mode::Stream => {
+            let channels = Channels::open(&strip, &neighbours)?;
+            median_lap(world, || channels.enqueue(steps).and_then(|()| channels.finish()))?
+        }
+        Mode::Graph => {
+            let channels = Channels::open(&strip, &neighbours)?;
+            let graph = channels.capture(steps)?;
+            median_lap(world, || graph.launch().map_err(Into::into).and_then(|()| channels.finish()))?
+        }
     };
     if world.rank() == 0 {
         let (ranks, mode) = (world.size(), format!("{mode:?}").to_lowercase());

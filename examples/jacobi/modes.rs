@@ -1,6 +1,7 @@
 //! The ways to run a lap of steps, each a kernel and then a swap of halos.
 
-use gdr_transport::{Endpoint, Transfer, World};
+use cudarc::driver::{CudaGraph, sys};
+use gdr_transport::{Channel, Endpoint, RawBuffer, Transfer, World};
 
 use crate::Result;
 use crate::strip::Strip;
@@ -48,4 +49,53 @@ pub fn plain(strip: &Strip<'_>, neighbours: &[Neighbour], steps: usize) -> Resul
     }
     stream.synchronize()?;
     Ok(last)
+}
+
+/// Channels for the halos, whose steps run in the stream's order with no help from the host.
+pub struct Channels<'a> {
+    strip: &'a Strip<'a>,
+    /// For even and for odd steps, since a channel has one buffer. The sends come first: a send step does not wait
+    /// for the peer's receive step, but a receive step waits for the peer's send.
+    of_step: [Vec<Channel<RawBuffer>>; 2],
+}
+
+impl<'a> Channels<'a> {
+    pub fn open(strip: &'a Strip<'a>, neighbours: &[Neighbour]) -> Result<Self> {
+        let of_step = [0, 1].map(|step| {
+            // SAFETY: the channels borrow the strip, and only ever start on the stream of its kernels.
+            let row = |row| unsafe { strip.row(step, row) };
+            let tag = HALO + step as u64;
+            let sends = neighbours.iter().map(|it| it.peer.tag(tag).send_channel(row(it.edge)));
+            let receives = neighbours.iter().map(|it| it.peer.tag(tag).recv_channel(row(it.halo)));
+            sends.chain(receives).collect::<Vec<_>>()
+        });
+        // All are open before any is waited for, so the ranks' orders need not agree.
+        of_step.iter().flatten().try_for_each(|channel| channel.matched().map(drop))?;
+        Ok(Self { strip, of_step })
+    }
+
+    /// Enqueues a lap, and returns at once.
+    pub fn enqueue(&self, steps: usize) -> Result {
+        for step in 0..steps {
+            self.strip.compute(step)?;
+            self.of_step[step % 2].iter().try_for_each(|channel| channel.start(&self.strip.gpu.stream))?;
+        }
+        Ok(())
+    }
+
+    /// Makes a graph of a lap.
+    pub fn capture(&self, steps: usize) -> Result<CudaGraph> {
+        let stream = &self.strip.gpu.stream;
+        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+        let (enqueued, graph) = (self.enqueue(steps), stream.end_capture(sys::CUgraphInstantiate_flags(0)));
+        enqueued?;
+        Ok(graph?.ok_or("the capture gave no graph")?)
+    }
+
+    /// Waits for the stream. A dead peer releases it too, so only the channels can tell that every halo came.
+    pub fn finish(&self) -> Result<Option<Transfer>> {
+        self.strip.gpu.stream.synchronize()?;
+        self.of_step.iter().flatten().try_for_each(|channel| channel.check().map(drop))?;
+        Ok(self.of_step[1].last().map(Channel::matched).transpose()?)
+    }
 }
