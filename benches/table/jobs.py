@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .results import Record
-from .setups import FIRST, LARGE_GRID, OURS, SMALL_GRID, Setup
+from .setups import FIRST, LARGE_GRID, OURS, SMALL_GRID, SOLVER_MODES, Setup
 from .targets import RIVALS, Target
 
 STEPS_PER_LAP = {SMALL_GRID: 40, LARGE_GRID: 20}
-SOLVER_MODES = ("plain", "stream", "graph")
 # The solver's time counts only with the verdict of its check, on the next line.
 SOLVED = re.compile(r"^(\d+) x \d+ on .* steps, (\w+): ([\d.]+) us a step.*\nall \d+ values match", re.MULTILINE)
 
@@ -88,6 +87,8 @@ class Job:
             seconds += window * 1e-9
             for figure in figures:
                 fewest_rounds = 9 * (window if figure == "window" else 2 * size) / (self.setup.rough_gbps * 1e9)
+                if figure.startswith("step"):
+                    fewest_rounds = 0.03 if self.setup.mps else 0.2
                 timed = max(fewest_rounds, 1.2e-3 * method.figure_ms)
                 seconds += self._repeats(method) * {"alternating": 0.42, "first": 0.02}.get(figure, timed)
         return seconds

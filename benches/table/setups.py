@@ -8,6 +8,7 @@ OURS = "gdrt"
 
 # The solver's "sizes" are the sides of its grids.
 SMALL_GRID, LARGE_GRID = 256, 4096
+SOLVER_MODES = ("plain", "stream", "graph")
 
 
 def sizes(least: int = SIZES[0], most: int = SIZES[-1]) -> tuple[int, ...]:

@@ -67,6 +67,23 @@ def _through_the_host() -> list[Target]:
     ]
 
 
+def _steps() -> list[Target]:
+    orders = (("stream", "channels on a stream"), ("graph", "channels in a graph"), ("enqueued", "one-shot calls"))
+    return [
+        Target(
+            setup.name,
+            f"kernel then message{where}, {how}",
+            least,
+            (setup,),
+            f"step_{order}_us",
+            (4 * KIB,),
+            their_field="step_us",
+        )
+        for setup, where, least in ((s.STEP, "", 1), (s.STEP_MPS, " under MPS", 2.5))
+        for order, how in orders
+    ]
+
+
 def _solver() -> list[Target]:
     small, both = (s.SMALL_GRID,), (s.SMALL_GRID, s.LARGE_GRID)
     rows = (
@@ -77,9 +94,9 @@ def _solver() -> list[Target]:
     return [
         Target(row, f"Jacobi{where}, {mode} mode", least, setups, f"{mode}_us", grids, their_field="plain_us")
         for row, where, least, setups, grids in rows
-        for mode in ("plain",)
+        for mode in s.SOLVER_MODES
     ]
 
 
-TARGETS = (*_device(), *_through_the_host(), *_solver())
+TARGETS = (*_device(), *_through_the_host(), *_steps(), *_solver())
 ROWS = tuple(dict.fromkeys(target.row for target in TARGETS))
