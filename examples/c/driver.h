@@ -18,6 +18,12 @@
     X(cuCtxSetCurrent, "", (void *context))                                                                            \
     X(cuStreamCreate, "", (void **stream, unsigned flags))                                                             \
     X(cuStreamSynchronize, "", (void *stream))                                                                         \
+    X(cuStreamBeginCapture, "_v2", (void *stream, int mode))                                                           \
+    X(cuStreamEndCapture, "", (void *stream, void **graph))                                                            \
+    X(cuGraphInstantiateWithFlags, "", (void **executable, void *graph, unsigned long long flags))                     \
+    X(cuGraphDestroy, "", (void *graph))                                                                               \
+    X(cuGraphLaunch, "", (void *executable, void *stream))                                                             \
+    X(cuGraphExecDestroy, "", (void *executable))                                                                      \
     X(cuMemAlloc, "_v2", (void **address, size_t len))                                                                 \
     X(cuMemFree, "_v2", (void *address))                                                                               \
     X(cuMemcpyAsync, "", (void *to, const void *from, size_t len, void *stream))                                       \
@@ -29,6 +35,8 @@
 
 #define DECLARE(name, version, parameters) static int(*name) parameters;
 DRIVER_CALLS(DECLARE)
+
+enum { NON_BLOCKING = 1, CAPTURE_THREAD_LOCAL = 1 };
 
 #define CU(call) check_driver(call, #call)
 
@@ -63,6 +71,19 @@ static inline int use_gpu(int local_rank) {
     CU(cuDevicePrimaryCtxRetain(&context, device));
     CU(cuCtxSetCurrent(context));
     return ordinal;
+}
+
+static inline void begin_capture(void *stream) {
+    CU(cuStreamBeginCapture(stream, CAPTURE_THREAD_LOCAL));
+}
+
+// Returns a graph that is ready to launch.
+static inline void *end_capture(void *stream) {
+    void *graph, *executable;
+    CU(cuStreamEndCapture(stream, &graph));
+    CU(cuGraphInstantiateWithFlags(&executable, graph, 0));
+    CU(cuGraphDestroy(graph));
+    return executable;
 }
 
 #endif

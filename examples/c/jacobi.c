@@ -1,7 +1,10 @@
-// Solves Laplace's equation on the GPUs of a job: gdrt run -n 4 ./jacobi [SIDE [STEPS]]
+// Solves Laplace's equation on the GPUs of a job: gdrt run -n 4 ./jacobi [SIDE [STEPS [MODE]]]
 //
 // Each rank has a strip of the grid's rows, and swaps edge rows with its neighbours at every step, from device memory
 // to device memory. At the end rank 0 solves the whole grid alone, and the answers must agree to the bit.
+//
+// MODE is plain (sends and receives), stream (channels, so that the host waits only at the end) or graph (two steps of
+// those, captured once and replayed).
 #define _POSIX_C_SOURCE 200809L
 #include <time.h>
 
@@ -14,7 +17,9 @@ __asm__(".pushsection .rodata\n"
         ".popsection");
 extern const char jacobi_ptx[] __attribute__((visibility("hidden")));
 
-enum { HALO = 1, ANSWER = 2, MAX_SIDE = 32768, THREADS = 256 };
+enum { ANSWER, HALO, MAX_SIDE = 32768, THREADS = 256 };
+enum mode { PLAIN, STREAM, GRAPH, MODES };
+static const char *const MODE_NAMES[] = {"plain", "stream", "graph"};
 
 static void *stream, *kernel;
 
@@ -75,21 +80,103 @@ static void step(struct strip *strip) {
     strip->current = written;
 }
 
-// Needs no synchronisation: the library orders each transfer after the kernel on the stream that the options name.
-static void exchange(struct strip *strip, gdrt_endpoint *const neighbours[2], gdrt_transfer reports[4]) {
+// Side 0 is towards the rank above, and side 1 towards the rank below.
+static double *edge(const struct strip *strip, double *array, int side) {
+    return array + (side ? strip->rows : 1) * strip->columns;
+}
+
+static double *halo(const struct strip *strip, double *array, int side) {
+    return array + (side ? strip->rows + 1 : 0) * strip->columns;
+}
+
+// The library orders the sends after the kernel, on the stream that the options name. The receives need no ordering:
+// the kernel that read these halos had ended before the last step's sends did.
+static void exchange(struct strip *strip, gdrt_endpoint *const neighbours[2], gdrt_transfer *report) {
     gdrt_options options = GDRT_INIT(gdrt_options);
     options.flags = GDRT_OPTION_STREAM;
     options.stream = stream;
-    size_t edges[] = {1, strip->rows}, halos[] = {0, strip->rows + 1}, len = strip->columns * sizeof(double);
+    size_t len = strip->columns * sizeof(double);
     gdrt_request requests[4] = {GDRT_REQUEST_NULL};
+    gdrt_transfer reports[4] = {GDRT_INIT(gdrt_transfer)};
     for (int side = 0; side < 2; side++) {
         if (!neighbours[side]) continue;
-        double *halo = strip->current + halos[side] * strip->columns;
-        double *edge = strip->current + edges[side] * strip->columns;
-        MUST(gdrt_irecv(neighbours[side], halo, len, HALO, &options, &requests[side]));
-        MUST(gdrt_isend(neighbours[side], edge, len, HALO, &options, &requests[2 + side]));
+        MUST(gdrt_irecv(neighbours[side], halo(strip, strip->current, side), len, HALO, NULL, &requests[side]));
+        MUST(gdrt_isend(neighbours[side], edge(strip, strip->current, side), len, HALO, &options, &requests[2 + side]));
     }
     MUST(gdrt_wait_all(requests, 4, reports));
+    *report = reports[1];
+}
+
+// Four for even steps and four for odd ones, since a channel has one buffer. Of each four the sends come first: a send
+// step does not wait for the peer's receive step, but a receive step waits for the peer's send.
+enum { CHANNELS = 8 };
+
+static void open_channels(const struct strip *strip, gdrt_endpoint *const neighbours[2], gdrt_channel *channels,
+                          gdrt_transfer *report) {
+    size_t len = strip->columns * sizeof(double);
+    for (int odd = 0; odd < 2; odd++) {
+        double *array = odd ? strip->current : strip->next;
+        for (int side = 0; side < 2; side++) {
+            if (!neighbours[side]) continue;
+            gdrt_channel *send = &channels[4 * odd + side], *receive = send + 2;
+            MUST(gdrt_send_channel(neighbours[side], edge(strip, array, side), len, HALO + odd, NULL, send));
+            MUST(gdrt_recv_channel(neighbours[side], halo(strip, array, side), len, HALO + odd, NULL, receive));
+        }
+    }
+    // All are open before any is waited for, so the ranks' orders need not agree.
+    for (int at = 0; at < CHANNELS; at++) {
+        if (channels[at]) MUST(gdrt_channel_matched(channels[at], report));
+    }
+}
+
+static void enqueue_two_steps(struct strip *strip, const gdrt_channel *channels) {
+    for (int at = 0; at < CHANNELS; at++) {
+        if (at % 4 == 0) step(strip);
+        if (channels[at]) MUST(gdrt_channel_start(channels[at], stream));
+    }
+}
+
+static double microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
+}
+
+// Returns the microseconds of a step, and reports on the halos from below.
+static double solve(gdrt_world *world, struct strip *strip, gdrt_endpoint *const neighbours[2], size_t steps,
+                    enum mode mode, gdrt_transfer *report) {
+    gdrt_channel channels[CHANNELS] = {GDRT_CHANNEL_NULL};
+    void *graph = NULL;
+    if (mode != PLAIN) open_channels(strip, neighbours, channels, report);
+    if (mode == GRAPH) {
+        begin_capture(stream);
+        enqueue_two_steps(strip, channels);
+        graph = end_capture(stream);
+    }
+
+    MUST(gdrt_world_barrier(world));
+    double start = microseconds();
+    for (size_t done = 0; done < steps; done += mode == PLAIN ? 1 : 2) {
+        if (mode == GRAPH) {
+            CU(cuGraphLaunch(graph, stream));
+        } else if (mode == STREAM) {
+            enqueue_two_steps(strip, channels);
+        } else {
+            step(strip);
+            exchange(strip, neighbours, report);
+        }
+    }
+    CU(cuStreamSynchronize(stream));
+    MUST(gdrt_world_barrier(world));
+    double each = (microseconds() - start) / (double)steps;
+
+    if (graph) CU(cuGraphExecDestroy(graph));
+    for (int at = 0; at < CHANNELS; at++) {
+        // A dead peer releases the stream too, so only the channels can tell that every halo came.
+        if (channels[at]) MUST(gdrt_channel_check(channels[at], NULL));
+        MUST(gdrt_channel_destroy(&channels[at]));
+    }
+    return each;
 }
 
 static size_t first_row(gdrt_world *world, int rank, size_t side) {
@@ -123,18 +210,21 @@ static size_t argument(int argc, char **argv, int position, size_t fallback) {
     if (position >= argc) return fallback;
     char *end;
     long value = strtol(argv[position], &end, 10);
-    if (*end || value < 1) fail("usage: jacobi [SIDE [STEPS]], both whole numbers from 1");
+    if (*end || value < 1) fail("usage: jacobi [SIDE [STEPS [MODE]]], the first two whole numbers from 1");
     return (size_t)value;
 }
 
-static double microseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
+static enum mode mode_named(const char *name) {
+    int mode = PLAIN;
+    while (mode < MODES && strcmp(name, MODE_NAMES[mode]) != 0) mode++;
+    if (mode == MODES) fail("MODE is plain, stream or graph");
+    return (enum mode)mode;
 }
 
 int main(int argc, char **argv) {
     size_t side = argument(argc, argv, 1, 1024), steps = argument(argc, argv, 2, 200);
+    enum mode mode = mode_named(argc > 3 ? argv[3] : "plain");
+    if (mode != PLAIN && steps % 2 == 1) fail("STEPS must be even in this mode");
     gdrt_context *context;
     gdrt_world *world;
     MUST(gdrt_context_create(NULL, &context));
@@ -144,7 +234,7 @@ int main(int argc, char **argv) {
 
     void *module;
     int gpu = use_gpu(gdrt_world_local_rank(world));
-    CU(cuStreamCreate(&stream, 0));
+    CU(cuStreamCreate(&stream, NON_BLOCKING));
     CU(cuModuleLoadData(&module, jacobi_ptx));
     CU(cuModuleGetFunction(&kernel, module, "jacobi_step"));
     size_t first = first_row(world, rank, side);
@@ -157,19 +247,11 @@ int main(int argc, char **argv) {
         if (neighbours[which]) MUST(gdrt_warm_up(neighbours[which], gpu));
     }
 
-    MUST(gdrt_world_barrier(world));
-    gdrt_transfer reports[4] = {GDRT_INIT(gdrt_transfer)};
-    double start = microseconds();
-    for (size_t done = 0; done < steps; done++) {
-        step(&strip);
-        exchange(&strip, neighbours, reports);
-    }
-    CU(cuStreamSynchronize(stream));
-
+    gdrt_transfer halos = GDRT_INIT(gdrt_transfer);
+    double each = solve(world, &strip, neighbours, steps, mode, &halos);
     if (rank == 0) {
-        printf("%zu x %zu on %d ranks, %zu steps: %.1f us a step; halo: %zu bytes by %s over %s\n", side, side, size,
-               steps, (microseconds() - start) / (double)steps, reports[1].len, gdrt_path_name(reports[1].path),
-               gdrt_link_name(reports[1].link));
+        printf("%zu x %zu on %d ranks, %zu steps, %s: %.1f us a step; halo: %zu bytes by %s over %s\n", side, side,
+               size, steps, MODE_NAMES[mode], each, halos.len, gdrt_path_name(halos.path), gdrt_link_name(halos.link));
         check(context, world, &strip, steps);
     } else {
         gdrt_endpoint *root;

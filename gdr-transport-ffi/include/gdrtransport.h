@@ -253,6 +253,12 @@ typedef uint64_t gdrt_message;
 typedef uint64_t gdrt_request;
 
 /**
+ * One end of a channel: a device buffer that is matched once with one of the peer's, and then moved any number of
+ * times. It is a checked value, not a pointer: one that has been destroyed gives `GDRT_ERROR_STALE`.
+ */
+typedef uint64_t gdrt_channel;
+
+/**
  * How much is logged: a `GDRT_LOG_*`. Each level includes those before it.
  */
 typedef uint32_t gdrt_log_level;
@@ -454,6 +460,11 @@ typedef struct gdrt_counters {
  * No request. The calls that take an array skip it.
  */
 #define GDRT_REQUEST_NULL 0
+
+/**
+ * No channel.
+ */
+#define GDRT_CHANNEL_NULL 0
 
 /**
  * Nothing.
@@ -730,7 +741,8 @@ gdrt_status gdrt_context_create(const struct gdrt_config *config, struct gdrt_co
 gdrt_status gdrt_context_close(struct gdrt_context *context);
 
 /**
- * Closes the context and frees it, with its endpoints, listeners, worlds, queues, requests, messages and memory.
+ * Closes the context and frees it, with its endpoints, listeners, worlds, queues, requests, messages, channels
+ * and memory.
  *
  * What was sent is still delivered. NULL is ignored, and so is a context that was inherited through `fork`.
  */
@@ -1075,6 +1087,89 @@ gdrt_status gdrt_wait_all(gdrt_request *requests, size_t count, struct gdrt_tran
  * to its end regardless, so look at its outcome.
  */
 gdrt_status gdrt_cancel(gdrt_request request);
+
+/**
+ * Opens the sending end of a channel, and returns at once. It matches the peer's `gdrt_recv_channel` with the same
+ * tag, and never an ordinary receive. Of the options, the time-out limits the wait for that match.
+ *
+ * The buffer must be in device memory. It must stay allocated until the channel is destroyed, and for as long as a
+ * step is queued or a graph that holds one may be launched.
+ */
+gdrt_status gdrt_send_channel(struct gdrt_endpoint *endpoint,
+                              const void *buf,
+                              size_t len,
+                              uint64_t tag,
+                              const struct gdrt_options *options,
+                              gdrt_channel *out);
+
+/**
+ * Opens the receiving end of a channel, as `gdrt_send_channel` does the other. Both ends must have the same `len`.
+ */
+gdrt_status gdrt_recv_channel(struct gdrt_endpoint *endpoint,
+                              void *buf,
+                              size_t len,
+                              uint64_t tag,
+                              const struct gdrt_options *options,
+                              gdrt_channel *out);
+
+/**
+ * Waits until the peer has opened its end, and reports how every step will travel.
+ *
+ * It gives the error of a channel that could not be opened or matched, which must still be destroyed.
+ */
+gdrt_status gdrt_channel_matched(gdrt_channel channel, struct gdrt_transfer *transfer);
+
+/**
+ * Enqueues one step on `stream`, a `cudaStream_t` or `CUstream`, which may be capturing a graph. The first call waits
+ * for the match, and later ones return at once.
+ *
+ * A send step waits only until the previous message has been taken. A receive step waits for its message.
+ */
+gdrt_status gdrt_channel_start(gdrt_channel channel, void *stream);
+
+/**
+ * Sets `steps`, which may be NULL, to the number of steps that have moved their message. It does not wait.
+ *
+ * It fails, and gives 0, once a dead peer or a close has released a step without its message. Such a step leaves the
+ * buffer as it was and the stream goes on, so call this after synchronising and before trusting the results.
+ */
+gdrt_status gdrt_channel_check(gdrt_channel channel, uint64_t *steps);
+
+/**
+ * Gives up the channel, and sets the caller's variable to `GDRT_CHANNEL_NULL`, which is itself ignored.
+ *
+ * It does not wait for queued steps. They and graphs keep the channel open, and go on using its buffer.
+ */
+gdrt_status gdrt_channel_destroy(gdrt_channel *channel);
+
+/**
+ * Enqueues a send of device memory on `stream`, a `cudaStream_t` or `CUstream`, and returns at once. Any receive can
+ * match it. Earlier work on the stream may write the buffer, and so may later work.
+ *
+ * The buffer must stay allocated until the request has ended. A stream that is capturing a graph is an error, and so
+ * is going past `GDRT_LANDING_LIMIT` bytes of such sends and receives at a time.
+ */
+gdrt_status gdrt_enqueue_send(struct gdrt_endpoint *endpoint,
+                              const void *buf,
+                              size_t len,
+                              uint64_t tag,
+                              void *stream,
+                              const struct gdrt_options *options,
+                              gdrt_request *out);
+
+/**
+ * Enqueues a receive into device memory, as `gdrt_enqueue_send` does a send. Any send can match it, and later work on
+ * the stream waits for the message.
+ *
+ * A receive that fails, times out or is cancelled lets the stream go on without one, so look at its outcome.
+ */
+gdrt_status gdrt_enqueue_recv(struct gdrt_endpoint *endpoint,
+                              void *buf,
+                              size_t capacity,
+                              uint64_t tag,
+                              void *stream,
+                              const struct gdrt_options *options,
+                              gdrt_request *out);
 
 /**
  * Sends the whole process's log to `callback`, or to standard error again if that is NULL.

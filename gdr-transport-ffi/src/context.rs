@@ -75,6 +75,7 @@ impl Home {
             tracing::warn!(%error, "destroying the context");
         }
         table::discard_requests(self);
+        table::discard_channels(self);
         drop((take(&self.endpoints), take(&self.buffers)));
     }
 }
@@ -144,7 +145,8 @@ pub extern "C" fn gdrt_context_close(context: Option<&gdrt_context>) -> gdrt_sta
     call(|| Ok(required(context, "context")?.home.context.close()?))
 }
 
-/// Closes the context and frees it, with its endpoints, listeners, worlds, queues, requests, messages and memory.
+/// Closes the context and frees it, with its endpoints, listeners, worlds, queues, requests, messages, channels
+/// and memory.
 ///
 /// What was sent is still delivered. NULL is ignored, and so is a context that was inherited through `fork`.
 #[unsafe(no_mangle)]

@@ -24,6 +24,9 @@ mod probe;
 mod queue;
 mod request;
 
+mod channel;
+mod enqueued;
+
 pub mod log;
 mod memory;
 pub mod names;

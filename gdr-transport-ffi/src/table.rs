@@ -1,11 +1,11 @@
-//! The requests and claimed messages of the whole process, by values that are checked on every use.
+//! The requests, claimed messages and channels of the whole process, by values that are checked on every use.
 //!
 //! The table's lock is never held across a call into a context, so it cannot wait for anything.
 
 use std::cell::RefCell;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
-use gdr_transport::{Message, PeerId, RawBuffer, Request};
+use gdr_transport::{Channel, Message, PeerId, RawBuffer, Request};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
 use crate::boundary::{Failure, Result};
@@ -13,7 +13,7 @@ use crate::context::Home;
 use crate::endpoint::gdrt_endpoint;
 use crate::status::GDRT_ERROR_STALE;
 
-/// Whose a request or message is.
+/// Whose a request, message or channel is.
 #[derive(Clone)]
 pub(crate) struct Origin {
     pub home: Arc<Home>,
@@ -56,9 +56,16 @@ pub(crate) enum Collector {
     Queue { address: usize, user_context: u64 },
 }
 
+/// A channel, shared so that a call on it holds no lock.
+pub(crate) struct End {
+    pub origin: Origin,
+    pub channel: Channel<RawBuffer>,
+}
+
 enum Entry {
     Request(Arc<Pending>),
     Message(Origin, Message),
+    Channel(Arc<End>),
 }
 
 type Table = SlotMap<DefaultKey, Entry>;
@@ -138,6 +145,28 @@ pub(crate) fn take_message(value: u64) -> Result<(Origin, Message)> {
         Some(Entry::Message(origin, message)) => Ok((origin, message)),
         _ => Err(stale("message", value)),
     }
+}
+
+pub(crate) fn add_channel(origin: Origin, channel: Channel<RawBuffer>) -> u64 {
+    insert(Entry::Channel(Arc::new(End { origin, channel })))
+}
+
+pub(crate) fn channel(value: u64) -> Result<Arc<End>> {
+    let table = table();
+    match key(value).and_then(|key| table.get(key)) {
+        Some(Entry::Channel(end)) => Ok(Arc::clone(end)),
+        _ => Err(stale("channel", value)),
+    }
+}
+
+pub(crate) fn forget_channel(value: u64) -> Result {
+    // Held so that the channel is dropped after the table is unlocked.
+    let _end = channel(value)?;
+    key(value).and_then(|key| table().remove(key)).map(drop).ok_or_else(|| stale("channel", value))
+}
+
+pub(crate) fn discard_channels(home: &Arc<Home>) {
+    discard(|entry| matches!(entry, Entry::Channel(end) if Arc::ptr_eq(&end.origin.home, home)));
 }
 
 pub(crate) fn discard_messages(home: &Arc<Home>) {

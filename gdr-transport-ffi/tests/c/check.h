@@ -36,5 +36,6 @@ void test_messages(void);
 void test_requests(void);
 void test_contexts(void);
 void test_device(void);
+void test_streams(void);
 
 #endif

@@ -50,6 +50,7 @@ int main(int argc, char **argv) {
         test_requests();
     } else if (argc == 2 && strcmp(argv[1], "device") == 0) {
         test_device();
+        test_streams();
     } else {
         fprintf(stderr, "usage: %s host|device\n", argv[0]);
         return 2;
