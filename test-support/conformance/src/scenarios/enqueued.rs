@@ -3,7 +3,8 @@
 use std::thread::sleep;
 
 use gdr_transport::{ErrorKind, Path, Reason};
-use gpu_kit::Graph;
+use gpu_kit::sys::CUresult;
+use gpu_kit::{Graph, StandIn};
 
 use super::ordered::waiting::Stall;
 use super::ordered::{delivery, releasing, waiting};
@@ -17,6 +18,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(while_a_stream_waits).gpu(),
         Scenario::new(a_death_releases_a_waiting_stream).ranks(1).victims(2).gpu(),
         Scenario::new(nothing_is_left_behind).stand_in(),
+        Scenario::new(a_call_that_cannot_be_launched_posts_nothing).stand_in(),
     ]
 }
 
@@ -264,6 +266,27 @@ fn host_memory_is_refused(rank: &Rank) {
     }
     stream.synchronize();
     pair.assert_alive();
+}
+
+fn a_call_that_cannot_be_launched_posts_nothing(rank: &Rank) {
+    let (pair, stand_in) = (Pair::new(rank), StandIn::get().unwrap());
+    let (block, stream) = (pair.alloc(Mem::Device, large()), rank.gpu().stream());
+    block.clear(0..large());
+    // A long message takes two launches.
+    for nth in [1, 2] {
+        stand_in.fail_nth("cuLaunchKernel", nth, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        let options = pair.peer.mask(0);
+        let call = if rank.leads() {
+            options.enqueue_send(on(&stream), block.whole())
+        } else {
+            options.enqueue_recv(on(&stream), block.whole())
+        };
+        fails_with(ErrorKind::Cuda, call.wait().0);
+        eventually("the stream is released", || stream.is_idle());
+        block.check_untouched(0..large());
+    }
+    pair.pass(&block, 0, large());
+    assert_eq!(pair.peer.mask(0).try_probe().unwrap(), None);
 }
 
 fn forbidding_the_staged_path_fails_both_ends(rank: &Rank) {

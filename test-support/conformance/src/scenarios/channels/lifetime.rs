@@ -1,0 +1,127 @@
+//! What keeps a channel and its buffer alive, and what ends it.
+
+use std::sync::Arc;
+use std::thread::sleep;
+
+use cudarc::driver::CudaContext;
+use gdr_transport::ErrorKind;
+use gpu_kit::sys::CUresult;
+use gpu_kit::{Graph, StandIn, pattern};
+
+use crate::harness::Rank;
+use crate::kit::*;
+
+pub fn a_graph_keeps_its_dropped_channel_alive(rank: &Rank) {
+    const REPLAYS: u64 = 3;
+    let pair = Pair::new(rank);
+    let (payload, stream) = (Payload::new(rank, pair.context(), 1, large()), rank.gpu().stream());
+    let buffer = Arc::new(payload.raw());
+    let graph = Graph::capture(&stream, || {
+        if rank.leads() {
+            payload.produce(&stream);
+            pair.peer.tag(1).send_channel(Arc::clone(&buffer)).start(on(&stream)).unwrap();
+        } else {
+            End::new(By::Channel, &pair.peer, &payload, false).step(&stream);
+        }
+    });
+    let graph = graph.unwrap();
+    graph.launch(&stream, REPLAYS);
+    payload.assert_steps(REPLAYS);
+    pair.assert_alive();
+
+    // The sender's graph goes while its launches are still waiting for the receiver's.
+    if rank.leads() {
+        graph.launch(&stream, REPLAYS);
+        drop(graph);
+        sleep(MOMENT);
+        assert_eq!(Arc::strong_count(&buffer), 2, "the buffer was dropped under queued replays");
+        rank.meet();
+    } else {
+        rank.meet();
+        graph.launch(&stream, REPLAYS);
+    }
+    payload.assert_steps(2 * REPLAYS);
+    eventually("the library lets go of the buffer", || Arc::strong_count(&buffer) == 1);
+}
+
+pub fn steps_queued_at_the_drop_are_delivered(rank: &Rank) {
+    const STEPS: u64 = 4;
+    let pair = Pair::new(rank);
+    let stream = rank.gpu().stream();
+    for early in [0, 1] {
+        let payload = Payload::new(rank, pair.context(), 1, 70_001);
+        let mut end = End::new(By::Channel, &pair.peer, &payload, rank.leads());
+        if rank.index != early {
+            rank.meet();
+            sleep(MOMENT);
+        }
+        (0..STEPS).for_each(|_| end.step(&stream));
+        drop(end);
+        if rank.index == early {
+            rank.meet();
+        }
+        rank.case(format_args!("rank {early} drops first"), || payload.assert_steps(STEPS));
+    }
+}
+
+pub fn closing_releases_a_waiting_sender(rank: &Rank) {
+    let pair = Pair::new(rank);
+    // Across hosts, short messages would be buffered on the way.
+    let (payload, stream) = (Payload::new(rank, pair.context(), 1, large()), rank.gpu().stream());
+    let mut end = End::new(By::Channel, &pair.peer, &payload, rank.leads());
+    end.channel().matched().unwrap();
+    if rank.leads() {
+        (0..10).for_each(|_| end.step(&stream));
+        sleep(MOMENT);
+        assert!(!stream.is_idle(), "the sender ran ahead of a receiver that took nothing");
+        rank.meet();
+        eventually("the stream is released", || stream.is_idle());
+        fails_with(ErrorKind::Closed, end.channel().check());
+        fails_with(ErrorKind::Closed, end.channel().start(on(&stream)));
+    } else {
+        rank.meet();
+        drop(end);
+        payload.assert_untouched();
+    }
+}
+
+pub fn a_cudarc_slice_comes_back_once_its_steps_have_run(rank: &Rank) {
+    let pair = Pair::new(rank);
+    let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+    let slice = stream.clone_htod(&pattern::bytes(rank.index as u64, SMALL)).unwrap();
+    let mut channel =
+        if rank.leads() { pair.peer.tag(1).send_channel(slice) } else { pair.peer.tag(1).recv_channel(slice) };
+    if rank.leads() {
+        rank.meet();
+        channel.start(&stream).unwrap();
+    } else {
+        channel.start(&stream).unwrap();
+        channel = channel.into_buffer().expect_err("a step is waiting");
+        rank.meet();
+    }
+    stream.synchronize().unwrap();
+    assert_eq!(channel.check().unwrap(), 1);
+    assert_eq!(stream.clone_dtoh(&channel.into_buffer().unwrap()).unwrap(), pattern::bytes(0, SMALL));
+}
+
+pub fn a_step_that_cannot_be_launched_releases_both_streams(rank: &Rank) {
+    let (pair, stand_in) = (Pair::new(rank), StandIn::get().unwrap());
+    let stream = rank.gpu().stream();
+    for failing in [0, 1] {
+        let payload = Payload::new(rank, pair.context(), 1, large());
+        let mut end = End::new(By::Channel, &pair.peer, &payload, rank.leads());
+        if rank.index == failing {
+            rank.meet();
+            stand_in.fail_nth("cuLaunchKernel", 1, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+            fails_with(ErrorKind::Cuda, end.channel().start(on(&stream)));
+        } else {
+            (0..3).for_each(|_| end.step(&stream));
+            rank.meet();
+        }
+        eventually("the stream is released", || stream.is_idle());
+        fails_with(if rank.index == failing { ErrorKind::Cuda } else { ErrorKind::Closed }, end.outcome());
+        if !rank.leads() {
+            payload.assert_untouched();
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Persistent channels. A scenario has several parts, since starting a GPU process is slow.
+
+mod lifetime;
+mod opening;
+
+use gdr_transport::{Link, Path};
+use gpu_kit::Graph;
+
+use super::ordered::{delivery, releasing, waiting};
+use crate::harness::{RIG, Rank, Scenario};
+use crate::kit::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![
+        Scenario::new(every_replay_delivers_its_own_data).gpu(),
+        Scenario::new(delivering).gpu(),
+        Scenario::new(opening_and_closing).gpu(),
+        Scenario::new(while_a_stream_waits).gpu(),
+        Scenario::new(a_death_releases_a_waiting_stream).ranks(1).victims(2).gpu(),
+        Scenario::new(nothing_is_left_behind).stand_in(),
+        Scenario::new(when_the_driver_fails).stand_in(),
+        Scenario::new(under_mps).env("CUDA_STAND_IN_MPS", "on").stand_in(),
+    ]
+}
+
+fn delivering(rank: &Rank) {
+    rank.part_with(delivery::any_length_arrives_at_any_offset, By::Channel);
+    rank.part_with(delivery::every_kind_of_memory_sends_and_receives, By::Channel);
+    rank.part_with(delivery::transfers_leave_a_capture_on_another_thread_alone, By::Channel);
+    rank.part(ordinary_transfers_leave_a_capture_on_another_thread_alone);
+    if rank.leads() {
+        rank.part_with(delivery::a_process_is_its_own_peer, By::Channel);
+    }
+}
+
+fn opening_and_closing(rank: &Rank) {
+    rank.part(opening::channels_match_by_tag_in_order_and_apart_from_messages);
+    rank.part(opening::two_unmatched_channels_cannot_share_a_tag);
+    rank.part(opening::different_sizes_fail_both_ends);
+    rank.part(opening::an_unmatched_channel_times_out);
+    rank.part(opening::host_memory_is_refused);
+    rank.part(opening::the_path_follows_both_sides_settings);
+    rank.part(lifetime::a_graph_keeps_its_dropped_channel_alive);
+    rank.part(lifetime::steps_queued_at_the_drop_are_delivered);
+    rank.part(lifetime::a_cudarc_slice_comes_back_once_its_steps_have_run);
+    rank.part(lifetime::closing_releases_a_waiting_sender);
+    rank.part_with(releasing::closing_releases_a_waiting_stream, By::Channel);
+}
+
+fn while_a_stream_waits(rank: &Rank) {
+    waiting::all(rank, By::Channel);
+}
+
+fn when_the_driver_fails(rank: &Rank) {
+    if RIG.link == Link::Shm {
+        rank.part(opening::a_failure_of_ipc_leaves_the_staged_path);
+    }
+    rank.part(opening::a_failure_to_pin_fails_both_ends);
+    rank.part(lifetime::a_step_that_cannot_be_launched_releases_both_streams);
+}
+
+/// There a step waits in its kernel.
+fn under_mps(rank: &Rank) {
+    rank.part_with(delivery::any_length_arrives_at_any_offset, By::Channel);
+    rank.part(lifetime::closing_releases_a_waiting_sender);
+    rank.part_with(releasing::closing_releases_a_waiting_stream, By::Channel);
+}
+
+fn a_death_releases_a_waiting_stream(rank: &Rank) {
+    releasing::a_death_releases_a_waiting_stream(rank, By::Channel);
+}
+
+fn nothing_is_left_behind(rank: &Rank) {
+    delivery::nothing_is_left_behind(rank, By::Channel);
+}
+
+fn every_replay_delivers_its_own_data(rank: &Rank) {
+    let (pair, replays) = (Pair::new(rank), RIG.scaled(10_000, 300));
+    let stream = rank.gpu().stream();
+    let path = if RIG.link == Link::Shm { Path::CudaIpc } else { Path::Staged };
+    rank.case("one way", || {
+        let payload = Payload::new(rank, pair.context(), 3, 4 * KIB);
+        let mut end = End::new(By::Channel, &pair.peer, &payload, rank.leads());
+        // The match, too, is made within the capture.
+        Graph::capture(&stream, || end.step(&stream)).unwrap().launch(&stream, replays);
+        assert_eq!(end.channel().matched().unwrap().path(), path);
+        end.assert_steps(replays);
+    });
+    rank.case("both send and then receive", || {
+        let payloads = Exchange::payloads(rank, pair.context(), 4 * KIB);
+        let mut exchange = Exchange::new(rank, By::Channel, &pair.peer, &payloads);
+        exchange.step(&stream);
+        Graph::capture(&stream, || exchange.step(&stream)).unwrap().launch(&stream, replays);
+        exchange.step(&stream);
+        exchange.assert_steps(replays + 2);
+    });
+}
+
+fn ordinary_transfers_leave_a_capture_on_another_thread_alone(rank: &Rank) {
+    Way::each(rank, Way::WITH_GPU, |rank, way| {
+        let pair = way.pair(rank);
+        let block = way.block(&pair, large());
+        block.fill(rank.index as u64, 0..large());
+        let parts = [block.part(0..SMALL), block.part(SMALL..large())];
+        delivery::beside_a_capture(rank, || {
+            for mut part in parts {
+                if rank.leads() { pair.peer.send(&part) } else { pair.peer.recv(&mut part) }.unwrap();
+            }
+            rank.meet();
+        });
+        block.check(0, 0..large());
+    });
+}
