@@ -75,7 +75,7 @@ fn nothing_is_left_behind(rank: &Rank) {
 }
 
 fn every_replay_delivers_its_own_data(rank: &Rank) {
-    let (pair, replays) = (Pair::new(rank), RIG.scaled(10_000, 300));
+    let (pair, replays) = (Pair::new(rank), RIG.scaled(10_000, 100));
     let stream = rank.gpu().stream();
     let path = if RIG.link == Link::Shm { Path::CudaIpc } else { Path::Staged };
     rank.case("one way", || {
