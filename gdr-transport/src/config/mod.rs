@@ -88,6 +88,7 @@ settings! {
     "GDRT_PULL_ONLY" pull_only: bool = "off";
     "GDRT_GPU_SWITCH_TIME" gpu_switch_time: Duration = "140 us", Duration::ZERO..=Duration::from_secs(1);
     "GDRT_GPU_PROBE" gpu_probe: bool = "on";
+    "GDRT_RESIDENT_TIME" resident_time: Duration = "40 us", Duration::ZERO..=Duration::from_millis(100);
     "GDRT_STAGING_RATE" staging_rate: Size = "30 GiB", Size(1)..=Size(1 << 44);
     "GDRT_INTERFACES" interfaces: Names = "";
     "GDRT_RDMA_DEVICES" rdma_devices: Names = "";

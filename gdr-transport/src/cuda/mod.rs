@@ -19,7 +19,7 @@ pub(crate) use direct::{Backing, DmaBuf, Piece, Pinning};
 pub(crate) use driver::{CudaError, CudaResult, IpcHandle};
 pub(crate) use gate::{Gate, RawStream};
 pub(crate) use gpu::{Current, Gpu};
-pub(crate) use kernels::{Batch, Kernels, Move, Step};
+pub(crate) use kernels::{Batch, Kernels, Move, Stay, Step};
 pub(crate) use memory::{DeviceMemory, Pinnable};
 pub(crate) use pointer::{Block, DevicePointer, Sharing};
 pub(crate) use queue::Queue;

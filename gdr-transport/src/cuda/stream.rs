@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::driver::*;
 use super::pointer::{MEMORY_TYPE_DEVICE, MEMORY_TYPE_HOST};
-use super::{Batch, Gpu, Kernels};
+use super::{Batch, Gpu, Kernels, Stay};
 use crate::os::Span;
 
 #[derive(Debug)]
@@ -66,6 +66,14 @@ impl Stream {
         let _current = self.gpu.enter().inspect_err(|_| *batch = Batch::new())?;
         // SAFETY: passed on to the caller.
         unsafe { kernels.copy(self.stream, batch, report) }
+    }
+
+    /// # Safety
+    /// What `stay` points at must last until the kernel has left, and each copy be as for [`copy_batch`](Self::copy_batch).
+    pub unsafe fn stay(&self, kernels: &Kernels, stay: Stay) -> CudaResult<()> {
+        let _current = self.gpu.enter()?;
+        // SAFETY: passed on to the caller.
+        unsafe { kernels.stay(self.stream, stay) }
     }
 
     /// The address by which [`write_value`](Self::write_value) reaches pinned host memory.

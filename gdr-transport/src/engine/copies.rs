@@ -155,6 +155,10 @@ impl State {
         let is_same_gpu = op.remote.gpu.and_then(|gpu| peer.gpus.get(&gpu)).is_some_and(|it| it.uuid == our_uuid);
         // What a peer in this process lends is a bare address, of which nothing is known.
         let (suits_kernel, peer) = (is_same_gpu && op.buffer.is_solid && !peer.same_process, peer.id);
+        // On a GPU that others are waiting to get, a kernel that lingers would keep them out.
+        let device = &self.devices[usize::from(gpu)];
+        let may_stay =
+            Some(self.settings.resident_time).filter(|time| !time.is_zero() && (device.gpu.mps || device.is_free()));
         while let Some(part) = self.ops[id].borrowed.pop() {
             let (theirs, (gpu, ours)) = (part.span, self.begin_device_copy(id, part.span.len));
             let (target, source) = if self.ops[id].role == Role::Send { (theirs, ours) } else { (ours, theirs) };
@@ -163,7 +167,7 @@ impl State {
             // SAFETY: by the module's invariant; the peer keeps its buffer until our last word.
             unsafe {
                 if suits_kernel {
-                    device.copy_within_gpu(target, source, then)
+                    device.copy_within_gpu(target, source, may_stay, then)
                 } else {
                     device.copy_on_device(target, source, false, then)
                 }

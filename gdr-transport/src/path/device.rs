@@ -1,16 +1,18 @@
 //! What the paths keep for each GPU that the application has used.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::cuda_ipc::{DeviceRing, Timing, TrialBuffer};
+use super::cuda_ipc::{DeviceRing, Resident, Timing, TrialBuffer};
 use super::lane::Lane;
 use crate::config::MAX_EAGER_LIMIT;
-use crate::cuda::{CudaResult, Gpu, Pinnable};
+use crate::cuda::{CudaResult, Gpu, Kernels, Pinnable};
 use crate::error::{Error, Result};
 use crate::os::{Mapping, Ranges, Span};
 
 // The layout of a device's own pinned memory.
 const FLAG_STRIDE: usize = 128;
+const DESK: usize = 4 * FLAG_STRIDE;
 const TRIAL: usize = 2048;
 const BOUNCE: usize = 4096;
 const PINNED_LEN: usize = 4 * MAX_EAGER_LIMIT;
@@ -25,6 +27,7 @@ pub(crate) struct Device<A> {
     pub(super) to_host: Lane<A>,
     pub(super) from_host: Lane<A>,
     pub(super) on_device: Lane<A>,
+    pub(super) resident: Option<Resident<A>>,
     pub(super) timing: Timing,
     pub(super) trial: Option<TrialBuffer>,
     pub(super) ring: Option<DeviceRing>,
@@ -43,6 +46,7 @@ impl<A> Device<A> {
             to_host: lane(0)?,
             from_host: lane(1)?,
             on_device: lane(2)?,
+            resident: None,
             timing: Timing::new(),
             trial: None,
             ring: None,
@@ -54,16 +58,28 @@ impl<A> Device<A> {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.to_host.is_busy() || self.from_host.is_busy() || self.on_device.is_busy()
+        self.to_host.is_busy()
+            || self.from_host.is_busy()
+            || self.on_device.is_busy()
+            || self.resident.as_ref().is_some_and(Resident::is_busy)
     }
 
     /// A copy that is over, and how it went.
     pub fn poll(&mut self) -> Option<(A, CudaResult<()>)> {
-        self.to_host.poll().or_else(|| self.from_host.poll()).or_else(|| self.on_device.poll())
+        self.resident
+            .as_mut()
+            .and_then(Resident::poll)
+            .or_else(|| self.to_host.poll())
+            .or_else(|| self.from_host.poll())
+            .or_else(|| self.on_device.poll())
     }
 
     pub(super) fn probe_lane(&self) -> CudaResult<Lane<()>> {
         Lane::new(&self.gpu, Arc::clone(&self.mapping), 3 * FLAG_STRIDE)
+    }
+
+    pub(super) fn new_resident(&self, kernels: Kernels, relay: usize, linger: Duration) -> CudaResult<Resident<A>> {
+        Resident::new(&self.gpu, kernels, Arc::clone(&self.mapping), DESK, relay, linger)
     }
 
     pub(super) fn bounce_area(&self) -> Span {

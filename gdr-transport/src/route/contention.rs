@@ -15,6 +15,8 @@ const PROBE_INTERVAL: Duration = Duration::from_micros(250);
 const PROBES_TO_PASS: u32 = 12;
 /// A late probe costs the others two switches. Pauses double, until that is 1% of their time.
 const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(32)];
+/// They cost less where they have to wait out a time slice.
+const LONGEST_PAUSE_WHILE_SLICED: Duration = Duration::from_millis(8);
 /// So many quick copies have repaid the late ones that end them, and the pause starts afresh.
 const COPIES_TO_REPAY: u32 = 64;
 
@@ -56,7 +58,8 @@ impl Contention {
         self.streak = 0;
         if !is_forgiven {
             let pause = if self.gain >= COPIES_TO_REPAY { Duration::ZERO } else { 2 * self.pause };
-            self.pause = pause.clamp(PAUSES[0], PAUSES[1]);
+            self.pause =
+                pause.clamp(PAUSES[0], if delay < TIME_SLICE { PAUSES[1] } else { LONGEST_PAUSE_WHILE_SLICED });
             (self.is_free, self.gain, self.next_probe) = (false, 0, now + self.pause);
         }
     }
@@ -100,15 +103,14 @@ mod tests {
 
     #[test]
     fn pauses_double_until_a_long_free_spell() {
-        let mut contention = Contention::default();
-        let pause_after_late = |contention: &mut Contention| {
-            contention.note_late(NOW, TIME_SLICE);
+        let pause_after = |contention: &mut Contention, quick: u32, delay| {
+            (0..quick).for_each(|_| contention.note_quick(NOW));
+            contention.note_late(NOW, delay);
             (contention.next_probe - NOW).as_millis()
         };
-        assert_eq!([(); 6].map(|()| pause_after_late(&mut contention)), [2, 4, 8, 16, 32, 32]);
-        (0..PROBES_TO_PASS + COPIES_TO_REPAY - 1).for_each(|_| contention.note_quick(NOW));
-        assert_eq!(pause_after_late(&mut contention), 32);
-        (0..PROBES_TO_PASS + COPIES_TO_REPAY).for_each(|_| contention.note_quick(NOW));
-        assert_eq!(pause_after_late(&mut contention), 2);
+        let contention = &mut Contention::default();
+        assert_eq!([(); 6].map(|()| pause_after(contention, 0, SWITCH)), [2, 4, 8, 16, 32, 32]);
+        assert_eq!(pause_after(contention, PROBES_TO_PASS + COPIES_TO_REPAY - 1, TIME_SLICE), 8);
+        assert_eq!(pause_after(contention, PROBES_TO_PASS + COPIES_TO_REPAY, TIME_SLICE), 2);
     }
 }

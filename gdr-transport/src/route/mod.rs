@@ -5,6 +5,7 @@
 mod contention;
 mod cost;
 mod names;
+mod pace;
 mod reason;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ pub(crate) use contention::Contention;
 pub(crate) use cost::CostModel;
 pub(crate) use names::{Allowed, Named};
 pub use names::{Copier, Link, Method, Path};
+pub(crate) use pace::Pace;
 pub use reason::Reason;
 
 /// Who copies what. A [`Method`], with the detail that only the engine needs.

@@ -29,6 +29,11 @@ fn top() -> Handle {
     STACK.with_borrow(|stack| stack.last().copied().unwrap_or(0))
 }
 
+/// Makes `context` current on a stream's own thread, for a kernel that finds its operands as it runs.
+pub fn adopt(context: Context) {
+    STACK.with_borrow_mut(|stack| **stack = vec![context.handle]);
+}
+
 impl Driver {
     pub fn current(&self) -> Result<Context> {
         self.active(top())

@@ -21,9 +21,10 @@ template <class Unit> __device__ void copy_as(char *to, const char *from, u64 le
     if (thread < len - tail) to[tail + thread] = __ldcv(from + tail + thread);
 }
 
-// By all the blocks in a row of the grid, in the widest unit that suits both addresses.
-__device__ void copy(char *to, const char *from, u64 len) {
-    u64 thread = (u64)blockIdx.x * blockDim.x + threadIdx.x, threads = (u64)gridDim.x * blockDim.x;
+// By the first `blocks` in a row of the grid, in the widest unit that suits both addresses. Its loads bypass the
+// cache, so they see what was stored after the kernel began.
+__device__ void copy(char *to, const char *from, u64 len, u32 blocks = gridDim.x) {
+    u64 thread = (u64)blockIdx.x * blockDim.x + threadIdx.x, threads = (u64)blocks * blockDim.x;
     u64 skew = (u64)to ^ (u64)from;
     if (skew % 16 == 0) copy_as<uint4>(to, from, len, thread, threads);
     else if (skew % 4 == 0) copy_as<u32>(to, from, len, thread, threads);
@@ -59,6 +60,101 @@ extern "C" __global__ void gdrt_copy_batch(const __grid_constant__ Batch batch) 
     *batch.flag = batch.ticket;
 }
 
+// In one trip over PCIe.
+__device__ ulonglong2 load_pair(const void *from) {
+    ulonglong2 pair;
+    asm volatile("ld.volatile.v2.u64 {%0, %1}, [%2];" : "=l"(pair.x), "=l"(pair.y) : "l"(from) : "memory");
+    return pair;
+}
+
+__device__ u64 now() {
+    u64 nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return nanoseconds;
+}
+
+// In pinned host memory. path/cuda_ipc/resident.rs has the protocol.
+struct Desk {
+    // The target, and the length under the ticket's low half; the source, and the ticket.
+    ulonglong2 halves[2];
+    u64 unused[12];
+    u64 done;
+    // The first ticket of the last stay that has ended.
+    u64 left;
+};
+
+// In device memory: how the first block passes a long copy on to the others.
+struct Relay {
+    Copy copy;
+    // Twice the copy's ticket, and one more once the stay is over.
+    u64 signal;
+    u32 arrivals;
+};
+
+struct Stay {
+    Desk *desk;
+    Relay *relay;
+    u64 first_ticket, linger_ns, lifetime_ns;
+};
+
+// Up to here, one block is quicker than waking the others.
+constexpr u64 SOLO_LIMIT = 32 << 10;
+
+// A length of 0 ends the stay.
+__device__ Copy await_host(Stay stay, u64 ticket, u64 began) {
+    bool is_first = ticket == stay.first_ticket;
+    u64 deadline = min(now() + stay.linger_ns, began + stay.lifetime_ns);
+    while (is_first || now() < deadline) {
+        ulonglong2 first = load_pair(&stay.desk->halves[0]), second = load_pair(&stay.desk->halves[1]);
+        if (second.y == ticket && first.y >> 32 == (u32)ticket) return {(char *)first.x, (char *)second.x, (u32)first.y};
+    }
+    return {};
+}
+
+extern "C" __global__ void gdrt_stay(Stay stay) {
+    __shared__ Copy next;
+    volatile Relay *relay = stay.relay;
+    volatile Desk *desk = stay.desk;
+    bool is_captain = threadIdx.x == 0, leads = blockIdx.x == 0;
+    u64 began = now(), signal = 2 * stay.first_ticket - 1;
+    for (u64 ticket = stay.first_ticket;; ticket++) {
+        if (is_captain && leads) {
+            next = await_host(stay, ticket, began);
+            if (next.len > SOLO_LIMIT && gridDim.x > 1) {
+                relay->copy.to = next.to, relay->copy.from = next.from, relay->copy.len = next.len, relay->arrivals = 0;
+                __threadfence();
+                relay->signal = 2 * ticket;
+            } else if (next.len == 0) {
+                relay->signal = 2 * ticket - 1;
+                __threadfence_system();
+                desk->left = stay.first_ticket;
+            }
+        } else if (is_captain) {
+            u64 seen = signal;
+            while ((signal = relay->signal) <= seen) {}
+            __threadfence();
+            next = {relay->copy.to, relay->copy.from, signal % 2 ? 0 : relay->copy.len};
+        }
+        __syncthreads();
+        Copy mine = next;
+        if (mine.len == 0) return;
+        u32 blocks = mine.len > SOLO_LIMIT ? gridDim.x : 1;
+        copy(mine.to, mine.from, mine.len, blocks);
+        __syncthreads();
+        if (!is_captain) continue;
+        __threadfence();
+        if (!leads) {
+            atomicAdd(&stay.relay->arrivals, 1);
+            continue;
+        }
+        if (blocks > 1) {
+            while (relay->arrivals != blocks - 1) {}
+            __threadfence();
+        }
+        desk->done = ticket;
+    }
+}
+
 // In pinned host memory. path/mailbox.rs has the protocol. The arrays are indexed by SENDING.
 struct Control {
     u32 state;
@@ -78,13 +174,6 @@ struct Step {
     u64 ticket;
     u32 flags;
 };
-
-// In one trip over PCIe.
-__device__ ulonglong2 load_pair(const void *from) {
-    ulonglong2 pair;
-    asm volatile("ld.volatile.v2.u64 {%0, %1}, [%2];" : "=l"(pair.x), "=l"(pair.y) : "l"(from) : "memory");
-    return pair;
-}
 
 // One step of a mailbox. A message for several blocks takes a launch for each of ADMIT, MOVE and PUBLISH.
 extern "C" __global__ void gdrt_step(Step step) {
@@ -109,7 +198,6 @@ extern "C" __global__ void gdrt_step(Step step) {
     }
     __syncthreads();
     if (!admitted) return;
-    // Its loads bypass the cache, so they see what the other side stored before it changed the state.
     if (step.flags & MOVE) copy(step.message.to, step.message.from, len);
     __syncthreads();
     if (threadIdx.x || !(step.flags & PUBLISH)) return;

@@ -75,6 +75,26 @@ impl Batch {
     }
 }
 
+/// One run of the resident kernel.
+#[derive(Debug, Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Stay {
+    pub desk: usize,
+    pub relay: usize,
+    pub first_ticket: u64,
+    pub linger_ns: u64,
+    pub lifetime_ns: u64,
+    // The kernel's argument ends here.
+    pub blocks: usize,
+}
+
+impl Stay {
+    /// `None` if the copy is so long that a launch hardly adds to it.
+    pub fn blocks_for(len: usize) -> Option<usize> {
+        (len <= 8 << 20).then(|| len.div_ceil(2 * BYTES_PER_BLOCK).min(128))
+    }
+}
+
 static LOADED: Mutex<Vec<(u64, Kernels)>> = Mutex::new(Vec::new());
 
 /// Loaded into one CUDA context, and gone with it.
@@ -82,6 +102,7 @@ static LOADED: Mutex<Vec<(u64, Kernels)>> = Mutex::new(Vec::new());
 pub(crate) struct Kernels {
     step: Handle,
     copy_batch: Handle,
+    stay: Handle,
 }
 
 impl Kernels {
@@ -96,7 +117,11 @@ impl Kernels {
         let module = output(|module| unsafe { cuModuleLoadData(module, PTX.as_ptr()) })?;
         // SAFETY: the module is loaded. Asking for a function loads it, even where loading is lazy.
         let function = |name: &CStr| output(|function| unsafe { cuModuleGetFunction(function, module, name.as_ptr()) });
-        let kernels = Self { step: function(c"gdrt_step")?, copy_batch: function(c"gdrt_copy_batch")? };
+        let kernels = Self {
+            step: function(c"gdrt_step")?,
+            copy_batch: function(c"gdrt_copy_batch")?,
+            stay: function(c"gdrt_stay")?,
+        };
         loaded.push((gpu.context_id(), kernels));
         Ok(kernels)
     }
@@ -126,6 +151,13 @@ impl Kernels {
         let columns = longest.div_ceil(BYTES_PER_BLOCK).min(MAX_BLOCKS / rows);
         // SAFETY: passed on to the caller.
         unsafe { launch(self.copy_batch, [columns, rows], stream, batch) }
+    }
+
+    /// # Safety
+    /// As for [`step`](Self::step), and for every copy that is put on the desk.
+    pub(super) unsafe fn stay(&self, stream: Handle, stay: Stay) -> CudaResult<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { launch(self.stay, [stay.blocks, 1], stream, &stay) }
     }
 
     /// # Safety

@@ -1,11 +1,15 @@
 //! The `cuda-ipc` path: copies from GPU to GPU, through mappings that [`lending`](super::lending) provides.
 
 mod landing;
+mod resident;
 mod ring;
 mod timing;
 mod trial;
 
+use std::time::Duration;
+
 pub(crate) use landing::Landing;
+pub(super) use resident::Resident;
 pub(super) use ring::DeviceRing;
 pub(super) use timing::Timing;
 pub(super) use trial::TrialBuffer;
@@ -33,23 +37,38 @@ impl<A> Device<A> {
     }
 
     /// By a kernel if possible, which reports its own end and can do many copies at once. Within one GPU the driver's
-    /// copy runs on the compute engine too, so this takes nothing more from the application.
+    /// copy runs on the compute engine too, so this takes nothing more from the application. With `may_stay`, the
+    /// [resident] kernel may do it, and wait that long for the next.
     ///
     /// # Safety
     /// As for [`copy_on_device`](Self::copy_on_device), and every byte must be mapped in this GPU's own memory.
-    pub unsafe fn copy_within_gpu(&mut self, target: Span, source: Span, then: A) {
+    pub unsafe fn copy_within_gpu(&mut self, target: Span, source: Span, may_stay: Option<Duration>, then: A) {
         if !self.on_device.has_batches()
             && let Some((kernels, trial)) = Kernels::if_loaded(&self.gpu).zip(self.trial.as_ref())
         {
-            self.on_device.enable_batches(kernels, trial.zeroed_word());
+            self.on_device.enable_batches(kernels, trial.zeroed_areas()[0]);
         }
-        // SAFETY: passed on to the caller; `copy_on_device` launches first.
+        if !self.on_device.has_batches() || source.len > BATCH_LIMIT {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.copy_on_device(target, source, false, then) };
+        }
+        let copy = Move { to: target.address, from: source.address, len: source.len };
+        let is_alone = !self.on_device.is_busy();
+        // SAFETY: passed on to the caller; `copy_on_device` launches what was gathered first.
         unsafe {
-            if self.on_device.has_batches() && source.len <= BATCH_LIMIT {
-                self.on_device.gather(Move { to: target.address, from: source.address, len: source.len }, then);
-            } else {
-                self.copy_on_device(target, source, false, then);
-            }
+            let refused = match may_stay.filter(|_| is_alone).and_then(|linger| self.resident(linger)) {
+                Some(resident) => resident.copy(copy, then).err(),
+                None => Some(then),
+            };
+            refused.into_iter().for_each(|then| self.on_device.gather(copy, then));
         }
+    }
+
+    fn resident(&mut self, linger: Duration) -> Option<&mut Resident<A>> {
+        if self.resident.is_none() {
+            let (kernels, trial) = Kernels::if_loaded(&self.gpu).zip(self.trial.as_ref())?;
+            self.resident = self.new_resident(kernels, trial.zeroed_areas()[1], linger).ok();
+        }
+        self.resident.as_mut()
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::Resident;
 use crate::cuda::CudaResult;
 use crate::path::Device;
 use crate::path::lane::Lane;
@@ -18,9 +19,15 @@ pub(in crate::path) struct Timing {
     probes: Option<Lane<()>>,
 }
 
+#[derive(Clone, Copy)]
+enum Timed {
+    Launched { ticket: u64 },
+    Resident,
+    Probe { ticket: u64 },
+}
+
 struct Lap {
-    is_probe: bool,
-    ticket: u64,
+    timed: Timed,
     began: Duration,
     allowance: Duration,
     /// When it was last seen unfinished.
@@ -32,8 +39,8 @@ impl Timing {
         Self { contention: Contention::default(), epoch: Instant::now(), running: None, probes: None }
     }
 
-    fn start(&mut self, is_probe: bool, ticket: u64, allowance: Duration) {
-        self.running = Some(Lap { is_probe, ticket, began: self.epoch.elapsed(), allowance, lasted: Duration::ZERO });
+    fn start(&mut self, timed: Timed, allowance: Duration) {
+        self.running = Some(Lap { timed, began: self.epoch.elapsed(), allowance, lasted: Duration::ZERO });
     }
 }
 
@@ -48,9 +55,14 @@ impl<A> Device<A> {
 
     /// Times the device copy that was just issued, unless it is behind others. It is late if it takes half a `switch`.
     pub fn time_last_copy(&mut self, len: usize, switch: Duration) {
-        if self.timing.running.is_none() && self.on_device.unfinished() == 1 {
+        let timed = match (self.on_device.unfinished(), self.resident.as_ref().is_some_and(Resident::is_busy)) {
+            (1, false) => Timed::Launched { ticket: self.on_device.issued() },
+            (0, true) => Timed::Resident,
+            _ => return,
+        };
+        if self.timing.running.is_none() {
             let allowance = switch / 2 + Duration::from_micros((len / SLOWEST_COPY_RATE) as u64);
-            self.timing.start(false, self.on_device.issued(), allowance);
+            self.timing.start(timed, allowance);
         }
     }
 
@@ -67,7 +79,7 @@ impl<A> Device<A> {
         // SAFETY: the trial buffer is dropped after the lane, which waits for its copies.
         unsafe { lane.stream.copy(target, source) }?;
         let ticket = lane.mark()?;
-        self.timing.start(true, ticket, switch / 2);
+        self.timing.start(Timed::Probe { ticket }, switch / 2);
         Ok(())
     }
 
@@ -76,9 +88,10 @@ impl<A> Device<A> {
         let Timing { contention, epoch, running, probes } = &mut self.timing;
         let Some(lap) = running else { return false };
         let (now, was_free) = (epoch.elapsed(), contention.is_free());
-        let has_passed = match probes {
-            Some(lane) if lap.is_probe => lane.has_passed(lap.ticket),
-            _ => self.on_device.has_passed(lap.ticket),
+        let has_passed = match lap.timed {
+            Timed::Launched { ticket } => self.on_device.has_passed(ticket),
+            Timed::Resident => self.resident.as_ref().is_none_or(|it| !it.is_busy() || it.has_finished()),
+            Timed::Probe { ticket } => probes.as_ref().is_none_or(|lane| lane.has_passed(ticket)),
         };
         if !has_passed {
             lap.lasted = now - lap.began;

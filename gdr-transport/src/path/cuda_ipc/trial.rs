@@ -12,7 +12,7 @@ use crate::path::{Device, Setback};
 use crate::route::Reason;
 
 pub(super) const PATTERN_LEN: usize = 256;
-// A trial buffer is a row of places: the pattern, zeros for the batch kernel to count in, two for its owner's trials
+// A trial buffer is a row of places: the pattern, zeros for the kernels to count in, two for its owner's trials
 // and probes to copy into, and one for each peer to.
 const PATTERN: usize = 0;
 const ZEROS: usize = 1;
@@ -50,8 +50,9 @@ fn place(buffer: Span, number: usize) -> Span {
 }
 
 impl TrialBuffer {
-    pub(super) fn zeroed_word(&self) -> usize {
-        place(self.memory.span(), ZEROS).address
+    /// 128 bytes each, for the batch kernel and the resident one.
+    pub(super) fn zeroed_areas(&self) -> [usize; 2] {
+        [0, PATTERN_LEN / 2].map(|offset| place(self.memory.span(), ZEROS).address + offset)
     }
 
     /// A probe's target and source.

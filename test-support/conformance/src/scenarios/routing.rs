@@ -22,6 +22,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(an_idle_shared_gpu_is_kept_by_one_process).gpu().shm_only(),
         Scenario::new(late_probes_keep_a_shared_gpu_staging).gpu().shm_only(),
         Scenario::new(a_burst_of_short_copies_arrives_exact).gpu().shm_only(),
+        Scenario::new(a_resident_kernel_copies_exact_and_leaves).gpu().shm_only(),
         Scenario::new(warm_up_leaves_the_first_message_nothing_to_set_up).stand_in(),
     ];
     all.extend(on_every_way(counters_add_up_by_path));
@@ -185,6 +186,36 @@ fn a_burst_of_short_copies_arrives_exact(rank: &Rank) {
         let block = way.block(&pair, MIB);
         pair.peer.warm_up(Memory::Device(0)).unwrap();
         rank.case(way.name, || pass_burst(&pair, &block, 0, 150));
+    }
+}
+
+fn a_resident_kernel_copies_exact_and_leaves(rank: &Rank) {
+    // The first stays throughout. The others keep leaving, some just as the next copy is handed over.
+    for linger in ["100 ms", "1 ms", "40 us"] {
+        let pair = Pair::with(rank, &[ALWAYS_IDLE, &[("GDRT_RESIDENT_TIME", linger)]].concat());
+        let block = pair.alloc(Mem::Device, MIB);
+        pair.peer.warm_up(Memory::Device(0)).unwrap();
+        assert!((0..10_000).any(|_| both_ways_by_ipc(&pair, &block)), "the GPU never proved idle");
+        for len in [1, 4099, 300_001, 7, 40_000] {
+            // A relay race: the bytes move on by one place with each message, so any copy left out spoils the last.
+            let place = |hop: usize| hop % 3 * 310_003..hop % 3 * 310_003 + len;
+            block.clear(0..MIB);
+            if rank.leads() {
+                block.fill(len as u64, place(0));
+            }
+            for hop in 0..100 {
+                let moved = if hop % 2 == rank.index {
+                    pair.peer.send(&block.part(place(hop / 2)))
+                } else {
+                    pair.peer.recv(&mut block.part(place(hop.div_ceil(2))))
+                };
+                assert_eq!(moved.unwrap().path(), Path::CudaIpc);
+            }
+            block.check(len as u64, place(50 - rank.index));
+            rank.meet();
+        }
+        // Freeing waits for every kernel.
+        drop(block);
     }
 }
 

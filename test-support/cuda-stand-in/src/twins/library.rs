@@ -1,14 +1,16 @@
 //! The kernels of `gdr-transport/src/cuda/kernels/kernels.cu`.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::{Duration, Instant};
 
 use super::{Launch, Twin, Work, operand};
-use crate::driver::Driver;
-use crate::error::{Error, Result, ensure};
+use crate::context;
+use crate::driver::{self, Driver};
+use crate::error::{Error, Result, ensure, fatal};
 use crate::memory::{Access, Span};
 use crate::value::poll;
 
-pub const TWINS: &[(&str, Twin)] = &[("gdrt_copy_batch", copy_batch), ("gdrt_step", step)];
+pub const TWINS: &[(&str, Twin)] = &[("gdrt_copy_batch", copy_batch), ("gdrt_stay", stay), ("gdrt_step", step)];
 
 const BATCH_CAPACITY: usize = 64;
 
@@ -49,6 +51,32 @@ fn copy_batch(driver: &Driver, launch: &Launch) -> Result<Work> {
         // Backwards, since the rows of a grid run in no order.
         copies.iter().rev().for_each(|copy| copy.run(u64::MAX));
         flag.word64().store(ticket, Release);
+    }))
+}
+
+fn stay(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [desk, relay, first_ticket, linger, lifetime] = launch.structure()?;
+    operand(driver, relay, 40, Access::Write)?;
+    let word = |index: u64| operand(driver, desk + 8 * index, 8, Access::Write);
+    let ([to, tagged_len, from, posted], done, left) = ([word(0)?, word(1)?, word(2)?, word(3)?], word(16)?, word(17)?);
+    let launched_in = driver.current()?;
+    Ok(Box::new(move || {
+        context::adopt(launched_in);
+        let (load, end) = (|word: &Span| word.word64().load(Acquire), Instant::now() + Duration::from_nanos(lifetime));
+        for ticket in first_ticket.. {
+            let deadline = end.min(Instant::now() + Duration::from_nanos(linger));
+            let is_over = || ticket != first_ticket && Instant::now() >= deadline;
+            poll(|| is_over() || load(&posted) == ticket);
+            // It may so leave a copy on the desk, as the real one does.
+            if is_over() {
+                break;
+            }
+            let copy = [load(&to), load(&from), load(&tagged_len) & u64::from(u32::MAX)];
+            let copy = driver::lock().and_then(|driver| Copy::new(&driver, copy));
+            copy.unwrap_or_else(|_| fatal("the resident kernel was given memory that is not mapped")).run(u64::MAX);
+            done.word64().store(ticket, Release);
+        }
+        left.word64().store(first_ticket, Release);
     }))
 }
 

@@ -1,0 +1,118 @@
+//! A kernel that stays on the GPU for some microseconds after a copy, and takes the next from pinned memory. That
+//! costs a third of a launch.
+//!
+//! `cudaFree` and a device synchronise wait for it, so it runs only while copies follow each other closely, and leaves
+//! by itself: after `GDRT_RESIDENT_TIME` with nothing to do, or [`LIFETIME`] times that in all.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use crate::cuda::{CudaResult, Gpu, Kernels, Move, Stay, Stream};
+use crate::os::Mapping;
+use crate::route::Pace;
+
+const LIFETIME: u32 = 25;
+/// A context that has failed answers nothing, so the driver is asked after this many polls in vain.
+const POLLS_PER_HEALTH_CHECK: u32 = 4096;
+
+// The words of a desk, as in `kernels.cu`. The host writes the first cache line, and the GPU the second.
+const TO: usize = 0;
+const TAGGED_LEN: usize = 1;
+const FROM: usize = 2;
+const TICKET: usize = 3;
+const DONE: usize = 16;
+const LEFT: usize = 17;
+
+pub(in crate::path) struct Resident<A> {
+    stream: Stream,
+    kernels: Kernels,
+    memory: Arc<Mapping>,
+    offset: usize,
+    /// The last launch.
+    stay: Stay,
+    ticket: u64,
+    pending: Option<(Move, A)>,
+    polls: u32,
+    pace: Pace,
+    epoch: Instant,
+}
+
+impl<A> Resident<A> {
+    /// The 256 bytes at `offset` must be zero and pinned, and those at `relay` zeroed device memory, while it lives.
+    pub fn new(
+        gpu: &Arc<Gpu>,
+        kernels: Kernels,
+        memory: Arc<Mapping>,
+        offset: usize,
+        relay: usize,
+        linger: Duration,
+    ) -> CudaResult<Self> {
+        let stream = Stream::new(gpu)?;
+        let desk = stream.device_address(memory.span().address + offset)?;
+        let (linger_ns, lifetime_ns) = (linger.as_nanos() as u64, (LIFETIME * linger).as_nanos() as u64);
+        let stay = Stay { desk, relay, first_ticket: 0, linger_ns, lifetime_ns, blocks: 0 };
+        let (pace, epoch) = (Pace::new(linger), Instant::now());
+        Ok(Self { stream, kernels, memory, offset, stay, ticket: 0, pending: None, polls: 0, pace, epoch })
+    }
+
+    /// Gives `then` back if the copy is better launched.
+    ///
+    /// # Safety
+    /// As for [`Stream::copy_batch`].
+    pub unsafe fn copy(&mut self, copy: Move, then: A) -> Result<(), A> {
+        let Some(blocks) = Stay::blocks_for(copy.len).filter(|_| self.pending.is_none()) else { return Err(then) };
+        let is_there = !self.has_left();
+        if (is_there && blocks > 2 * self.stay.blocks) || !self.pace.admits(self.epoch.elapsed(), is_there) {
+            return Err(then);
+        }
+        self.ticket += 1;
+        // The GPU reads each half in one piece, and takes it once its second word shows the ticket.
+        self.word(TO).store(copy.to as u64, Relaxed);
+        self.word(TAGGED_LEN).store(self.ticket << 32 | copy.len as u64, Release);
+        self.word(FROM).store(copy.from as u64, Relaxed);
+        self.word(TICKET).store(self.ticket, Release);
+        self.pending = Some((copy, then));
+        self.polls = 0;
+        Ok(())
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.pending.is_some()
+    }
+
+    pub fn has_finished(&self) -> bool {
+        self.word(DONE).load(Acquire) == self.ticket
+    }
+
+    /// The copy, if it is over.
+    pub fn poll(&mut self) -> Option<(A, CudaResult<()>)> {
+        let len = self.pending.as_ref()?.0.len;
+        // Looked at first: whatever the kernel did before it left then shows below.
+        let has_left = self.has_left();
+        self.polls += 1;
+        let result = match () {
+            () if self.has_finished() => Ok(()),
+            () if has_left => Err(self.launch(len).err()?),
+            () if self.polls.is_multiple_of(POLLS_PER_HEALTH_CHECK) => Err(self.stream.is_idle().err()?),
+            () => return None,
+        };
+        self.pending.take().map(|(_, then)| (then, result))
+    }
+
+    fn launch(&mut self, len: usize) -> CudaResult<()> {
+        let stay =
+            Stay { first_ticket: self.ticket, blocks: Stay::blocks_for(len).expect("it was taken"), ..self.stay };
+        // SAFETY: the desk and the relay are as `new` asks, and each copy as `copy` does.
+        unsafe { self.stream.stay(&self.kernels, stay) }.map(|()| self.stay = stay)
+    }
+
+    fn has_left(&self) -> bool {
+        self.word(LEFT).load(Acquire) == self.stay.first_ticket
+    }
+
+    fn word(&self, index: usize) -> &AtomicU64 {
+        self.memory.word(self.offset + 8 * index)
+    }
+}
