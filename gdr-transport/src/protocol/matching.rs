@@ -3,10 +3,12 @@
 //! Filters of one *shape* (the same mask, and a named peer or not) match by equality, so each shape is a hash lookup.
 //! An arriving message looks up every shape that is posted and takes the oldest hit. Waiting messages are indexed
 //! under each shape that receives have lately used.
-
-use slab::Slab;
+//!
+//! Most traffic comes in order, so the oldest in line is tried first, and an index is brought up to date only when that
+//! fails. Each entry still goes into each index at most once.
 
 use super::buckets::Buckets;
+use super::line::{Line, Ticket};
 use super::{Envelope, PeerId};
 
 /// Past this many, the index of the shape that was used longest ago is dropped, to be rebuilt on demand.
@@ -27,6 +29,11 @@ struct Shape {
 }
 
 impl Filter {
+    #[inline]
+    pub fn takes(self, envelope: &Envelope) -> bool {
+        (self.tag ^ envelope.tag) & self.mask == 0 && self.peer.is_none_or(|peer| peer == envelope.peer)
+    }
+
     fn shape(self) -> Shape {
         Shape { names_peer: self.peer.is_some(), mask: self.mask }
     }
@@ -49,62 +56,66 @@ pub(crate) struct PostedKey(usize);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct UnexpectedKey(usize);
 
-#[derive(Debug)]
-struct Waiting<K, V> {
-    order: u64,
-    key: K,
-    value: V,
-}
-
 /// Receives `R` that wait for messages, and messages `M` that wait for receives.
 #[derive(Debug)]
 pub(crate) struct Matcher<R, M> {
-    order: u64,
-    posted: Slab<Waiting<Filter, R>>,
-    posted_by_key: Buckets<Filter>,
+    posted: Line<(Filter, R)>,
+    posted_index: Index,
+    /// How many receives of each shape are in that index.
     posted_shapes: Vec<(Shape, usize)>,
-    unexpected: Slab<Waiting<Envelope, M>>,
+    unexpected: Line<(Envelope, M)>,
     /// The most recently used comes last.
-    indexes: Vec<(Shape, Buckets<Filter>)>,
+    unexpected_indexes: Vec<(Shape, Index)>,
+}
+
+/// The front part of a line, by key.
+#[derive(Debug)]
+struct Index {
+    buckets: Buckets<Filter>,
+    up_to: Ticket,
+}
+
+impl Index {
+    fn new() -> Self {
+        Self { buckets: Buckets::new(), up_to: 0 }
+    }
+
+    fn catch_up<T>(&mut self, line: &Line<T>, mut key: impl FnMut(&T) -> Filter) {
+        line.since(self.up_to).for_each(|(index, newcomer)| self.buckets.push(key(newcomer), index));
+        self.up_to = line.last_ticket();
+    }
 }
 
 impl<R, M> Matcher<R, M> {
     pub fn new() -> Self {
         Self {
-            order: 0,
-            posted: Slab::new(),
-            posted_by_key: Buckets::new(),
+            posted: Line::new(),
+            posted_index: Index::new(),
             posted_shapes: Vec::new(),
-            unexpected: Slab::new(),
-            indexes: Vec::new(),
+            unexpected: Line::new(),
+            unexpected_indexes: Vec::new(),
         }
     }
 
     /// The oldest posted receive that takes `envelope`.
-    pub fn find_receive(&self, envelope: &Envelope) -> Option<PostedKey> {
-        let hits = self.posted_shapes.iter().filter_map(|(shape, _)| self.posted_by_key.first(&shape.key(envelope)));
-        hits.min_by_key(|index| self.posted[*index].order).map(PostedKey)
+    #[inline]
+    pub fn find_receive(&mut self, envelope: &Envelope) -> Option<PostedKey> {
+        let (oldest, (filter, _)) = self.posted.first()?;
+        if filter.takes(envelope) { Some(oldest) } else { self.look_up_receive(envelope) }.map(PostedKey)
     }
 
+    #[inline]
     pub fn post(&mut self, filter: Filter, receive: R) -> PostedKey {
-        self.order += 1;
-        let index = self.posted.insert(Waiting { order: self.order, key: filter.key(), value: receive });
-        self.posted_by_key.push(filter.key(), index);
-        match self.posted_shapes.iter_mut().find(|(shape, _)| *shape == filter.shape()) {
-            Some((_, count)) => *count += 1,
-            None => self.posted_shapes.push((filter.shape(), 1)),
-        }
-        PostedKey(index)
+        PostedKey(self.posted.push((filter, receive)))
     }
 
+    #[inline]
     pub fn take_receive(&mut self, PostedKey(index): PostedKey) -> R {
-        let Waiting { key, value, .. } = self.posted.remove(index);
-        self.posted_by_key.remove(key, index);
-        self.posted_shapes.retain_mut(|(shape, count)| {
-            *count -= usize::from(*shape == key.shape());
-            *count > 0
-        });
-        value
+        let (ticket, (filter, receive)) = self.posted.remove(index);
+        if ticket <= self.posted_index.up_to {
+            self.unindex_receive(filter, index);
+        }
+        receive
     }
 
     pub fn receives(&self) -> usize {
@@ -113,52 +124,70 @@ impl<R, M> Matcher<R, M> {
 
     /// The posted receives that name `peer`, or with `None`, that name nobody.
     pub fn receives_from(&self, peer: Option<PeerId>) -> impl Iterator<Item = &R> {
-        self.posted.iter().filter(move |(_, it)| it.key.peer == peer).map(|(_, it)| &it.value)
+        self.posted.iter().filter(move |(_, (filter, _))| filter.peer == peer).map(|(_, (_, receive))| receive)
     }
 
     /// The oldest waiting message that `filter` takes.
+    #[inline]
     pub fn find_message(&mut self, filter: Filter) -> Option<UnexpectedKey> {
-        if self.unexpected.is_empty() {
-            return None;
-        }
-        self.index_for(filter.shape()).first(&filter.key()).map(UnexpectedKey)
+        let (oldest, (envelope, _)) = self.unexpected.first()?;
+        if filter.takes(envelope) { Some(oldest) } else { self.look_up_message(filter) }.map(UnexpectedKey)
     }
 
     pub fn keep(&mut self, envelope: Envelope, message: M) -> UnexpectedKey {
-        self.order += 1;
-        let index = self.unexpected.insert(Waiting { order: self.order, key: envelope, value: message });
-        self.indexes.iter_mut().for_each(|(shape, buckets)| buckets.push(shape.key(&envelope), index));
-        UnexpectedKey(index)
+        UnexpectedKey(self.unexpected.push((envelope, message)))
     }
 
     pub fn envelope(&self, key: UnexpectedKey) -> Envelope {
-        self.unexpected[key.0].key
+        self.unexpected[key.0].0
     }
 
-    pub fn take_message(&mut self, UnexpectedKey(index): UnexpectedKey) -> (Envelope, M) {
-        let Waiting { key: envelope, value, .. } = self.unexpected.remove(index);
-        self.indexes.iter_mut().for_each(|(shape, buckets)| buckets.remove(shape.key(&envelope), index));
-        (envelope, value)
+    pub fn take_message(&mut self, UnexpectedKey(place): UnexpectedKey) -> (Envelope, M) {
+        let (ticket, (envelope, message)) = self.unexpected.remove(place);
+        for (shape, index) in self.unexpected_indexes.iter_mut().filter(|(_, index)| ticket <= index.up_to) {
+            index.buckets.remove(shape.key(&envelope), place);
+        }
+        (envelope, message)
     }
 
     pub fn messages_from(&self, peer: PeerId) -> impl Iterator<Item = (UnexpectedKey, &M)> {
-        let theirs = self.unexpected.iter().filter(move |(_, it)| it.key.peer == peer);
-        theirs.map(|(index, it)| (UnexpectedKey(index), &it.value))
+        let theirs = self.unexpected.iter().filter(move |(_, (envelope, _))| envelope.peer == peer);
+        theirs.map(|(index, (_, message))| (UnexpectedKey(index), message))
     }
 
-    fn index_for(&mut self, shape: Shape) -> &Buckets<Filter> {
-        if let Some(position) = self.indexes.iter().rposition(|(indexed, _)| *indexed == shape) {
-            self.indexes[position..].rotate_left(1);
-        } else {
-            if self.indexes.len() == MAX_INDEXED_SHAPES {
-                self.indexes.remove(0);
+    fn look_up_receive(&mut self, envelope: &Envelope) -> Option<usize> {
+        self.posted_index.catch_up(&self.posted, |(filter, _)| {
+            match self.posted_shapes.iter_mut().find(|(shape, _)| *shape == filter.shape()) {
+                Some((_, count)) => *count += 1,
+                None => self.posted_shapes.push((filter.shape(), 1)),
             }
-            let mut waiting: Vec<_> = self.unexpected.iter().collect();
-            waiting.sort_unstable_by_key(|(_, it)| it.order);
-            let mut buckets = Buckets::new();
-            waiting.into_iter().for_each(|(index, it)| buckets.push(shape.key(&it.key), index));
-            self.indexes.push((shape, buckets));
+            filter.key()
+        });
+        let hits =
+            self.posted_shapes.iter().filter_map(|(shape, _)| self.posted_index.buckets.first(&shape.key(envelope)));
+        hits.min_by_key(|index| self.posted.ticket(*index))
+    }
+
+    fn unindex_receive(&mut self, filter: Filter, index: usize) {
+        self.posted_index.buckets.remove(filter.key(), index);
+        self.posted_shapes.retain_mut(|(shape, count)| {
+            *count -= usize::from(*shape == filter.shape());
+            *count > 0
+        });
+    }
+
+    fn look_up_message(&mut self, filter: Filter) -> Option<usize> {
+        let (indexes, shape) = (&mut self.unexpected_indexes, filter.shape());
+        if let Some(position) = indexes.iter().rposition(|(indexed, _)| *indexed == shape) {
+            indexes[position..].rotate_left(1);
+        } else {
+            if indexes.len() == MAX_INDEXED_SHAPES {
+                indexes.remove(0);
+            }
+            indexes.push((shape, Index::new()));
         }
-        &self.indexes.last().expect("just placed").1
+        let (_, index) = indexes.last_mut().expect("just placed");
+        index.catch_up(&self.unexpected, |(envelope, _)| shape.key(envelope));
+        index.buckets.first(&filter.key())
     }
 }

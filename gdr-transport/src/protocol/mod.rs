@@ -8,6 +8,7 @@
 mod buckets;
 mod credit;
 mod frame;
+mod line;
 mod matching;
 mod rendezvous;
 #[cfg(test)]

@@ -1,0 +1,87 @@
+//! Things that wait in the order of their coming, any of which can leave in constant time.
+
+use std::ops::Index;
+
+use slab::Slab;
+
+/// Says who came first. Tickets start at 1, so 0 comes before all.
+pub(super) type Ticket = u64;
+
+#[derive(Debug)]
+pub(super) struct Line<T> {
+    places: Slab<Place<T>>,
+    first: usize,
+    last: usize,
+    issued: Ticket,
+}
+
+#[derive(Debug)]
+struct Place<T> {
+    ticket: Ticket,
+    previous: usize,
+    next: usize,
+    value: T,
+}
+
+/// No slab has this index.
+const NOBODY: usize = usize::MAX;
+
+impl<T> Line<T> {
+    pub fn new() -> Self {
+        Self { places: Slab::new(), first: NOBODY, last: NOBODY, issued: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn first(&self) -> Option<(usize, &T)> {
+        self.places.get(self.first).map(|place| (self.first, &place.value))
+    }
+
+    pub fn ticket(&self, index: usize) -> Ticket {
+        self.places[index].ticket
+    }
+
+    pub fn last_ticket(&self) -> Ticket {
+        self.issued
+    }
+
+    #[inline]
+    pub fn push(&mut self, value: T) -> usize {
+        self.issued += 1;
+        let index = self.places.insert(Place { ticket: self.issued, previous: self.last, next: NOBODY, value });
+        *self.places.get_mut(self.last).map_or(&mut self.first, |last| &mut last.next) = index;
+        self.last = index;
+        index
+    }
+
+    #[inline]
+    pub fn remove(&mut self, index: usize) -> (Ticket, T) {
+        let Place { ticket, previous, next, value } = self.places.remove(index);
+        *self.places.get_mut(previous).map_or(&mut self.first, |place| &mut place.next) = next;
+        *self.places.get_mut(next).map_or(&mut self.last, |place| &mut place.previous) = previous;
+        (ticket, value)
+    }
+
+    /// Those who came after `ticket`, oldest first, at a cost that grows only with their number.
+    pub fn since(&self, ticket: Ticket) -> impl Iterator<Item = (usize, &T)> {
+        let at = |index| self.places.get(index).map(|place| (index, place));
+        let backwards = std::iter::successors(at(self.last), move |(_, place)| at(place.previous));
+        let oldest = backwards.take_while(|(_, place)| place.ticket > ticket).last();
+        std::iter::successors(oldest, move |(_, place)| at(place.next)).map(|(index, place)| (index, &place.value))
+    }
+
+    /// In no particular order.
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &T)> {
+        self.places.iter().map(|(index, place)| (index, &place.value))
+    }
+}
+
+impl<T> Index<usize> for Line<T> {
+    type Output = T;
+
+    fn index(&self, index: usize) -> &T {
+        &self.places[index].value
+    }
+}
