@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::net::sockopt;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-    recvmsg, sendmsg,
+    recvmsg, send, sendmsg,
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -71,10 +71,15 @@ impl Socket {
     }
 
     pub fn try_write_parts(&self, parts: &[IoSlice<'_>], descriptors: &[BorrowedFd<'_>]) -> rustix::io::Result<usize> {
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        if let ([bytes], []) = (parts, descriptors) {
+            // Spares the kernel from copying in a header and a list.
+            return send(self, bytes, flags);
+        }
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         assert!(descriptors.is_empty() || control.push(SendAncillaryMessage::ScmRights(descriptors)));
-        sendmsg(self, parts, &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+        sendmsg(self, parts, &mut control, flags)
     }
 
     /// Never blocks. Descriptors that do not fit this process's limit are lost.

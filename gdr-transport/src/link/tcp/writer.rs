@@ -21,20 +21,27 @@ const MAX_BACKLOG: usize = 64 << 20;
 const PARTS_PER_CALL: usize = 16;
 
 pub(super) enum Part {
-    Copied(Vec<u8>),
+    /// This many of the writer's copied bytes.
+    Copied(usize),
     Slot(Slot),
     /// Valid until it has been returned or let go of, by the contract of `Network::send_direct`.
     Direct(Span),
 }
 
 impl Part {
-    fn bytes(&self) -> &[u8] {
+    fn len(&self) -> usize {
         match self {
-            Self::Copied(bytes) => bytes,
-            // SAFETY: the slot is filled, and ours until we give it back.
-            Self::Slot(slot) => unsafe { slot.span().bytes() },
-            // SAFETY: see the variant.
-            Self::Direct(span) => unsafe { span.bytes() },
+            Self::Copied(len) => *len,
+            Self::Slot(Slot(span)) | Self::Direct(span) => span.len,
+        }
+    }
+
+    /// `copied` starts with this part's bytes, if it has any there, and is moved past them.
+    fn bytes<'a>(&'a self, copied: &mut &'a [u8]) -> &'a [u8] {
+        match self {
+            Self::Copied(len) => copied.split_off(..*len).expect("the bytes were queued with the part"),
+            // SAFETY: a slot is filled, and ours until we give it back. For the other, see the variant.
+            Self::Slot(Slot(span)) | Self::Direct(span) => unsafe { span.bytes() },
         }
     }
 }
@@ -42,67 +49,72 @@ impl Part {
 #[derive(Default)]
 pub(super) struct Writer {
     queue: VecDeque<Part>,
+    /// The bytes of the copied parts, one after another.
+    copied: Vec<u8>,
     /// Bytes of the first part that have been written.
     written: usize,
-    /// The length of all copied parts in the queue.
-    copied: usize,
     returned: usize,
     /// Nothing more is written. The reader finds out why.
     is_broken: bool,
 }
 
-fn head(frame: &Frame, payload_len: usize) -> SmallVec<[u8; 128]> {
-    let header = frame.encode();
-    let prefix = Prefix { payload_len: (payload_len as u32).into(), header_len: header.len() as u8 };
-    let mut head = SmallVec::from_slice(prefix.as_bytes());
-    head.extend_from_slice(&header);
-    head
-}
-
 impl Writer {
     pub fn has_room(&self) -> bool {
-        self.copied < ROOM && !self.is_broken
+        self.copied.len() < ROOM && !self.is_broken
     }
 
     pub fn check_backlog(&self) -> Result<(), Violation> {
-        if self.copied > MAX_BACKLOG { Err(Violation("it keeps asking and does not read the answers")) } else { Ok(()) }
+        if self.copied.len() > MAX_BACKLOG {
+            return Err(Violation("it keeps asking and does not read the answers"));
+        }
+        Ok(())
     }
 
     pub fn take_returned(&mut self) -> usize {
         std::mem::take(&mut self.returned)
     }
 
-    pub fn send_inline(&mut self, socket: &Socket, frame: &Frame, payload: &[u8]) {
-        let head = head(frame, payload.len());
-        let parts = [IoSlice::new(&head), IoSlice::new(payload)];
-        let mut written = if self.queue.is_empty() { write(socket, &parts, &mut self.is_broken) } else { 0 };
-        for part in parts {
-            self.enqueue_copy(&part[written.min(part.len())..]);
-            written = written.saturating_sub(part.len());
+    pub fn send_inline(&mut self, socket: &Socket, slots: &mut Share, frame: &Frame, payload: &[u8]) {
+        let socket_was_full = !self.queue.is_empty();
+        self.enqueue_head(frame, payload.len());
+        self.enqueue_copy(payload);
+        if !socket_was_full {
+            self.flush(socket, slots);
         }
     }
 
     pub fn send_part(&mut self, socket: &Socket, slots: &mut Share, frame: &Frame, payload: Part) {
-        self.enqueue_copy(&head(frame, payload.bytes().len()));
+        self.enqueue_head(frame, payload.len());
         self.queue.push_back(payload);
         self.flush(socket, slots);
     }
 
     /// True if nothing is left that could be written.
     pub fn flush(&mut self, socket: &Socket, slots: &mut Share) -> bool {
-        if !self.queue.is_empty() && !self.is_broken {
-            let parts = self.queue.iter().take(PARTS_PER_CALL).map(|part| IoSlice::new(part.bytes()));
-            let mut parts: SmallVec<[_; PARTS_PER_CALL]> = parts.collect();
-            parts[0].advance(self.written);
-            self.written += write(socket, &parts, &mut self.is_broken);
+        if self.queue.is_empty() || self.is_broken {
+            return true;
         }
-        while let Some(part) = self.queue.pop_front_if(|part| part.bytes().len() <= self.written) {
-            self.written -= part.bytes().len();
+        match self.write(socket) {
+            Ok(written) => self.written += written,
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(_) => {
+                self.is_broken = true;
+                // Some errors leave the connection up, and then neither side would ever hear of them.
+                _ = shutdown(socket, Shutdown::Both);
+            }
+        }
+        let mut copied_out = 0;
+        while let Some(part) = self.queue.pop_front_if(|part| part.len() <= self.written) {
+            self.written -= part.len();
             match part {
-                Part::Copied(bytes) => self.copied -= bytes.len(),
+                Part::Copied(len) => copied_out += len,
                 Part::Slot(slot) => slots.give_back(Direction::Outgoing, slot),
                 Part::Direct(_) => self.returned += 1,
             }
+        }
+        self.copied.drain(..copied_out);
+        if self.copied.is_empty() {
+            self.copied.shrink_to(4 * ROOM);
         }
         self.queue.is_empty() || self.is_broken
     }
@@ -110,26 +122,32 @@ impl Writer {
     /// Drops the first caller's buffer in the queue and all behind it. The peer sees a connection cut in mid-frame.
     pub fn let_go_of_buffers(&mut self) {
         if let Some(first) = self.queue.iter().position(|part| matches!(part, Part::Direct(_))) {
-            self.queue.truncate(first);
+            let dropped = self.queue.drain(first..).filter(|part| matches!(part, Part::Copied(_)));
+            self.copied.truncate(self.copied.len() - dropped.map(|part| part.len()).sum::<usize>());
         }
+    }
+
+    fn write(&self, socket: &Socket) -> rustix::io::Result<usize> {
+        let mut copied = &self.copied[..];
+        let parts = self.queue.iter().take(PARTS_PER_CALL).map(|part| IoSlice::new(part.bytes(&mut copied)));
+        let mut parts: SmallVec<[_; PARTS_PER_CALL]> = parts.collect();
+        parts[0].advance(self.written);
+        socket.try_write_parts(&parts, &[])
+    }
+
+    fn enqueue_head(&mut self, frame: &Frame, payload_len: usize) {
+        let header = frame.encode();
+        let prefix = Prefix { payload_len: (payload_len as u32).into(), header_len: header.len() as u8 };
+        self.enqueue_copy(prefix.as_bytes());
+        self.enqueue_copy(&header);
     }
 
     fn enqueue_copy(&mut self, bytes: &[u8]) {
-        self.copied += bytes.len();
+        self.copied.extend_from_slice(bytes);
         match self.queue.back_mut() {
-            _ if bytes.is_empty() => {}
-            Some(Part::Copied(last)) if last.len() < ROOM / 4 => last.extend_from_slice(bytes),
-            _ => self.queue.push_back(Part::Copied(bytes.to_vec())),
+            // Bounded, so that room comes free as the bytes leave and not only after the last.
+            Some(Part::Copied(len)) if *len < self.copied.len().max(ROOM) / 4 => *len += bytes.len(),
+            _ => self.queue.push_back(Part::Copied(bytes.len())),
         }
     }
-}
-
-fn write(socket: &Socket, parts: &[IoSlice<'_>], is_broken: &mut bool) -> usize {
-    let written = socket.try_write_parts(parts, &[]);
-    *is_broken |= !matches!(written, Ok(_) | Err(Errno::AGAIN | Errno::INTR));
-    if *is_broken {
-        // Some errors leave the connection up, and then neither side would ever hear of them.
-        _ = shutdown(socket, Shutdown::Both);
-    }
-    written.unwrap_or(0)
 }
