@@ -103,9 +103,9 @@ impl<'a, P: Party> Options<'a, P> {
 
     /// Receives the earliest matching message. On return its bytes are visible to the CPU and to every stream.
     pub fn recv<B: RecvBuffer + ?Sized>(self, buffer: &mut B) -> Result<Transfer> {
-        // SAFETY: `buffer` stays borrowed until the operation has ended.
-        let op = unsafe { self.post_recv(buffer) }?;
-        self.party.context().engine().wait(op)
+        let (engine, timeout) = (self.party.context().engine(), self.terms.timeout);
+        // SAFETY: `buffer` stays borrowed during the call.
+        buffer.describe_mut(|it| unsafe { engine.recv_and_wait(self.filter(), it.after(self.stream), timeout) })
     }
 
     /// Starts a receive into a borrowed buffer. See [`Context::scope`].

@@ -1,10 +1,10 @@
 //! Requests that own their buffers.
 
 use std::pin::Pin;
-use std::ptr::NonNull;
 use std::task::{self, Poll};
 use std::{fmt, mem};
 
+use crate::buffer::Anchored;
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::engine::{Engine, OpId};
@@ -64,8 +64,8 @@ pub struct Request<B> {
     owner: Owner,
     /// The operation, or why it could not start. `None` once the outcome has been taken.
     op: Option<Result<OpId>>,
-    /// A leaked box: an array's bytes must not move with the request, and a `Box` would assert unique access.
-    buffer: NonNull<B>,
+    /// An array's bytes must not move with the request.
+    buffer: Anchored<B>,
 }
 
 // SAFETY: the request owns the buffer as a `Box<B>` would.
@@ -76,9 +76,9 @@ impl<B> Unpin for Request<B> {}
 
 impl<B> Request<B> {
     pub(crate) fn start(owner: Owner, buffer: B, post: impl FnOnce(&mut B) -> Result<OpId>) -> Self {
-        let mut buffer = NonNull::from(Box::leak(Box::new(buffer)));
+        let buffer = Anchored::new(buffer);
         // SAFETY: just allocated, and not shared.
-        let op = Some(post(unsafe { buffer.as_mut() }));
+        let op = Some(post(unsafe { buffer.pointer().as_mut() }));
         Self { owner, op, buffer }
     }
 
@@ -112,7 +112,7 @@ impl<B> Request<B> {
     /// The outcome must not have been taken, and the operation must not write anything that `&B` reaches.
     pub(crate) unsafe fn buffer(&self) -> &B {
         // SAFETY: passed on to the caller.
-        unsafe { self.buffer.as_ref() }
+        unsafe { self.buffer.pointer().as_ref() }
     }
 
     pub(crate) fn running(&self) -> Option<(&Engine, OpId)> {
@@ -122,8 +122,8 @@ impl<B> Request<B> {
     fn finish(&mut self) -> (Result<Transfer>, B) {
         let op = self.op.take().expect("the request has already returned its outcome");
         let result = op.and_then(|op| self.owner.engine().wait(op));
-        // SAFETY: the operation has ended, and with `op` taken nothing else frees the box.
-        (result, *unsafe { Box::from_raw(self.buffer.as_ptr()) })
+        // SAFETY: the operation has ended, and with `op` taken nothing else takes the buffer.
+        (result, unsafe { self.buffer.take() })
     }
 }
 

@@ -1,6 +1,8 @@
 //! Non-blocking calls on borrowed buffers.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
+use std::{mem, ptr};
 
 use parking_lot::Mutex;
 use slab::Slab;
@@ -21,8 +23,15 @@ pub struct Scope<'scope, 'env: 'scope> {
 }
 
 /// The scope, not the handles, owns the operations, so forgetting a handle frees nothing early.
-#[derive(Debug, Default)]
-struct Requests(Mutex<Slab<(Owner, Result<OpId>)>>);
+#[derive(Debug)]
+struct Requests(Mutex<List>);
+
+type List = Slab<(Owner, Result<OpId>)>;
+
+thread_local! {
+    /// The emptied list of this thread's last scope, so that the next allocates nothing.
+    static SPARE_LIST: Cell<List> = const { Cell::new(List::new()) };
+}
 
 impl Context {
     /// Runs `body`, in which sends and receives on borrowed buffers can be started, and waits for them all.
@@ -55,7 +64,8 @@ impl Context {
         &self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T, E>,
     ) -> Result<T, E> {
-        let scope = Scope { requests: Requests::default(), _scope: PhantomData, _env: PhantomData };
+        let requests = Requests(Mutex::new(SPARE_LIST.try_with(Cell::take).unwrap_or_default()));
+        let scope = Scope { requests, _scope: PhantomData, _env: PhantomData };
         let value = body(&scope)?;
         scope.requests.wait_all()?;
         Ok(value)
@@ -74,14 +84,22 @@ impl Requests {
         owner.engine().wait(op?)
     }
 
+    /// For when the body has returned, and no handle can want the lock any more.
     fn wait_all(&self) -> Result<()> {
-        let entry = |(key, (owner, op)): (usize, &(Owner, Result<OpId>))| Ok((key, owner.clone(), op.clone()?));
-        let started = self.0.lock().iter().map(entry).collect::<Result<Vec<_>>>()?;
-        for group in started.chunk_by(|(_, one, _), (_, other, _)| std::ptr::eq(one.engine(), other.engine())) {
+        let mut list = self.0.lock();
+        list.iter().try_for_each(|(_, (_, op))| op.clone().map(drop))?;
+        while let Some(first) = list.iter().next().map(|(_, (owner, _))| owner.clone()) {
+            let engine = first.engine();
+            let op_here =
+                |(owner, op): &(Owner, Result<OpId>)| op.clone().ok().filter(|_| ptr::eq(owner.engine(), engine));
             // One that has failed may be what the others are waiting for.
-            let ops: Vec<OpId> = group.iter().map(|(_, _, op)| *op).collect();
-            let failed = group[0].1.engine().wait_for_all(&ops)?.map(|position| &group[position]);
-            failed.into_iter().chain(group).try_for_each(|(key, ..)| self.wait(*key).map(drop))?;
+            let failed = engine.wait_for_all(list.iter().filter_map(|(_, entry)| op_here(entry)))?;
+            let mut outcome = Ok(());
+            list.retain(|_, entry| {
+                let finished = op_here(entry).filter(|op| failed.is_none_or(|failed| failed == *op));
+                finished.inspect(|op| outcome = engine.wait(*op).map(drop)).is_none()
+            });
+            outcome?;
         }
         Ok(())
     }
@@ -89,12 +107,13 @@ impl Requests {
 
 impl Drop for Requests {
     fn drop(&mut self) {
-        let started =
-            || self.0.lock().iter().filter_map(|(_, (owner, op))| Some((owner.clone(), op.clone().ok()?))).collect();
-        let started: Vec<(Owner, OpId)> = started();
+        let mut list = mem::take(self.0.get_mut());
+        let started = || list.iter().filter_map(|(_, (owner, op))| Some((owner.engine(), op.clone().ok()?)));
         // All are cancelled before any is waited for, so that none matches in the meantime.
-        started.iter().for_each(|(owner, op)| owner.engine().cancel(*op));
-        started.iter().for_each(|(owner, op)| owner.engine().abandon(*op));
+        started().for_each(|(engine, op)| engine.cancel(op));
+        started().for_each(|(engine, op)| engine.abandon(op));
+        list.clear();
+        _ = SPARE_LIST.try_with(|spare| spare.set(list));
     }
 }
 

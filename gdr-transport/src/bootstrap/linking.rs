@@ -26,9 +26,7 @@ impl Host {
         let settings = self.engine.settings();
         let mut terms = theirs.terms();
         let carrier: Box<dyn Carrier> = match way {
-            Way::Local if self.both_allow(theirs, Link::Shm) => {
-                Box::new(Shm::establish(socket, settings.staging_size.0)?)
-            }
+            Way::Local if self.both_allow(theirs, Link::Shm) => Box::new(Shm::establish(socket, settings)?),
             Way::Local => return Err(self.no_link(theirs, "").into()),
             Way::Network => self.network_link(socket, is_caller, theirs, &mut terms)?,
         };

@@ -1,6 +1,7 @@
 //! What can be sent from and received into.
 
 mod allocated;
+mod anchored;
 #[cfg(feature = "cudarc-0-19")]
 mod cudarc;
 mod host;
@@ -9,6 +10,7 @@ mod raw;
 use std::sync::Arc;
 
 pub use allocated::{Buffer, Memory};
+pub(crate) use anchored::Anchored;
 pub use raw::{RawBuffer, Stream};
 
 use crate::engine::Described;

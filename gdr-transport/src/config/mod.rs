@@ -86,6 +86,7 @@ settings! {
     "GDRT_LANDING_LIMIT" landing_limit: Size = "256 MiB", Size(4 << 10)..=Size(1 << 40);
     "GDRT_IPC_CACHE" ipc_cache: usize = "256", 0..=MAX_IPC_CACHE;
     "GDRT_PULL_ONLY" pull_only: bool = "off";
+    "GDRT_CROSS_MEMORY" cross_memory: bool = "on";
     "GDRT_GPU_SWITCH_TIME" gpu_switch_time: Duration = "140 us", Duration::ZERO..=Duration::from_secs(1);
     "GDRT_GPU_PROBE" gpu_probe: bool = "on";
     "GDRT_RESIDENT_TIME" resident_time: Duration = "40 us", Duration::ZERO..=Duration::from_millis(100);

@@ -140,9 +140,7 @@ impl Worker {
     fn look(&self, ready: &mut Vec<usize>, now: Instant) {
         let Ok(mut state) = self.engine.lock() else { return };
         state.parked = None;
-        ready
-            .drain(..)
-            .for_each(|index| state.peers.at_index(index).into_iter().for_each(|it| it.carrier.on_readable()));
+        ready.drain(..).for_each(|index| state.peers.on_readable(index));
         if state.next_sweep.is_some_and(|sweep| sweep <= now) {
             state.sweep();
         }

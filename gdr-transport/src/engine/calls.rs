@@ -5,7 +5,9 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::op::Role;
+use super::shortcuts::Blocked;
 use super::state::State;
+use super::waiting::Locked;
 use super::{Completions, Described, Engine, OpId, Terms};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{Envelope, Filter, PeerId};
@@ -18,7 +20,11 @@ impl Engine {
     pub unsafe fn send(&self, to: PeerId, buffer: Described, terms: Terms) -> Result<OpId> {
         // SAFETY: passed on to the caller.
         let (mut state, buffer) = unsafe { self.lock_and_locate(buffer, Role::Send) }?;
-        state.post_send(to, buffer, terms)
+        // SAFETY: as above.
+        match buffer.plain_host().and_then(|source| unsafe { state.send_at_once(to, source, &terms) }) {
+            Some(transfer) => Ok(state.ops.insert_sent(transfer)),
+            None => state.post_send(to, buffer, terms),
+        }
     }
 
     /// # Safety
@@ -26,12 +32,43 @@ impl Engine {
     pub unsafe fn send_and_wait(&self, to: PeerId, buffer: Described, terms: Terms) -> Result<Transfer> {
         // SAFETY: passed on to the caller.
         let (mut state, buffer) = unsafe { self.lock_and_locate(buffer, Role::Send) }?;
-        if let Some(transfer) = state.send_at_once(to, &buffer, terms) {
+        // SAFETY: as above.
+        if let Some(transfer) = buffer.plain_host().and_then(|source| unsafe { state.send_at_once(to, source, &terms) })
+        {
             return Ok(transfer);
         }
         let id = state.post_send(to, buffer, terms)?;
-        drop(state);
-        self.wait(id)
+        state.wait(id)
+    }
+
+    /// # Safety
+    /// The buffer must be valid, and otherwise unused, during the call.
+    pub unsafe fn recv_and_wait(
+        &self,
+        filter: Filter,
+        buffer: Described,
+        timeout: Option<Duration>,
+    ) -> Result<Transfer> {
+        // SAFETY: passed on to the caller.
+        let (mut state, buffer) = unsafe { self.lock_and_locate(buffer, Role::Recv) }?;
+        let deadline = deadline(timeout);
+        // SAFETY: as above.
+        let id = if buffer.plain_host().map_or(Ok(false), |target| unsafe { state.block(filter, target) })? {
+            let became = state.wait_until(deadline, |state| state.blocked.collect());
+            if let Some(Blocked::Served(transfer)) = became {
+                return Ok(transfer);
+            }
+            state = self.lock_when_free();
+            match became.unwrap_or_else(|| state.stop_blocking()) {
+                Blocked::Served(transfer) => return Ok(transfer),
+                Blocked::Posted(id) => id,
+                Blocked::Nobody | Blocked::Waiting { .. } => unreachable!("only this thread ends its wait"),
+            }
+        } else {
+            state.post_recv(filter, buffer)?
+        };
+        state.set_timeout(id, deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())));
+        state.wait(id)
     }
 
     /// # Safety
@@ -82,18 +119,18 @@ impl Engine {
     }
 
     pub fn wait(&self, id: OpId) -> Result<Transfer> {
-        self.wait_until(None, |state| state.take_result(id))?.expect("there is no deadline")
+        self.lock()?.wait(id)
     }
 
-    /// Waits until all have finished, or one has failed, whose position is then returned. It takes no result.
-    pub fn wait_for_all(&self, ids: &[OpId]) -> Result<Option<usize>> {
-        let (mut finished, mut failures_seen) = (0, None);
+    /// Waits until all have finished, or one has failed, which is then returned. It takes no result.
+    pub fn wait_for_all(&self, ids: impl Iterator<Item = OpId> + Clone) -> Result<Option<OpId>> {
+        let (mut unfinished, mut failures_seen) = (ids.clone().peekable(), None);
         let over = self.wait_until(None, |state| {
-            finished += ids[finished..].iter().take_while(|id| state.ops[**id].is_done()).count();
+            while unfinished.next_if(|id| state.ops[*id].is_done()).is_some() {}
             let has_failed = |id: &OpId| state.ops[*id].is_done() && matches!(state.ops[*id].outcome, Some(Err(_)));
-            let failed = (failures_seen.replace(state.failures) != Some(state.failures))
-                .then(|| ids.iter().position(has_failed));
-            failed.flatten().map(Some).or((finished == ids.len()).then_some(None))
+            let failed =
+                (failures_seen.replace(state.failures) != Some(state.failures)).then(|| ids.clone().find(has_failed));
+            failed.flatten().map(Some).or(unfinished.peek().is_none().then_some(None))
         })?;
         Ok(over.flatten())
     }
@@ -142,7 +179,7 @@ impl Engine {
     pub fn wait_queue(&self, queue: &Completions, timeout: Option<Duration>) -> Result<Option<u64>> {
         let deadline = deadline(timeout);
         // It sleeps on the queue, not on the engine, since values also come from `watch` and from other contexts.
-        Ok(self.spin_until(deadline, &mut |_| queue.pop())?.or_else(|| queue.wait(deadline)))
+        Ok(self.lock()?.spin_until(deadline, |_| queue.pop()).or_else(|| queue.wait(deadline)))
     }
 
     pub fn progress(&self) -> Result<bool> {
@@ -152,6 +189,12 @@ impl Engine {
 
     pub fn counters(&self) -> Counters {
         self.lock().map(|state| state.counters.clone()).unwrap_or_default()
+    }
+}
+
+impl Locked<'_> {
+    fn wait(self, id: OpId) -> Result<Transfer> {
+        self.wait_until(None, |state| state.take_result(id)).expect("there is no deadline")
     }
 }
 

@@ -163,6 +163,7 @@ impl State {
 
     /// True if there were any.
     fn fail_receives(&mut self, from: Option<PeerId>, error: &Error) -> bool {
+        self.post_blocked();
         let receives: Vec<OpId> = self.matcher.receives_from(from).copied().collect();
         receives.iter().for_each(|receive| self.decide(*receive, Err(error.clone())));
         self.news = true;

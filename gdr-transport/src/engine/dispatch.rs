@@ -14,6 +14,7 @@ use crate::protocol::{Envelope, Frame, PeerId, Violation, Window};
 use crate::route::{Path, Route};
 
 impl State {
+    #[inline]
     pub fn dispatch(&mut self, from: PeerId, frame: Frame, payload: Received) -> Result<(), Violation> {
         match (frame, payload) {
             (Frame::Eager { tag, word, on_device, staged }, payload) => {
@@ -41,14 +42,16 @@ impl State {
         }
     }
 
+    #[inline(never)]
     fn dispatch_control(&mut self, from: PeerId, frame: Frame, payload: &[u8]) -> Result<(), Violation> {
         match frame {
             Frame::Eager { .. } | Frame::Chunk { .. } => unreachable!("these carry message bytes"),
             Frame::Credit { bytes } => self.peers[from].credit.refill(bytes)?,
-            Frame::Announce { id, tag, word, len, gpu, lendable, relayed } => {
+            Frame::Announce { id, tag, word, len, gpu, lendable, relayed, address } => {
                 self.note_gpu(from, gpu)?;
                 let offer = Window::parse_list(payload)?.first().copied();
-                let announcement = Announcement { message: id, source: RemoteBuffer { gpu, lendable, relayed }, offer };
+                let source = RemoteBuffer { gpu, lendable, relayed, address };
+                let announcement = Announcement { message: id, source, offer };
                 self.on_announce(Envelope { peer: from, tag, word, len }, announcement)?;
             }
             Frame::Withdraw { id } => self.on_withdraw(from, id),
@@ -63,6 +66,8 @@ impl State {
             }
             Frame::RingFree { export, offset } => self.on_ring_free(from, export, offset)?,
             Frame::Pushed { id } => self.on_pushed(from, id),
+            Frame::Help { id, len, address } => self.on_help(from, id, len, address)?,
+            Frame::Helped { id, len } => self.on_helped(from, id, len),
             Frame::Serving { id, route } => self.on_serving(from, id, route)?,
             Frame::Abort { id, no_path } => self.on_abort(from, id, no_path),
             Frame::Closed { id, ending } => self.on_closed(from, id, ending)?,

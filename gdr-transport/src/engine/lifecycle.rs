@@ -3,6 +3,8 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
+use tracing::level_filters::LevelFilter;
+
 use super::op::{Cargo, OpId, Role, Stage};
 use super::state::State;
 use crate::error::{Error, ErrorKind, Result};
@@ -63,6 +65,7 @@ impl State {
         }
     }
 
+    #[inline]
     pub fn set_timeout(&mut self, id: OpId, timeout: Option<Duration>) {
         let op = &mut self.ops[id];
         if let Some(timeout) = timeout.filter(|_| !op.is_done()) {
@@ -95,6 +98,7 @@ impl State {
     }
 
     /// Takes a finished operation out, with its report.
+    #[inline]
     pub fn take_result(&mut self, id: OpId) -> Option<Result<Transfer>> {
         let op = Some(&mut self.ops[id]).filter(|op| op.is_done())?;
         let result = op.outcome.take()?.map(|()| op.report());
@@ -137,15 +141,15 @@ impl State {
         }
     }
 
+    #[inline]
     pub fn count(&mut self, role: Role, transfer: &Transfer) {
         let totals = if role == Role::Send { &mut self.counters.sent } else { &mut self.counters.received };
         totals[transfer.path() as usize].add(transfer.len());
         transfer.copier.into_iter().for_each(|copier| self.counters.copied[copier as usize].add(transfer.len()));
         self.counters.fallbacks += u64::from(transfer.reason().is_some_and(Reason::is_failure));
-        tracing::trace!(
-            ?role, peer = transfer.peer().serial, tag = transfer.tag(), bytes = transfer.len(), path = %transfer.path(),
-            method = %transfer.method(), reason = transfer.reason().map(Reason::name), "transfer"
-        );
+        if LevelFilter::current() == LevelFilter::TRACE {
+            trace(role, transfer);
+        }
     }
 
     pub fn finish(&mut self, id: OpId) {
@@ -172,4 +176,13 @@ impl State {
         self.ops.mark_done(id);
         self.news = true;
     }
+}
+
+/// Apart, so that a message that is not traced does not pay for setting the fields up.
+#[cold]
+fn trace(role: Role, transfer: &Transfer) {
+    tracing::trace!(
+        ?role, peer = transfer.peer().serial, tag = transfer.tag(), bytes = transfer.len(), path = %transfer.path(),
+        method = %transfer.method(), reason = transfer.reason().map(Reason::name), "transfer"
+    );
 }

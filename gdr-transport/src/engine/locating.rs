@@ -53,7 +53,19 @@ pub(super) struct Located {
     pub relayed: bool,
 }
 
+impl From<Span> for Located {
+    /// Host memory that waits for nothing.
+    fn from(span: Span) -> Self {
+        Self { span, ..Self::default() }
+    }
+}
+
 impl Located {
+    /// Its span, if it is host memory that waits for nothing.
+    pub fn plain_host(&self) -> Option<Span> {
+        (!self.needs_driver() && self.relay.is_none()).then_some(self.span)
+    }
+
     pub fn relayed(relay: Relay) -> Self {
         Self { span: relay.bytes(), relayed: true, relay: Some(Box::new(relay)), ..Self::default() }
     }
@@ -85,10 +97,13 @@ impl Located {
 impl Engine {
     /// # Safety
     /// The buffer must stay valid until its operation has finished, and the result must be posted.
+    #[inline(always)]
     pub(super) unsafe fn lock_and_locate(&self, buffer: Described, role: Role) -> Result<(Locked<'_>, Located)> {
         let mut state = self.lock()?;
-        let is_plain = buffer.span.len == 0 || (buffer.known_host && matches!(buffer.streams, [None, None]));
-        if is_plain || !state.is_shielded() {
+        if buffer.span.len == 0 || (buffer.known_host && matches!(buffer.streams, [None, None])) {
+            return Ok((state, buffer.span.into()));
+        }
+        if !state.is_shielded() {
             return state.locate(buffer).map(|buffer| (state, buffer));
         }
         drop(state);

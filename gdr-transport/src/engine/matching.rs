@@ -2,18 +2,15 @@
 
 use std::mem;
 
-use smallvec::SmallVec;
-
 use super::locating::Located;
 use super::op::{Op, OpId, RemoteBuffer, Role, Stage};
 use super::peer::Place;
+use super::spares::EagerBytes;
 use super::state::State;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Direction, Received};
 use crate::protocol::{Ending, Envelope, Filter, Frame, MessageId, PeerId, UnexpectedKey, Violation, Window};
 use crate::route::{Link, Route};
-
-pub(super) type EagerBytes = SmallVec<[u8; 32]>;
 
 /// A message that has no receive yet.
 #[derive(Debug)]
@@ -36,6 +33,7 @@ pub(super) struct Announcement {
 
 impl State {
     pub fn post_recv(&mut self, filter: Filter, buffer: Located) -> Result<OpId> {
+        self.post_blocked();
         let waiting = match self.take_waiting(filter) {
             Ok(waiting) => waiting,
             Err(error) => return self.refuse(Role::Recv, buffer, error),
@@ -80,15 +78,25 @@ impl State {
         self.receive_arrival(id, envelope, arrival);
     }
 
+    #[inline]
     pub fn on_eager(&mut self, envelope: Envelope, route: Route, payload: Received) {
-        let link = self.peers[envelope.peer].carrier.link();
-        if let Some(key) = self.matcher.find_receive(&envelope) {
+        let link = self.peers[envelope.peer].link;
+        let mut receive = self.matcher.find_receive(&envelope);
+        if receive.is_none() && self.blocked.takes(&envelope) {
+            if self.serve_blocked(envelope, route, link, payload.span()) {
+                self.discard(envelope.peer, payload);
+                return self.return_credit(envelope);
+            }
+            self.post_blocked();
+            receive = self.matcher.find_receive(&envelope);
+        }
+        if let Some(key) = receive {
             let id = self.matcher.take_receive(key);
             self.return_credit(envelope);
             self.receive_eager(id, envelope, route, link, payload);
         } else {
             // SAFETY: the payload is readable until it is released.
-            let bytes = EagerBytes::from_slice(unsafe { payload.span().bytes() });
+            let bytes = self.spares.copy_of(unsafe { payload.span().bytes() });
             self.discard(envelope.peer, payload);
             self.matcher.keep(envelope, Arrival::Eager { bytes, route, link });
             self.news = true;
@@ -98,6 +106,7 @@ impl State {
     pub fn on_announce(&mut self, envelope: Envelope, announcement: Announcement) -> Result<(), Violation> {
         let (from, message) = (envelope.peer, announcement.message);
         self.peers[from].inbox.admit(message)?;
+        self.post_blocked();
         match self.matcher.find_receive(&envelope) {
             Some(key) if self.secure(from, message) => {
                 let id = self.matcher.take_receive(key);
@@ -133,6 +142,7 @@ impl State {
         }
     }
 
+    #[inline]
     fn take_waiting(&mut self, filter: Filter) -> Result<Option<(Envelope, Arrival)>> {
         while let Some(key) = self.matcher.find_message(filter) {
             let (envelope, arrival) = self.matcher.take_message(key);
@@ -146,9 +156,11 @@ impl State {
         self.check_worth_waiting(filter).map(|()| None)
     }
 
-    fn check_worth_waiting(&mut self, filter: Filter) -> Result<()> {
+    /// An error if no message can come. The peer that one may come from is watched closely from now on.
+    #[inline]
+    pub fn check_worth_waiting(&mut self, filter: Filter) -> Result<()> {
         match filter.peer {
-            Some(peer) => self.peers.live(peer).map(drop),
+            Some(peer) => self.peers.live(peer).map(drop).inspect(|()| self.peers.rota.rouse(peer)),
             None if self.closed => Err(context_closed()),
             None => self.losses.pop_front().map_or(Ok(()), Err),
         }
@@ -169,6 +181,7 @@ impl State {
         peer.send(Frame::Closed { id: message, ending: Ending::Withdrawn });
     }
 
+    #[inline]
     fn return_credit(&mut self, envelope: Envelope) {
         if let Some(peer) = self.peers.get_mut(envelope.peer)
             && let Some(bytes) = peer.owed.matched(envelope.len)
@@ -182,6 +195,7 @@ impl State {
             Arrival::Announced(announcement) => self.receive_announced(id, envelope, announcement),
             Arrival::Eager { bytes, route, link } => {
                 self.receive_eager(id, envelope, route, link, Received::Inline(crate::os::Span::of(&bytes)));
+                self.spares.keep(bytes);
             }
         }
     }

@@ -11,6 +11,7 @@ mod copies;
 mod dispatch;
 mod gates;
 mod holding;
+mod joint;
 mod lending;
 mod lifecycle;
 mod locating;
@@ -20,10 +21,13 @@ mod op;
 mod peer;
 mod receiving;
 mod relaying;
+mod rota;
 mod routing;
 mod sending;
 mod shielding;
+mod shortcuts;
 mod side_door;
+mod spares;
 mod state;
 mod streaming;
 mod waiting;
@@ -62,6 +66,8 @@ pub(crate) struct Engine {
     news: Condvar,
     /// Threads that want the lock for a call. Spinning threads stand back for them.
     callers: CachePadded<AtomicUsize>,
+    /// Threads that want it only to poll. A spinning thread lets go of it between rounds for them.
+    pollers: CachePadded<AtomicUsize>,
     /// Counts the application's rounds of progress. While it moves, the background thread stays out of the way.
     activity: CachePadded<AtomicU64>,
     /// Tells the background thread to take over at once, whatever `activity` says.
@@ -87,6 +93,7 @@ impl Engine {
             settings,
             news: Condvar::new(),
             callers: CachePadded::default(),
+            pollers: CachePadded::default(),
             activity: CachePadded::default(),
             handed_over: AtomicBool::new(false),
             poller: background::Poller::new().map_err(Error::system("create the context's event queue"))?,
@@ -100,6 +107,7 @@ impl Engine {
     }
 
     /// Must come before any lock: in a forked child, the thread that held it no longer exists.
+    #[inline]
     pub fn check_process(&self) -> Result<()> {
         if self.fork.in_child() {
             let text = "this context belongs to the process that forked this one; make a new context in the child";

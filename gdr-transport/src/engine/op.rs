@@ -4,12 +4,12 @@ use std::ops::{Index, IndexMut};
 use std::task::Waker;
 use std::time::Instant;
 
-use slab::Slab;
 use smallvec::SmallVec;
 
 use super::completions::Promise;
 use super::locating::Located;
-use super::matching::{Arrival, EagerBytes};
+use super::matching::Arrival;
+use super::spares::EagerBytes;
 use crate::error::{Error, Result};
 use crate::link::{Direct, Slot};
 use crate::path::lending::{Borrowed, Loan};
@@ -70,6 +70,8 @@ pub(super) struct RemoteBuffer {
     pub gpu: Option<GpuId>,
     pub lendable: bool,
     pub relayed: bool,
+    /// Where it is in the peer's process, if it is lent for a joint copy.
+    pub address: Option<usize>,
 }
 
 impl RemoteBuffer {
@@ -118,6 +120,7 @@ pub(super) struct Op {
 }
 
 impl Op {
+    #[inline(always)]
     pub fn new(role: Role, buffer: Located) -> Self {
         Self {
             role,
@@ -159,20 +162,41 @@ impl Op {
     }
 }
 
+/// Not a `Slab`, which would copy each operation on its way in and out. They are large, and short-lived.
 #[derive(Default)]
 pub(super) struct Ops {
-    all: Slab<(u64, Op)>,
+    /// With the serial number of each. A vacant one has 0, and is what is left of a finished operation.
+    all: Vec<(u64, Op)>,
+    vacant: Vec<usize>,
     serial: u64,
     unfinished: usize,
 }
 
 impl Ops {
+    #[inline(always)]
     pub fn insert(&mut self, op: Op) -> OpId {
+        let index = self.vacant.pop().unwrap_or_else(|| self.grow());
         self.serial += 1;
         self.unfinished += 1;
-        OpId { serial: self.serial, index: self.all.insert((self.serial, op)) }
+        self.all[index] = (self.serial, op);
+        OpId { serial: self.serial, index }
     }
 
+    #[cold]
+    fn grow(&mut self) -> usize {
+        self.all.push((0, Op::new(Role::Barrier, Located::default())));
+        self.all.len() - 1
+    }
+
+    /// Keeps the report of a send that needed no operation.
+    pub fn insert_sent(&mut self, Transfer { envelope, route, link, .. }: Transfer) -> OpId {
+        let id =
+            self.insert(Op { envelope, route, link, outcome: Some(Ok(())), ..Op::new(Role::Send, Located::default()) });
+        self.mark_done(id);
+        id
+    }
+
+    #[inline]
     pub fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
         self.all.get_mut(id.index).filter(|(serial, _)| *serial == id.serial).map(|(_, op)| op)
     }
@@ -182,13 +206,16 @@ impl Ops {
         self.get_mut(id).filter(|op| op.outcome.is_none())
     }
 
+    #[inline]
     pub fn mark_done(&mut self, id: OpId) {
         self[id].stage = Stage::Done;
         self.unfinished -= 1;
     }
 
+    #[inline]
     pub fn remove(&mut self, id: OpId) {
-        self.all.remove(id.index);
+        self.all[id.index].0 = 0;
+        self.vacant.push(id.index);
     }
 
     pub fn unfinished(&self) -> usize {
@@ -205,13 +232,15 @@ impl Ops {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (OpId, &Op)> {
-        self.all.iter().map(|(index, (serial, op))| (OpId { serial: *serial, index }, op))
+        let occupied = self.all.iter().enumerate().filter(|(_, (serial, _))| *serial != 0);
+        occupied.map(|(index, (serial, op))| (OpId { serial: *serial, index }, op))
     }
 }
 
 impl Index<OpId> for Ops {
     type Output = Op;
 
+    #[inline]
     fn index(&self, id: OpId) -> &Op {
         let (serial, op) = &self.all[id.index];
         assert_eq!(*serial, id.serial, "the operation is still there");
@@ -220,6 +249,7 @@ impl Index<OpId> for Ops {
 }
 
 impl IndexMut<OpId> for Ops {
+    #[inline]
     fn index_mut(&mut self, id: OpId) -> &mut Op {
         self.get_mut(id).expect("the operation is still there")
     }

@@ -11,6 +11,7 @@ use slab::Slab;
 
 use super::holding::Holding;
 use super::op::OpId;
+use super::rota::Rota;
 use crate::config::Settings;
 use crate::cuda::Imported;
 use crate::error::{Error, ErrorKind, Result};
@@ -67,6 +68,7 @@ pub(super) struct Peer {
     pub id: PeerId,
     _not_inherited: NotInherited,
     pub carrier: Box<dyn Carrier>,
+    pub link: Link,
     pub same_process: bool,
     /// What both sides allow.
     pub paths: Allowed<Path>,
@@ -121,6 +123,16 @@ impl Peer {
         }
     }
 
+    /// Whether this much host memory may go without waiting for its receive.
+    #[inline]
+    pub fn takes_eagerly_from_host(&self, len: usize, settings: &Settings) -> bool {
+        // Eager bytes can reach a GPU only by staging.
+        let needs_gdr = self.link == Link::Rdma && self.paths.contains(Path::Gdr) && !self.paths.contains(Path::Staged);
+        let is_short = len <= settings.eager_limit.0.min(settings.staging_size.0);
+        len == 0 || (is_short && self.paths.contains(Path::Host) && !needs_gdr)
+    }
+
+    #[inline]
     pub fn is_flushed(&mut self) -> bool {
         self.carrier.flush() && self.queued.is_empty() && self.streaming.is_empty() && self.pieces.is_empty()
     }
@@ -157,7 +169,7 @@ pub(super) struct Standing {
 #[derive(Default)]
 pub(super) struct Peers {
     connected: Slab<Peer>,
-    roll: Vec<PeerId>,
+    pub rota: Rota,
     pub standings: FxHashMap<PeerId, Standing>,
 }
 
@@ -167,11 +179,12 @@ impl Peers {
         static SERIAL: AtomicU32 = AtomicU32::new(1);
         let entry = self.connected.vacant_entry();
         let id = PeerId { serial: SERIAL.fetch_add(1, Relaxed), index: entry.key() as u32 };
-        self.roll.push(id);
+        self.rota.add(id);
         entry.insert(Peer {
             id,
             _not_inherited: NotInherited::new(carrier.descriptors().into_iter().map(|(descriptor, _)| descriptor)),
             same_process: carrier.neighbour().is_some_and(|neighbour| neighbour.is_same_process()),
+            link: carrier.link(),
             carrier,
             paths: Allowed::from_bits(terms.paths.bits() & settings.paths.bits()),
             credit: SendCredit::new(terms.eager_credit),
@@ -202,36 +215,37 @@ impl Peers {
     }
 
     pub fn remove(&mut self, id: PeerId) {
-        let position = self.roll.iter().position(|other| *other == id).expect("the peer is connected");
-        self.roll.swap_remove(position);
+        self.rota.remove(id);
         self.connected.remove(id.index as usize);
     }
 
     pub fn len(&self) -> usize {
-        self.roll.len()
-    }
-
-    pub fn nth(&self, position: usize) -> PeerId {
-        self.roll[position]
+        self.connected.len()
     }
 
     pub fn ids(&self) -> Vec<PeerId> {
-        self.roll.clone()
+        self.rota.all().to_vec()
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Peer> {
         self.connected.iter_mut().map(|(_, peer)| peer)
     }
 
-    pub fn at_index(&mut self, index: usize) -> Option<&mut Peer> {
-        self.connected.get_mut(index)
+    /// Passes on the signal of a descriptor, whose peer may have gone since.
+    pub fn on_readable(&mut self, index: usize) {
+        if let Some(peer) = self.connected.get_mut(index) {
+            peer.carrier.on_readable();
+            self.rota.rouse(peer.id);
+        }
     }
 
+    #[inline]
     pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
-        self.at_index(id.index as usize).filter(|peer| peer.id == id)
+        self.connected.get_mut(id.index as usize).filter(|peer| peer.id == id)
     }
 
     /// The peer, if frames still pass; else why they do not.
+    #[inline]
     pub fn live(&mut self, id: PeerId) -> Result<&mut Peer> {
         match self.connected.get_mut(id.index as usize) {
             Some(peer) if peer.id == id && peer.ended.is_none() => Ok(peer),
@@ -247,12 +261,14 @@ pub(super) fn closed(peer: PeerId) -> Error {
 impl Index<PeerId> for Peers {
     type Output = Peer;
 
+    #[inline]
     fn index(&self, id: PeerId) -> &Peer {
         self.connected.get(id.index as usize).filter(|peer| peer.id == id).expect("the peer is connected")
     }
 }
 
 impl IndexMut<PeerId> for Peers {
+    #[inline]
     fn index_mut(&mut self, id: PeerId) -> &mut Peer {
         self.get_mut(id).expect("the peer is connected")
     }

@@ -4,7 +4,7 @@ use std::mem;
 
 use zerocopy::IntoBytes;
 
-use super::matching::{Announcement, EagerBytes};
+use super::matching::Announcement;
 use super::op::{Op, OpId, Stage};
 use super::peer::Place;
 use super::state::State;
@@ -41,7 +41,7 @@ impl State {
     pub fn keep_for_landing(&mut self, id: OpId, payload: Received) {
         let (from, len) = (self.ops[id].peer(), self.ops[id].len);
         // SAFETY: the payload is readable until it is released.
-        let bytes = EagerBytes::from_slice(unsafe { payload.span().part(0, len).bytes() });
+        let bytes = self.spares.copy_of(unsafe { payload.span().part(0, len).bytes() });
         self.discard(from, payload);
         self.ops[id].stage = Stage::Landing(bytes);
         self.gated.push(id);
@@ -52,7 +52,9 @@ impl State {
         let op = &mut self.ops[id];
         let Stage::Landing(bytes) = mem::replace(&mut op.stage, Stage::Moving) else { unreachable!("it is landing") };
         let landed = self.copy_in_unpinned(id, Span::of(&bytes));
-        if !landed {
+        if landed {
+            self.spares.keep(bytes);
+        } else {
             self.ops[id].stage = Stage::Landing(bytes);
         }
         landed
@@ -104,6 +106,12 @@ impl State {
             self.open_to_link(id)?;
         }
         let op = &self.ops[id];
+        if (op.route.path, op.route.plan, op.link) == (Path::Host, Plan::Chunks, Link::Shm)
+            && op.remote.address.is_some()
+        {
+            self.copy_jointly(id);
+            return Ok(());
+        }
         let (from, len, route, gpu) = (op.peer(), op.len, op.route, op.buffer.gpu);
         let accept =
             Frame::Accept { id: op.message.expect("it was announced"), len, route, gpu, relayed: op.buffer.relayed };
@@ -123,14 +131,14 @@ impl State {
     }
 
     /// The receive that a frame is about, unless it has ended or gone on to another plan than `plan`.
-    fn receive_of(&mut self, from: PeerId, message: MessageId, plan: Option<Plan>) -> Option<(OpId, &mut Op)> {
+    pub fn receive_of(&mut self, from: PeerId, message: MessageId, plan: Option<Plan>) -> Option<(OpId, &mut Op)> {
         let Some(Place::Op(id)) = self.peers[from].inbox.get(message) else { return None };
         let op = self.ops.undecided(id)?;
         let has_accepted = matches!(op.stage, Stage::Moving) && op.borrowed.is_empty();
         (has_accepted && plan.is_none_or(|plan| plan == op.route.plan)).then_some((id, op))
     }
 
-    fn give_up_route(&mut self, id: OpId, reason: Reason) {
+    pub fn give_up_route(&mut self, id: OpId, reason: Reason) {
         let op = &mut self.ops[id];
         op.failures.note(op.route.plan, reason);
         op.lent = false;
@@ -140,7 +148,7 @@ impl State {
 
     pub fn on_decline(&mut self, from: PeerId, message: MessageId, reason: Reason) -> Result<(), Violation> {
         let Some((id, op)) = self.receive_of(from, message, None) else { return Ok(()) };
-        if op.route.plan.is_chunked() || op.moved > 0 {
+        if op.route.plan.is_chunked() || op.route.plan == Plan::Joint || op.moved > 0 {
             return Err(Violation("a transfer was declined that cannot be"));
         }
         op.remote.relayed |= reason == Reason::StreamOrdered;
@@ -224,6 +232,7 @@ impl State {
         }
     }
 
+    #[inline]
     pub fn discard(&mut self, from: PeerId, payload: Received) {
         if let Received::Slot(slot) = payload {
             self.peers[from].carrier.release(slot);

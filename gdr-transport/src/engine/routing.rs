@@ -74,14 +74,11 @@ impl State {
     /// message, which finds those out, so takes the same path as the second.
     pub fn eager_route(&mut self, to: PeerId, buffer: &Located) -> Option<Route> {
         let len = buffer.span.len;
+        if !buffer.is_on_device() {
+            return self.peers[to].takes_eagerly_from_host(len, &self.settings).then_some(Route::EAGER_HOST);
+        }
         if buffer.relayed || len > self.settings.eager_limit.0.min(self.settings.staging_size.0) {
             return None;
-        }
-        if buffer.gpu.is_none() {
-            let (paths, link) = (self.peers[to].paths, self.peers[to].carrier.link());
-            // Eager bytes can reach a GPU only by staging.
-            let needs_gdr = link == Link::Rdma && paths.contains(Path::Gdr) && !paths.contains(Path::Staged);
-            return (len == 0 || (paths.contains(Path::Host) && !needs_gdr)).then_some(Route::EAGER_HOST);
         }
         let mut gpus: smallvec::SmallVec<[GpuId; 4]> = self.peers[to].gpus.keys().copied().collect();
         if gpus.is_empty() {
@@ -89,7 +86,7 @@ impl State {
         }
         let mut eager = None;
         for gpu in gpus {
-            let facts = self.facts(to, buffer, RemoteBuffer { gpu: Some(gpu), lendable: true, relayed: false });
+            let facts = self.facts(to, buffer, RemoteBuffer { gpu: Some(gpu), lendable: true, ..Default::default() });
             // Whether it may be written is the receiver's to say.
             let route = route::choose(&Facts { may_push: true, ..facts }, &self.model).ok()?;
             eager = Some(Some(Route { plan: Plan::Eager, ..route }).filter(|route| route.path == Path::Staged)?);

@@ -13,7 +13,6 @@ use super::state::State;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Direction, INLINE_LIMIT, Payload};
 use crate::protocol::{Ending, Envelope, Frame, GpuId, MAX_OPEN_MESSAGES, MessageId, PeerId, Violation, Window};
-use crate::report::Transfer;
 use crate::route::{Link, Plan, Reason, Route};
 
 /// What a caller can say about a send.
@@ -32,7 +31,8 @@ impl State {
             Ok(peer) => peer,
             Err(error) => return self.refuse(Role::Send, buffer, error),
         };
-        let (len, link) = (buffer.span.len, peer.carrier.link());
+        let (len, link) = (buffer.span.len, peer.link);
+        self.peers.rota.rouse(to);
         // A buffer that is not ready is announced, so that later messages need not wait for its kernel.
         let eager = if terms.synchronous || !buffer.is_ready() { None } else { self.eager_route(to, &buffer) };
         let envelope = Envelope { peer: to, tag: terms.tag, word: terms.word, len };
@@ -52,35 +52,6 @@ impl State {
         self.send_queued(to);
         self.set_timeout(id, terms.timeout);
         Ok(id)
-    }
-
-    /// Sends a short message from host memory there and then, with no operation to keep, if nothing stands in its way.
-    pub fn send_at_once(&mut self, to: PeerId, buffer: &Located, terms: Terms) -> Option<Transfer> {
-        let (len, Terms { tag, word, .. }) = (buffer.span.len, terms);
-        let is_ready = buffer.gpu.is_none()
-            && buffer.gates.is_empty()
-            && buffer.relay.is_none()
-            && len <= INLINE_LIMIT
-            && !terms.synchronous;
-        self.peers
-            .get_mut(to)
-            .filter(|peer| is_ready && peer.ended.is_none() && !peer.closing && peer.queued.is_empty())?;
-        let route = self.eager_route(to, buffer)?;
-        let peer = &mut self.peers[to];
-        if !(peer.carrier.has_room(len) && peer.credit.try_spend(len)) {
-            return None;
-        }
-        // SAFETY: the buffer is host memory, valid during this call.
-        let payload = Payload::Inline(unsafe { buffer.span.bytes() });
-        peer.carrier.send(&Frame::Eager { tag, word, on_device: false, staged: None }, payload);
-        let transfer = Transfer {
-            envelope: Envelope { peer: to, tag, word, len },
-            route,
-            link: peer.carrier.link(),
-            copier: None,
-        };
-        self.count(Role::Send, &transfer);
-        Some(transfer)
     }
 
     /// False if credit or room is short.
@@ -143,8 +114,9 @@ impl State {
         let (message, lendable) = (op.message.expect("opened when queued"), self.is_lendable(peer, &op.buffer));
         self.introduce(peer, gpu);
         let offer = if lendable { self.lend_if_mapped(id) } else { None };
+        let address = if lendable { None } else { self.lend_address(id) };
         self.ops[id].stage = Stage::Announced { withdrawing: None };
-        let frame = Frame::Announce { id: message, tag, word, len, gpu, lendable, relayed };
+        let frame = Frame::Announce { id: message, tag, word, len, gpu, lendable, relayed, address };
         self.peers[peer].send_with(frame, offer.as_slice().as_bytes());
     }
 
@@ -183,7 +155,7 @@ impl State {
         let peer = &mut self.peers[from];
         let on_devices = (op.buffer.is_on_device(), gpu.is_some() || relayed);
         let suits_buffers = match route.plan {
-            Plan::Eager => false,
+            Plan::Eager | Plan::Joint => false,
             Plan::Chunks => true,
             Plan::Wire => peer.carrier.network().is_some(),
             Plan::Pull | Plan::Push => on_devices.0 == on_devices.1,

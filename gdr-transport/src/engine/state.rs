@@ -10,6 +10,8 @@ use super::matching::Arrival;
 use super::op::{OpId, Ops};
 use super::peer::Peers;
 use super::shielding::Shields;
+use super::shortcuts::Blocked;
+use super::spares::Spares;
 use crate::config::Settings;
 use crate::error::Error;
 use crate::link::rdma::Nics;
@@ -33,6 +35,8 @@ pub(super) struct State {
     pub gdr: Gdr,
     pub nics: Arc<Nics>,
     pub matcher: Matcher<OpId, Arrival>,
+    pub blocked: Blocked,
+    pub spares: Spares,
     /// Operations that wait for one of the application's streams, or for room to bounce through.
     pub gated: Vec<OpId>,
     /// Operations that wait only for their relays' kernels.
@@ -71,11 +75,13 @@ impl State {
             model: settings.cost_model(),
             gdr: Gdr::new(Arc::clone(&settings), Arc::clone(&nics)),
             nics,
+            spares: Spares::new(settings.eager_credit.0),
             settings,
             devices: Vec::new(),
             ops: Ops::default(),
             peers: Peers::default(),
             matcher: Matcher::new(),
+            blocked: Blocked::Nobody,
             gated: Vec::new(),
             relaying: Vec::new(),
             shields: Shields::default(),
@@ -98,8 +104,11 @@ impl State {
     pub fn progress(&mut self) -> bool {
         let mut worked = self.finish_copies();
         // Backwards, since a peer that departs is replaced by the last.
-        for position in (0..self.peers.len()).rev() {
-            worked |= self.serve(self.peers.nth(position));
+        for position in (0..self.peers.rota.active().len()).rev() {
+            worked |= self.serve(self.peers.rota.active()[position]);
+        }
+        for _ in 0..self.peers.rota.turns_due(worked, Instant::now) {
+            worked |= self.peers.rota.take_turn().is_some_and(|peer| self.serve(peer));
         }
         if !self.gated.is_empty() {
             worked |= self.open_gates();
@@ -115,16 +124,22 @@ impl State {
 
     fn serve(&mut self, id: PeerId) -> bool {
         if self.peers[id].ended.is_some() {
+            self.peers.rota.rouse(id);
             return self.wind_down(id);
         }
         let mut worked = self.receive_frames(id);
-        if self.peers[id].ended.is_none() && !self.peers[id].is_flushed() {
+        let peer = &mut self.peers[id];
+        // A close waits for queues to empty, which finishes no operation.
+        self.news |= peer.closing;
+        let has_more = peer.ended.is_none() && !peer.is_flushed();
+        if has_more {
             worked |= self.take_back_pieces(id);
             worked |= self.send_queued(id);
             worked |= self.stream_one_step(id);
         }
-        // A close waits for queues to empty, which finishes no operation.
-        self.news |= self.peers[id].closing;
+        if worked || has_more {
+            self.peers.rota.rouse(id);
+        }
         worked
     }
 
@@ -140,7 +155,8 @@ impl State {
                 self.lose_peer(id, &error);
             }
             // Someone may be waiting for a request that has finished, and looking for another frame costs a cache miss.
-            if self.peers[id].ended.is_some() || self.ops.unfinished() < unfinished {
+            let has_finished = self.ops.unfinished() < unfinished || matches!(self.blocked, Blocked::Served(_));
+            if has_finished || self.peers[id].ended.is_some() {
                 break;
             }
         }

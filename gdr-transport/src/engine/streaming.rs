@@ -8,7 +8,7 @@ use crate::path::host::COPY_STEP;
 use crate::protocol::PeerId;
 use crate::route::Plan;
 
-enum Step {
+pub(super) enum Step {
     Last,
     More,
     NoRoom,
@@ -30,6 +30,7 @@ impl State {
             Some(Plan::Chunks | Plan::Wire) => self.next_chunk(id),
             Some(Plan::Ring) => self.next_ring_chunk(id),
             Some(Plan::Pull | Plan::Push) => self.next_host_copy(id),
+            Some(Plan::Joint) => self.next_joint_step(id),
             Some(Plan::Eager) | None => Step::Last,
         };
         match step {

@@ -1,11 +1,14 @@
 //! The lock, and how a thread waits: it drives progress itself, then yields, then sleeps.
 
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 use std::{hint, mem, panic, thread};
 
 use parking_lot::MutexGuard;
+use smallvec::SmallVec;
 
 use super::Engine;
 use super::state::State;
@@ -15,43 +18,76 @@ use crate::error::Result;
 const YIELD_AFTER: Duration = Duration::from_micros(30);
 /// A transfer that is under way will end soon, and waking up would cost a good part of its time.
 const TRANSFER_PATIENCE: u32 = 10;
-const ROUNDS_PER_CLOCK_READING: u32 = 16;
+const ROUNDS_PER_CLOCK_READING: u64 = 64;
 
 /// The state, locked. Dropping it wakes whoever has to hear of what was done.
 pub(super) struct Locked<'a> {
     engine: &'a Engine,
-    guard: Option<MutexGuard<'a, State>>,
+    guard: ManuallyDrop<MutexGuard<'a, State>>,
     was_panicking: bool,
 }
 
 impl Engine {
+    #[inline]
     pub(super) fn lock(&self) -> Result<Locked<'_>> {
         self.check_process()?;
-        let guard = self.state.try_lock().unwrap_or_else(|| {
-            self.callers.fetch_add(1, Relaxed);
-            let guard = self.state.lock();
-            self.callers.fetch_sub(1, Relaxed);
-            guard
-        });
-        Ok(Locked::new(self, guard))
+        Ok(Locked::new(self, self.state.try_lock().unwrap_or_else(|| self.queue_for_lock())))
+    }
+
+    #[cold]
+    fn queue_for_lock(&self) -> MutexGuard<'_, State> {
+        self.callers.fetch_add(1, Relaxed);
+        let guard = self.state.lock();
+        self.callers.fetch_sub(1, Relaxed);
+        guard
     }
 
     /// For a thread that only polls. It never queues for the lock, so it cannot hold up a call.
     pub(super) fn lock_when_free(&self) -> Locked<'_> {
-        for attempt in 0u64.. {
-            if self.callers.load(Relaxed) == 0
-                && let Some(guard) = self.state.try_lock()
-            {
-                return Locked::new(self, guard);
-            }
-            match attempt {
-                0..64 => hint::spin_loop(),
-                64..256 => thread::yield_now(),
-                // The holder is in a long driver call.
-                _ => break,
+        let try_lock = || (self.callers.load(Relaxed) == 0).then(|| self.state.try_lock()).flatten();
+        let guard = try_lock().unwrap_or_else(|| {
+            self.pollers.fetch_add(1, Relaxed);
+            let guard = (0..256).find_map(|attempt| {
+                if attempt < 64 {
+                    hint::spin_loop()
+                } else {
+                    thread::yield_now()
+                };
+                try_lock()
+            });
+            // Else the holder is in a long driver call.
+            let guard = guard.unwrap_or_else(|| self.state.lock());
+            self.pollers.fetch_sub(1, Relaxed);
+            guard
+        });
+        Locked::new(self, guard)
+    }
+
+    fn lock_is_wanted(&self) -> bool {
+        self.callers.load(Relaxed) + self.pollers.load(Relaxed) > 0
+    }
+
+    #[inline(never)]
+    fn unlock_and_wake(&self, mut state: MutexGuard<'_, State>) {
+        if mem::take(&mut state.news) && state.sleepers > 0 {
+            self.news.notify_all();
+        }
+        let needs_arming = mem::take(&mut state.needs_arming);
+        if let Some(parked) = state.parked {
+            let timer_is_sooner =
+                state.next_timer().is_some_and(|timer| parked.until.is_none_or(|until| timer < until));
+            if needs_arming || timer_is_sooner || state.needs_polling() {
+                state.parked = None;
+                self.poller.wake();
             }
         }
-        Locked::new(self, self.state.lock())
+        if !state.wakers.is_empty() {
+            let mut wakers = SmallVec::<[Waker; 64]>::new();
+            wakers.extend(state.wakers.drain(..));
+            drop(state);
+            // A waker's panic is not the business of whichever call happens to run it, whose own buffer may be in use.
+            wakers.drain(..).for_each(|waker| drop(panic::catch_unwind(|| waker.wake())));
+        }
     }
 
     pub(super) fn lock_and_progress(&self) -> Result<Locked<'_>> {
@@ -76,80 +112,97 @@ impl Engine {
     }
 
     /// Waits until `ready` gives a value, or else until `deadline`.
+    #[inline]
     pub(super) fn wait_until<T>(
         &self,
         deadline: Option<Instant>,
-        mut ready: impl FnMut(&mut State) -> Option<T>,
+        ready: impl FnMut(&mut State) -> Option<T>,
     ) -> Result<Option<T>> {
-        if let Some(value) = self.spin_until(deadline, &mut ready)? {
-            return Ok(Some(value));
-        }
-        let is_background = self.background_thread.get() == Some(&thread::current().id());
-        let mut state = self.lock()?;
-        loop {
-            let value = ready(&mut state);
-            if value.is_some() || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-                return Ok(value);
-            }
-            if is_background {
-                // A waker is waiting on the very thread that would make the news.
-                state.sleep(Some(Instant::now() + Duration::from_millis(1)));
-                state.peers.iter_mut().for_each(|peer| peer.carrier.on_readable());
-                while state.progress() {}
-            } else {
-                state.sleep(deadline);
-            }
-        }
+        Ok(self.lock()?.wait_until(deadline, ready))
+    }
+}
+
+impl<'a> Locked<'a> {
+    #[inline]
+    fn new(engine: &'a Engine, guard: MutexGuard<'a, State>) -> Self {
+        Self { engine, guard: ManuallyDrop::new(guard), was_panicking: thread::panicking() }
+    }
+
+    /// As [`Engine::wait_until`], for a caller that has the lock already.
+    #[inline]
+    pub fn wait_until<T>(self, deadline: Option<Instant>, mut ready: impl FnMut(&mut State) -> Option<T>) -> Option<T> {
+        let engine = self.engine;
+        self.spin_until(deadline, &mut ready).or_else(|| engine.lock_when_free().sleep_until(deadline, &mut ready))
     }
 
     /// Drives progress until `ready` gives a value. If nothing moves for too long, it hands over and gives up.
-    pub(super) fn spin_until<T>(
-        &self,
+    #[inline]
+    pub fn spin_until<T>(
+        mut self,
         deadline: Option<Instant>,
-        ready: &mut impl FnMut(&mut State) -> Option<T>,
-    ) -> Result<Option<T>> {
-        let mut state = self.lock()?;
-        let (mut idle_since, mut yielding) = (None, false);
-        for round in 1u64.. {
-            if let Some(value) = ready(&mut state) {
-                return Ok(Some(value));
+        mut ready: impl FnMut(&mut State) -> Option<T>,
+    ) -> Option<T> {
+        let engine = self.engine;
+        let (mut idle_since, mut yielding, mut worked) = (None, false, false);
+        for round in 0u64.. {
+            if let Some(value) = ready(&mut self) {
+                return Some(value);
             }
-            if self.drive(&mut state) {
-                (idle_since, yielding) = (None, false);
-                if let Some(value) = ready(&mut state) {
-                    return Ok(Some(value));
-                }
-            }
-            if yielding || round.is_multiple_of(ROUNDS_PER_CLOCK_READING.into()) {
+            let reads_clock = yielding || (round + 1).is_multiple_of(ROUNDS_PER_CLOCK_READING);
+            if reads_clock {
                 let now = Instant::now();
                 let idle = now - *idle_since.get_or_insert(now);
-                let patience = self.settings.spin_time * if state.is_transferring() { TRANSFER_PATIENCE } else { 1 };
+                let patience = engine.settings.spin_time * if self.is_transferring() { TRANSFER_PATIENCE } else { 1 };
                 if idle >= patience || deadline.is_some_and(|deadline| deadline <= now) {
                     break;
                 }
                 yielding = idle >= YIELD_AFTER;
             }
-            drop(state);
-            if yielding {
-                thread::yield_now()
-            } else {
-                hint::spin_loop()
+            // The lock is kept through rounds in which nobody wants it and there is nothing to tell anybody.
+            if reads_clock || worked || engine.lock_is_wanted() {
+                drop(self);
+                if yielding {
+                    thread::yield_now()
+                } else {
+                    hint::spin_loop()
+                };
+                self = engine.lock_when_free();
             }
-            state = self.lock_when_free();
+            worked = engine.drive(&mut self);
+            if worked {
+                (idle_since, yielding) = (None, false);
+            }
         }
-        self.hand_over(&mut state);
-        Ok(None)
+        engine.hand_over(&mut self);
+        None
     }
-}
 
-impl<'a> Locked<'a> {
-    fn new(engine: &'a Engine, guard: MutexGuard<'a, State>) -> Self {
-        Self { engine, guard: Some(guard), was_panicking: thread::panicking() }
+    #[cold]
+    fn sleep_until<T>(
+        mut self,
+        deadline: Option<Instant>,
+        ready: &mut dyn FnMut(&mut State) -> Option<T>,
+    ) -> Option<T> {
+        let is_background = self.engine.background_thread.get() == Some(&thread::current().id());
+        loop {
+            let value = ready(&mut self);
+            if value.is_some() || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                return value;
+            }
+            if is_background {
+                // A waker is waiting on the very thread that would make the news.
+                self.sleep(Some(Instant::now() + Duration::from_millis(1)));
+                self.peers.iter_mut().for_each(|peer| peer.carrier.on_readable());
+                while self.progress() {}
+            } else {
+                self.sleep(deadline);
+            }
+        }
     }
 
     /// Until there is news. The background thread, or another waiter, makes it.
     fn sleep(&mut self, deadline: Option<Instant>) {
-        let (news, guard) = (&self.engine.news, self.guard.as_mut().expect("held until dropped"));
+        let (news, guard) = (&self.engine.news, &mut *self.guard);
         guard.sleepers += 1;
         match deadline {
             Some(deadline) => drop(news.wait_until(guard, deadline)),
@@ -160,29 +213,18 @@ impl<'a> Locked<'a> {
 }
 
 impl Drop for Locked<'_> {
+    #[inline]
     fn drop(&mut self) {
-        let Some(mut state) = self.guard.take() else { return };
+        // SAFETY: this is the last use of the field.
+        let mut state = unsafe { ManuallyDrop::take(&mut self.guard) };
         if thread::panicking() && !self.was_panicking {
             // Unwinding further would free buffers that posted operations, the GPU and peers still point at.
             std::process::abort();
         }
-        if mem::take(&mut state.news) && state.sleepers > 0 {
-            self.engine.news.notify_all();
-        }
-        let needs_arming = mem::take(&mut state.needs_arming);
-        if let Some(parked) = state.parked {
-            let timer_is_sooner =
-                state.next_timer().is_some_and(|timer| parked.until.is_none_or(|until| timer < until));
-            if needs_arming || timer_is_sooner || state.needs_polling() {
-                state.parked = None;
-                self.engine.poller.wake();
-            }
-        }
-        if !state.wakers.is_empty() {
-            let wakers = mem::take(&mut state.wakers);
-            drop(state);
-            // A waker's panic is not the business of whichever call happens to run it, whose own buffer may be in use.
-            wakers.into_iter().for_each(|waker| drop(panic::catch_unwind(|| waker.wake())));
+        if state.sleepers > 0 || state.parked.is_some() || !state.wakers.is_empty() {
+            self.engine.unlock_and_wake(state);
+        } else {
+            (state.news, state.needs_arming) = (false, false);
         }
     }
 }
@@ -191,12 +233,12 @@ impl Deref for Locked<'_> {
     type Target = State;
 
     fn deref(&self) -> &State {
-        self.guard.as_ref().expect("held until dropped")
+        &self.guard
     }
 }
 
 impl DerefMut for Locked<'_> {
     fn deref_mut(&mut self) -> &mut State {
-        self.guard.as_mut().expect("held until dropped")
+        &mut self.guard
     }
 }

@@ -162,6 +162,7 @@ impl State {
             gpu: buffer.gpu.map(|_| their_gpu.unwrap_or(UNSEEN_GPU)),
             lendable: self.is_lendable(to, buffer),
             relayed: buffer.relayed,
+            address: None,
         };
         let mut facts = self.facts(to, buffer, alike);
         if let Some(gpu) =
@@ -178,6 +179,9 @@ impl State {
             Some(_) => chosen.map(|route| Route { plan: Plan::Eager, ..route }),
             None if !buffer.is_on_device() && link_reads_buffer => {
                 chosen.map(|route| Route { plan: Plan::Wire, ..route })
+            }
+            None if !buffer.is_on_device() && !facts.source.lendable && self.can_copy_jointly(to) => {
+                chosen.map(|route| Route { plan: Plan::Joint, ..route })
             }
             None => chosen,
         };

@@ -8,10 +8,11 @@ pub(crate) mod tcp;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use crate::cuda::{CudaResult, Gpu};
 use crate::error::Error;
-use crate::os::Span;
+use crate::os::{ForeignMemory, Span};
 use crate::protocol::{Frame, MessageId};
 use crate::route::Link;
 
@@ -165,4 +166,8 @@ pub(crate) trait Neighbour {
     /// Settles the race between a receiver that matches a message and a sender that withdraws it: true for whichever
     /// asks first. A send can so time out while its peer is stopped.
     fn claim(&mut self, direction: Direction, id: MessageId) -> bool;
+    /// The peer's ordinary memory, if a trial has shown that the kernel lets each process copy to and from the other's.
+    fn memory(&self) -> Option<&ForeignMemory>;
+    /// A word that both sides share while the message is open, to deal out the steps of its copy.
+    fn steps_left(&self, direction: Direction, id: MessageId) -> &AtomicU64;
 }

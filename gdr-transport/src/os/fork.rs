@@ -29,6 +29,7 @@ impl ForkWatch {
         Ok(if wiped.is_ok() { Self::Page(page) } else { Self::ProcessId(std::process::id()) })
     }
 
+    #[inline]
     pub fn in_child(&self) -> bool {
         match self {
             Self::Page(page) => page.word(0).load(Relaxed) == 0,

@@ -17,8 +17,15 @@ pub(crate) struct Mapping(Span);
 
 impl Mapping {
     pub fn private(len: usize) -> io::Result<Self> {
-        // SAFETY: a new mapping at an address of the kernel's choosing aliases nothing.
-        let start = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
+        Self::private_near(0, len)
+    }
+
+    /// At `address` if that is free and valid, else wherever the kernel likes.
+    pub fn private_near(address: usize, len: usize) -> io::Result<Self> {
+        // SAFETY: the address is only a hint, so the new mapping aliases nothing.
+        let start = unsafe {
+            mm::mmap_anonymous(std::ptr::without_provenance_mut(address), len, READ_WRITE, MapFlags::PRIVATE)
+        }?;
         Ok(Self(Span { address: start.expose_provenance(), len }))
     }
 
@@ -35,17 +42,19 @@ impl Mapping {
         if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) || (fs::fstat(&file)?.st_size as u64) < len as u64 {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the shared memory is too short or not sealed"));
         }
-        // SAFETY: as in `private`.
+        // SAFETY: a new mapping at an address of the kernel's choosing aliases nothing.
         let start = unsafe { mm::mmap(std::ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) }?;
         Ok(Self(Span { address: start.expose_provenance(), len }))
     }
 
+    #[inline]
     pub fn span(&self) -> Span {
         self.0
     }
 
     /// # Panics
     /// If `offset` is not aligned or not within the mapping.
+    #[inline]
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset.is_multiple_of(8));
         // SAFETY: aligned, in bounds, and mapped for as long as `self` lives.

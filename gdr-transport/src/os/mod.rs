@@ -1,5 +1,6 @@
 //! Memory and process primitives of Linux that several layers need.
 
+mod foreign;
 mod fork;
 mod mapping;
 mod ranges;
@@ -7,6 +8,7 @@ mod signal;
 mod socket;
 mod span;
 
+pub(crate) use foreign::{Directions, ForeignMemory, Landmark};
 pub(crate) use fork::{ForkWatch, NotInherited};
 pub(crate) use mapping::Mapping;
 pub(crate) use ranges::Ranges;

@@ -18,6 +18,7 @@ impl Span {
         self.address + self.len
     }
 
+    #[inline]
     pub(crate) fn get(self, offset: usize, len: usize) -> Option<Self> {
         (offset.checked_add(len)? <= self.len).then(|| Self { address: self.address + offset, len })
     }
@@ -25,6 +26,7 @@ impl Span {
     /// # Panics
     /// If the part is not within the span.
     #[track_caller]
+    #[inline]
     pub(crate) fn part(self, offset: usize, len: usize) -> Self {
         self.get(offset, len).expect("a part lies within its span")
     }
@@ -68,6 +70,7 @@ impl Span {
 
     /// # Safety
     /// Both must be host memory, `self` writable and `source` readable.
+    #[inline]
     pub(crate) unsafe fn copy_from(self, source: Self) {
         assert_eq!(self.len, source.len);
         // SAFETY: passed on to the caller. They may overlap when a process sends to itself with raw buffers.

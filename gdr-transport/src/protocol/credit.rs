@@ -17,6 +17,7 @@ impl SendCredit {
         Self { available: limit, limit }
     }
 
+    #[inline]
     pub fn try_spend(&mut self, len: usize) -> bool {
         self.available.checked_sub(len + COST_PER_MESSAGE).map(|rest| self.available = rest).is_some()
     }
@@ -49,12 +50,14 @@ impl CreditOwed {
         Self { spent: 0, returnable: 0, limit }
     }
 
+    #[inline]
     pub fn admit(&mut self, len: usize) -> Result<(), Violation> {
         self.spent += len + COST_PER_MESSAGE;
         if self.spent > self.limit { Err(Violation("an eager message came without credit")) } else { Ok(()) }
     }
 
     /// Notes that a message has been matched. Returns credit to send back, in batches of a quarter of the limit.
+    #[inline]
     pub fn matched(&mut self, len: usize) -> Option<usize> {
         self.returnable += len + COST_PER_MESSAGE;
         (self.returnable >= self.limit / 4).then(|| {

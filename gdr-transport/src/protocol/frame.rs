@@ -68,8 +68,12 @@ wire_enum! {
         /// R. Returns the credit of eager messages that have been matched.
         1 Credit { bytes: usize },
         /// S. An envelope. If the buffer is ready and already shared, its windows are the payload, as in `Offer`.
-        /// A buffer that is `relayed` is on a GPU, names none, and can only be staged.
-        2 Announce { id: MessageId, tag: u64, word: u64, len: usize, gpu: Option<GpuId>, lendable: bool, relayed: bool },
+        /// A buffer that is `relayed` is on a GPU, names none, and can only be staged. Ordinary host memory is lent
+        /// by its `address`, if the receiver can read there.
+        2 Announce {
+            id: MessageId, tag: u64, word: u64, len: usize, gpu: Option<GpuId>, lendable: bool, relayed: bool,
+            address: Option<usize>
+        },
         /// S. Takes an announced message back, unless it has been matched.
         3 Withdraw { id: MessageId },
         /// R. Asks for the first `len` bytes by `route`; again with another if that fails. To push, it lends windows.
@@ -112,10 +116,15 @@ wire_enum! {
         22 Proxy,
         /// The sender is the holder of the shared `gpu`, unless a higher claim has been made.
         23 Holding { claim: u64, gpu: GpuId, is_free: bool },
+        /// R. Lends the receive buffer by its address, for the sender's share in a joint copy of the first `len` bytes.
+        24 Help { id: MessageId, len: usize, address: usize },
+        /// S. The last `len` of those bytes have been written, and the receive buffer is no longer in use.
+        25 Helped { id: MessageId, len: usize },
     }
 }
 
 impl Frame {
+    #[inline]
     pub fn encode(&self) -> Header {
         let mut header = Header::new();
         self.put(&mut header);
@@ -123,6 +132,7 @@ impl Frame {
     }
 
     /// Bytes past the known fields are ignored, so that a later version can add some.
+    #[inline]
     pub fn decode(mut header: &[u8]) -> Result<Self, Violation> {
         Self::take(&mut header)
     }
@@ -140,7 +150,7 @@ mod tests {
 
         #[test]
         fn any_bytes_are_refused_or_survive_a_round_trip(
-            kind in 0u8..26,
+            kind in 0u8..32,
             fields in prop::collection::vec(prop_oneof![4 => 0u8..3, 1 => any::<u8>()], 0..63),
         ) {
             if let Ok(frame) = Frame::decode(&[&[kind], &fields[..]].concat()) {

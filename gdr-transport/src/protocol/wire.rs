@@ -33,11 +33,13 @@ pub(super) trait Field: Sized {
 }
 
 impl<const N: usize> Field for [u8; N] {
+    #[inline]
     fn put(&self, header: &mut Header) {
         header.bytes[header.len..][..N].copy_from_slice(self);
         header.len += N;
     }
 
+    #[inline]
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
         let (field, rest) = bytes.split_first_chunk().ok_or(Violation("a frame is cut short"))?;
         *bytes = rest;
@@ -48,10 +50,12 @@ impl<const N: usize> Field for [u8; N] {
 macro_rules! integers {
     ($($type:ty),*) => {$(
         impl Field for $type {
+            #[inline]
             fn put(&self, header: &mut Header) {
                 self.to_le_bytes().put(header);
             }
 
+            #[inline]
             fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
                 Field::take(bytes).map(Self::from_le_bytes)
             }
@@ -63,53 +67,63 @@ integers!(u8, u16, u32, u64);
 
 /// A length or an offset. None exceeds `isize::MAX`, so adding two cannot overflow.
 impl Field for usize {
+    #[inline]
     fn put(&self, header: &mut Header) {
         (*self as u64).put(header);
     }
 
+    #[inline]
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
         isize::try_from(u64::take(bytes)?).map(isize::cast_unsigned).map_err(|_| Violation("a length is too large"))
     }
 }
 
 impl Field for bool {
+    #[inline]
     fn put(&self, header: &mut Header) {
         u8::from(*self).put(header);
     }
 
+    #[inline]
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
         Ok(u8::take(bytes)? != 0)
     }
 }
 
 impl<T: Field> Field for Option<T> {
+    #[inline]
     fn put(&self, header: &mut Header) {
         self.is_some().put(header);
         self.iter().for_each(|value| value.put(header));
     }
 
+    #[inline]
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
         bool::take(bytes)?.then(|| T::take(bytes)).transpose()
     }
 }
 
 impl<T: Named> Field for T {
+    #[inline]
     fn put(&self, header: &mut Header) {
         self.number().put(header);
     }
 
+    #[inline]
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
         Self::from_number(u8::take(bytes)?).ok_or(Violation("a frame names an unknown choice"))
     }
 }
 
 impl Field for Route {
+    #[inline]
     fn put(&self, header: &mut Header) {
         self.path.put(header);
         self.plan.put(header);
         self.reason.put(header);
     }
 
+    #[inline]
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
         Ok(Self { path: Field::take(bytes)?, plan: Field::take(bytes)?, reason: Field::take(bytes)? })
     }
@@ -127,6 +141,7 @@ macro_rules! wire_enum {
         }
 
         impl Field for $type {
+            #[inline]
             fn put(&self, header: &mut Header) {
                 match self {
                     $(Self::$variant $({ $($field),* })? => {
@@ -136,6 +151,7 @@ macro_rules! wire_enum {
                 }
             }
 
+            #[inline]
             fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
                 match u8::take(bytes)? {
                     $($number => Ok(Self::$variant $({ $($field: Field::take(bytes)?),* })?),)*

@@ -29,6 +29,8 @@ pub(crate) enum Plan {
     Ring,
     /// As `Chunks`, but the link reads or writes the buffer itself.
     Wire,
+    /// The receiver reads the send buffer while the sender writes the receive buffer, both through the kernel.
+    Joint,
 }
 
 impl Plan {
@@ -41,14 +43,15 @@ impl Plan {
         match self {
             Self::Eager => Method::Eager,
             Self::Chunks => Method::Pipelined,
-            Self::Pull | Self::Push | Self::Wire => Method::Direct,
+            Self::Pull | Self::Push | Self::Wire | Self::Joint => Method::Direct,
             Self::Ring => Method::DeviceRing,
         }
     }
 }
 
 impl Named for Plan {
-    const EVERY: &'static [Self] = &[Self::Eager, Self::Chunks, Self::Pull, Self::Push, Self::Ring, Self::Wire];
+    const EVERY: &'static [Self] =
+        &[Self::Eager, Self::Chunks, Self::Pull, Self::Push, Self::Ring, Self::Wire, Self::Joint];
 
     fn label(self) -> &'static str {
         self.method().name()

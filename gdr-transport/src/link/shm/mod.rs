@@ -10,18 +10,19 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::{AtomicU64, fence};
 
 use bell::Bell;
 use ring::{Reader, Record, Writer};
-use segment::Segment;
+use segment::{MessageWords, Segment};
+use smallvec::SmallVec;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Carrier, Direction, Neighbour, Payload, Received, Slot, Watch};
 use crate::cuda::{CudaResult, Gpu, Pinnable};
 use crate::error::{Error, ErrorKind};
-use crate::os::Ranges;
-use crate::protocol::{Frame, MAX_HEADER_LEN, MAX_OPEN_MESSAGES, MessageId, Violation};
+use crate::os::{ForeignMemory, Landmark, Ranges};
+use crate::protocol::{Frame, MAX_HEADER_LEN, MAX_OPEN_MESSAGES, MessageId, Violation, Window};
 use crate::route::Link;
 
 // The values of a segment's state.
@@ -34,8 +35,8 @@ const MAX_BACKLOG: usize = 8 * MAX_OPEN_MESSAGES;
 
 /// A record that is waiting for room in the ring.
 struct Queued {
-    header: Vec<u8>,
-    payload: Vec<u8>,
+    header: SmallVec<[u8; 32]>,
+    payload: SmallVec<[u8; size_of::<Window>()]>,
     indirect: bool,
 }
 
@@ -53,6 +54,8 @@ pub(crate) struct Shm {
     sent: VecDeque<(usize, usize)>,
     bell: Bell,
     same_process: bool,
+    /// Our landmark and the peer's memory, if each process can reach into the other.
+    cross_memory: Option<(Landmark, ForeignMemory)>,
 }
 
 impl Shm {
@@ -71,6 +74,7 @@ impl Shm {
             incoming,
             bell,
             same_process,
+            cross_memory: None,
         }
     }
 
@@ -82,28 +86,53 @@ impl Shm {
         slot.0.address - self.staging(direction).span().address
     }
 
+    fn message(&self, direction: Direction, id: MessageId) -> &MessageWords {
+        if direction == Direction::Outgoing { &self.mine } else { &self.theirs }.front().message(id)
+    }
+
+    #[inline]
     fn push(&mut self, header: &[u8], payload: &[u8], indirect: bool) {
         if self.backlog.is_empty() && self.writer.push(header, payload, indirect) {
             self.wake_peer();
-        } else if self.backlog.len() < MAX_BACKLOG {
+        } else {
+            self.queue(header, payload, indirect);
+        }
+    }
+
+    #[cold]
+    fn queue(&mut self, header: &[u8], payload: &[u8], indirect: bool) {
+        if self.backlog.len() < MAX_BACKLOG {
             self.backlog.push_back(Queued { header: header.into(), payload: payload.into(), indirect });
         }
+    }
+
+    #[cold]
+    fn push_backlog(&mut self) -> bool {
+        while let Some(next) = self.backlog.front() {
+            if self.backlog.len() == MAX_BACKLOG || !self.writer.push(&next.header, &next.payload, next.indirect) {
+                return false;
+            }
+            self.backlog.pop_front();
+            self.wake_peer();
+        }
+        true
     }
 
     /// We store and then load here, and the peer does the same in `arm` the other way round. With a fence in each,
     /// one of us sees the other's store.
     fn wake_peer(&self) {
         fence(SeqCst);
-        let asleep = self.theirs.asleep();
+        let asleep = &self.theirs.front().asleep.0;
         if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
             self.bell.ring();
         }
     }
 
     fn has_ended(&self) -> bool {
-        self.theirs.state().load(Acquire) != OPEN || self.bell.peer_is_gone()
+        self.theirs.front().state.0.load(Acquire) != OPEN || self.bell.peer_is_gone()
     }
 
+    #[inline]
     fn unpack(&mut self, record: Record) -> Result<(Frame, Received), Violation> {
         // SAFETY: the record stays in place until the next `pop`.
         let (header, place) = unsafe { (record.header.bytes(), record.payload.bytes()) };
@@ -155,14 +184,7 @@ impl Carrier for Shm {
     }
 
     fn flush(&mut self) -> bool {
-        while let Some(next) = self.backlog.front() {
-            if self.backlog.len() == MAX_BACKLOG || !self.writer.push(&next.header, &next.payload, next.indirect) {
-                return false;
-            }
-            self.backlog.pop_front();
-            self.wake_peer();
-        }
-        true
+        self.backlog.is_empty() || self.push_backlog()
     }
 
     fn receive(&mut self) -> Result<Option<(Frame, Received)>, Error> {
@@ -218,22 +240,22 @@ impl Carrier for Shm {
     }
 
     fn arm(&mut self) -> bool {
-        self.mine.asleep().store(1, Relaxed);
+        self.mine.front().asleep.0.store(1, Relaxed);
         fence(SeqCst);
         self.reader.is_empty() && !self.has_ended()
     }
 
     fn shut(&mut self) {
-        self.mine.state().fetch_max(SHUT, Release);
+        self.mine.front().state.0.fetch_max(SHUT, Release);
         self.wake_peer();
     }
 
     fn go_quiet(&mut self) {
-        self.mine.state().store(QUIET, Release);
+        self.mine.front().state.0.store(QUIET, Release);
     }
 
     fn peer_is_quiet(&mut self) -> bool {
-        self.theirs.state().load(Acquire) == QUIET || self.bell.peer_has_exited()
+        self.theirs.front().state.0.load(Acquire) == QUIET || self.bell.peer_has_exited()
     }
 
     fn has_drained(&mut self) -> bool {
@@ -263,8 +285,15 @@ impl Neighbour for Shm {
     }
 
     fn claim(&mut self, direction: Direction, id: MessageId) -> bool {
-        let senders = if direction == Direction::Outgoing { &self.mine } else { &self.theirs };
-        senders.claim(id).swap(id.bits(), AcqRel) != id.bits()
+        self.message(direction, id).claim.swap(id.bits(), AcqRel) != id.bits()
+    }
+
+    fn memory(&self) -> Option<&ForeignMemory> {
+        self.cross_memory.as_ref().map(|(_, theirs)| theirs)
+    }
+
+    fn steps_left(&self, direction: Direction, id: MessageId) -> &AtomicU64 {
+        &self.message(direction, id).steps_left
     }
 }
 

@@ -1,8 +1,8 @@
 //! A ring of variable-length records with one writer and one reader.
 //!
 //! A record starts on a cache line with a non-zero word that gives its lengths. The reader polls that word, not a
-//! separate index, so a short message costs one transfer of one line. For that the writer zeroes the next record's word
-//! before it publishes this one.
+//! separate index, so a short message costs one transfer of one line. For that the next record's word must be zero
+//! before this one is published.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -13,6 +13,9 @@ use crate::protocol::Violation;
 
 const LINE: usize = 64;
 const WORD: usize = 8;
+/// The writer zeroes the words of this much ahead of itself, after publishing. Those lines' cache misses then overlap,
+/// and delay no record.
+const CLEARED_AT_ONCE: usize = 16 * LINE;
 /// In place of a record that would not fit before the ring's end.
 const WRAP: u64 = u64::MAX;
 
@@ -27,63 +30,73 @@ fn record_len(header_len: usize, payload_len: usize) -> usize {
     (WORD + header_len + payload_len).next_multiple_of(LINE)
 }
 
+/// Its positions, like the reader's, count bytes over all laps.
 pub(super) struct Writer {
     segment: Segment,
-    written: u64,
+    written: usize,
+    /// Every line from `written` up to here starts with a zero word.
+    cleared: usize,
     /// The reader's position when last looked at, which spares most writes a cache miss.
-    consumed: u64,
+    consumed: usize,
 }
 
 impl Writer {
     pub fn new(segment: Segment) -> Self {
-        Self { segment, written: 0, consumed: 0 }
+        Self { segment, written: 0, cleared: RING_LEN, consumed: 0 }
     }
 
+    #[inline]
     pub fn has_room(&mut self, header_len: usize, payload_len: usize) -> bool {
         let len = record_len(header_len, payload_len);
-        let end = self.written + (self.padding(len) + len + LINE) as u64;
-        let fits = |consumed: u64| end.wrapping_sub(consumed) <= RING_LEN as u64;
+        let end = self.start_of(len) + len + CLEARED_AT_ONCE;
+        let fits = |consumed: usize| end.wrapping_sub(consumed) <= RING_LEN;
         if !fits(self.consumed) {
-            self.consumed = self.segment.consumed().load(Acquire);
+            self.consumed = self.segment.front().consumed.0.load(Acquire) as usize;
         }
         fits(self.consumed)
     }
 
     /// False if there is no room.
+    #[inline]
     pub fn push(&mut self, header: &[u8], payload: &[u8], indirect: bool) -> bool {
         assert!((1..=255).contains(&header.len()) && payload.len() <= INLINE_LIMIT);
         if !self.has_room(header.len(), payload.len()) {
             return false;
         }
         let len = record_len(header.len(), payload.len());
-        let (position, padding) = (self.written as usize % RING_LEN, self.padding(len));
-        let start = (position + padding) % RING_LEN;
-        let ring = self.segment.ring();
-        self.segment.ring_word((start + len) % RING_LEN).store(0, Relaxed);
+        let (front, start) = (self.segment.front(), self.start_of(len));
+        let (record, end) = (front.ring().part(start % RING_LEN, len), start + len);
+        if end >= self.cleared {
+            front.ring_word(end).store(0, Relaxed);
+        }
         // SAFETY: both parts lie in the mapped ring, where the reader has finished.
         unsafe {
-            ring.part(start + WORD + header.len(), payload.len()).copy_from(Span::of(payload));
-            ring.part(start + WORD, header.len()).copy_from(Span::of(header));
+            record.part(WORD + header.len(), payload.len()).copy_from(Span::of(payload));
+            record.part(WORD, header.len()).copy_from(Span::of(header));
         }
         let word = header.len() as u64 | u64::from(indirect) << 8 | (payload.len() as u64) << 32;
-        self.segment.ring_word(start).store(word, Release);
-        if padding > 0 {
-            self.segment.ring_word(position).store(WRAP, Release);
+        front.ring_word(start).store(word, Release);
+        if start != self.written {
+            front.ring_word(self.written).store(WRAP, Release);
         }
-        self.written += (padding + len) as u64;
+        self.written = end;
+        if end + LINE >= self.cleared {
+            self.cleared = end + CLEARED_AT_ONCE;
+            (end + LINE..self.cleared).step_by(LINE).for_each(|line| front.ring_word(line).store(0, Relaxed));
+        }
         true
     }
 
-    fn padding(&self, len: usize) -> usize {
-        let to_end = RING_LEN - self.written as usize % RING_LEN;
-        if len > to_end { to_end } else { 0 }
+    /// A record does not straddle the ring's end.
+    fn start_of(&self, len: usize) -> usize {
+        if self.written % RING_LEN + len > RING_LEN { self.written.next_multiple_of(RING_LEN) } else { self.written }
     }
 }
 
 pub(super) struct Reader {
     segment: Segment,
-    read: u64,
-    published: u64,
+    read: usize,
+    published: usize,
 }
 
 impl Reader {
@@ -91,20 +104,22 @@ impl Reader {
         Self { segment, read: 0, published: 0 }
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.word() == 0
     }
 
     /// The record stays in place until the next call.
+    #[inline]
     pub fn pop(&mut self) -> Result<Option<Record>, Violation> {
         // In steps, so that the line does not bounce with every message.
-        if self.read - self.published >= RING_LEN as u64 / 4 {
+        if self.read - self.published >= RING_LEN / 4 {
             self.published = self.read;
-            self.segment.consumed().store(self.read, Release);
+            self.segment.front().consumed.0.store(self.read as u64, Release);
         }
         let mut word = self.word();
         if word == WRAP {
-            self.read = self.read.next_multiple_of(RING_LEN as u64);
+            self.read = self.read.next_multiple_of(RING_LEN);
             word = self.word();
         }
         if word == 0 {
@@ -112,16 +127,16 @@ impl Reader {
         }
         let (header_len, payload_len) = (word as u8 as usize, (word >> 32) as usize);
         let len = record_len(header_len, payload_len);
-        let record =
-            self.segment.ring().get(self.read as usize % RING_LEN, len).filter(|_| payload_len <= INLINE_LIMIT);
+        let record = self.segment.front().ring().get(self.read % RING_LEN, len).filter(|_| payload_len <= INLINE_LIMIT);
         let record = record.ok_or(Violation("a record runs past the ring"))?;
-        self.read += len as u64;
+        self.read += len;
         let (header, payload) = (record.part(WORD, header_len), record.part(WORD + header_len, payload_len));
         Ok(Some(Record { header, payload, indirect: word >> 8 & 1 != 0 }))
     }
 
+    #[inline]
     fn word(&self) -> u64 {
-        self.segment.ring_word(self.read as usize % RING_LEN).load(Acquire)
+        self.segment.front().ring_word(self.read).load(Acquire)
     }
 }
 
@@ -137,7 +152,9 @@ mod tests {
     #[test]
     fn records_of_every_length_cross_threads_in_order() {
         let (mut writer, mut reader) = ring();
-        let payload = |n: u32| vec![n as u8 | 1; n as usize * 131 % (INLINE_LIMIT + 1)];
+        // Runs of long records and of short ones, which land on lines that were cleared ahead.
+        let limit = |n: u32| if (n / 100).is_multiple_of(2) { INLINE_LIMIT } else { 2 * LINE };
+        let payload = |n: u32| vec![n as u8 | 1; n as usize * 131 % (limit(n) + 1)];
         std::thread::scope(|scope| {
             scope.spawn(move || {
                 for n in 0..20_000u32 {
@@ -165,7 +182,7 @@ mod tests {
     fn a_length_past_the_ring_is_refused() {
         for word in [WRAP, 1 | (RING_LEN as u64) << 32] {
             let (writer, mut reader) = ring();
-            writer.segment.ring_word(0).store(word, Release);
+            writer.segment.front().ring_word(0).store(word, Release);
             assert!(reader.pop().is_err());
         }
     }

@@ -1,6 +1,7 @@
 //! The shared memory of one direction. Its sender makes it and its receiver maps it; both write to it.
 
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -12,15 +13,35 @@ use crate::protocol::{MAX_OPEN_MESSAGES, MessageId};
 
 pub(super) const RING_LEN: usize = 64 << 10;
 
-// Each of the first words has a pair of cache lines to itself, since processors fetch lines in pairs.
-const ASLEEP: usize = 0;
-const STATE: usize = 128;
-const CONSUMED: usize = 256;
-const RING: usize = 4096;
-const CLAIMS: usize = RING + RING_LEN;
-const SLOT_FLAGS: usize = CLAIMS + 8 * MAX_OPEN_MESSAGES;
+const SLOT_FLAGS: usize = size_of::<Front>();
 /// The largest page size of any machine with a GPU.
 const STAGING_ALIGNMENT: usize = 64 << 10;
+
+/// What every segment starts with. The flags of the staging slots follow, and then the staging memory.
+#[repr(C)]
+pub(super) struct Front {
+    /// Set by the segment's maker before it sleeps; cleared by whoever then rings its bell.
+    pub asleep: Apart,
+    /// How far the maker has closed.
+    pub state: Apart,
+    /// Bytes of the ring that the receiver has finished with, ever.
+    pub consumed: Apart,
+    ring: [AtomicU64; RING_LEN / 8],
+    messages: [MessageWords; MAX_OPEN_MESSAGES],
+}
+
+/// A word with a pair of cache lines to itself, since processors fetch lines in pairs.
+#[repr(C, align(128))]
+pub(super) struct Apart(pub AtomicU64);
+
+/// What the two sides settle about an announced message without a frame.
+#[repr(C)]
+pub(super) struct MessageWords {
+    /// The id of the last message in this slot that was matched or withdrawn.
+    pub claim: AtomicU64,
+    /// The steps of a joint copy that neither side has taken.
+    pub steps_left: AtomicU64,
+}
 
 #[derive(Debug, Clone)]
 pub(super) struct Segment {
@@ -42,32 +63,10 @@ impl Segment {
         Ok(Self { mapping: Arc::new(mapping), staging_len })
     }
 
-    /// Set by the segment's maker before it sleeps; cleared by whoever then rings its bell.
-    pub fn asleep(&self) -> &AtomicU64 {
-        self.mapping.word(ASLEEP)
-    }
-
-    /// How far the maker has closed.
-    pub fn state(&self) -> &AtomicU64 {
-        self.mapping.word(STATE)
-    }
-
-    /// Bytes of the ring that the receiver has finished with, ever.
-    pub fn consumed(&self) -> &AtomicU64 {
-        self.mapping.word(CONSUMED)
-    }
-
-    pub fn ring(&self) -> Span {
-        self.mapping.span().part(RING, RING_LEN)
-    }
-
-    pub fn ring_word(&self, offset: usize) -> &AtomicU64 {
-        self.mapping.word(RING + offset)
-    }
-
-    /// Holds the id of the last message in this slot that was matched or withdrawn.
-    pub fn claim(&self, id: MessageId) -> &AtomicU64 {
-        self.mapping.word(CLAIMS + 8 * id.slot())
+    #[inline]
+    pub fn front(&self) -> &Front {
+        // SAFETY: the mapping is long enough, page-aligned, and lives as long as `self`; any bytes are valid atomics.
+        unsafe { &*self.mapping.span().as_ptr() }
     }
 
     /// Non-zero while the receiver holds the slot at this offset of the staging memory.
@@ -80,7 +79,24 @@ impl Segment {
     }
 
     pub fn populate_ring(&self) {
-        self.mapping.populate(0, CLAIMS + 4096);
+        self.mapping.populate(0, offset_of!(Front, messages) + 4096);
+    }
+}
+
+impl Front {
+    #[inline]
+    pub fn ring(&self) -> Span {
+        Span { address: self.ring.as_ptr().expose_provenance(), len: RING_LEN }
+    }
+
+    /// The word at a position, which counts the ring's bytes over all its laps.
+    #[inline]
+    pub fn ring_word(&self, position: usize) -> &AtomicU64 {
+        &self.ring[position % RING_LEN / 8]
+    }
+
+    pub fn message(&self, id: MessageId) -> &MessageWords {
+        &self.messages[id.slot()]
     }
 }
 

@@ -5,32 +5,56 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
-use rustix::process::{PidfdFlags, getpid, pidfd_open};
+use rustix::process::{PidfdFlags, geteuid, getpid, pidfd_open};
 use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Bell, Segment, Shm};
-use crate::os::Socket;
+use crate::config::Settings;
+use crate::os::{Directions, ForeignMemory, Landmark, Socket};
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Greeting {
+    staging_len: U32,
+    /// Zeroes if the peer is not to reach into this process.
+    landmark: Directions,
+}
 
 impl Shm {
     /// Both sides call this on an authenticated socket. That it succeeds is what "same host" means.
-    pub fn establish(socket: Socket, staging_len: usize) -> io::Result<Self> {
+    pub fn establish(socket: Socket, settings: &Settings) -> io::Result<Self> {
+        let staging_len = settings.staging_size.0;
         let (mine, memory) = Segment::create(staging_len)?;
         // Passed rather than opened by number, since the peer may be in another pid namespace.
         let process = pidfd_open(getpid(), PidfdFlags::empty()).ok();
         let descriptors: Vec<_> = [&memory].into_iter().chain(&process).map(AsFd::as_fd).collect();
-        socket.write_with(&U32::new(staging_len as u32), &descriptors)?;
+        let landmark = settings.cross_memory.then(Landmark::new).transpose()?;
+        let directions = landmark.as_ref().map(Landmark::directions).unwrap_or_default();
+        socket
+            .write_with(&Greeting { staging_len: U32::new(staging_len as u32), landmark: directions }, &descriptors)?;
 
         let mut received = Vec::new();
-        let their_len = socket.read_with::<U32>(&mut received)?.get() as usize;
+        let greeting: Greeting = socket.read_with(&mut received)?;
         let mut received = received.into_iter();
         let their_memory = received.next().ok_or(rustix::io::Errno::MFILE)?;
-        let theirs = Segment::attach(their_memory.as_fd(), their_len)?;
+        let theirs = Segment::attach(their_memory.as_fd(), greeting.staging_len.get() as usize)?;
+
+        let peer = credentials(&socket);
+        let same_process = peer.is_some_and(|peer| peer.pid as u32 == std::process::id());
+        // Only within one user: a privileged process must not lend its rights to a peer.
+        let reachable = peer.filter(|peer| landmark.is_some() && peer.uid == geteuid().as_raw());
+        let their_process = reachable.and_then(|peer| {
+            let trial = ForeignMemory::open(peer.pid, greeting.landmark);
+            trial.inspect_err(|error| tracing::debug!(%error, "no copies straight from the peer's memory")).ok()
+        });
 
         // A side that failed has hung up instead, so neither goes on alone.
-        socket.write(&1u8)?;
-        socket.read::<u8>()?;
-        let same_process = is_own_process(&socket);
-        Ok(Self::new(mine, Some(theirs), Bell::new(socket, None, received.next()), same_process))
+        socket.write(&u8::from(their_process.is_some()))?;
+        let is_mutual = socket.read::<u8>()? != 0;
+        let mut link = Self::new(mine, Some(theirs), Bell::new(socket, None, received.next()), same_process);
+        link.cross_memory = landmark.zip(their_process).filter(|_| is_mutual);
+        Ok(link)
     }
 
     /// A link that delivers to the context that sends on it.
@@ -41,8 +65,8 @@ impl Shm {
     }
 }
 
-/// Such a peer's addresses are used as they are, so this takes the kernel's word and not the peer's.
-fn is_own_process(socket: &Socket) -> bool {
+/// These decide whose memory the peer's addresses are used in, so they are the kernel's word and not the peer's.
+fn credentials(socket: &Socket) -> Option<libc::ucred> {
     let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut len = size_of_val(&credentials) as libc::socklen_t;
     let descriptor = std::os::fd::AsRawFd::as_raw_fd(&socket.as_fd());
@@ -51,5 +75,5 @@ fn is_own_process(socket: &Socket) -> bool {
     let status = unsafe {
         libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut credentials).cast(), &mut len)
     };
-    status == 0 && credentials.pid as u32 == std::process::id()
+    (status == 0).then_some(credentials)
 }

@@ -1,6 +1,7 @@
 //! Runs each scenario in processes of its own.
 
 mod across;
+mod allocator;
 mod launch;
 pub mod process;
 mod rank;
@@ -13,6 +14,7 @@ use std::sync::{PoisonError, RwLock};
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
+pub use allocator::allocations;
 pub use rank::Rank;
 pub use rig::{Feature, RIG, mps_enabled};
 pub use scenario::Scenario;

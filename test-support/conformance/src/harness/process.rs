@@ -41,6 +41,15 @@ impl Process {
         waitpid(Some(self.pid()), WaitOptions::empty()).unwrap().unwrap().1.exit_status() == Some(0)
     }
 
+    /// Whether the kernel lets this process read the byte at `address` in that one.
+    pub fn can_be_read_at(self, address: usize) -> bool {
+        let mut byte = 0u8;
+        let ours = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+        let theirs = libc::iovec { iov_base: std::ptr::without_provenance_mut(address), iov_len: 1 };
+        // SAFETY: only `byte` is written.
+        unsafe { libc::process_vm_readv(self.0, &ours, 1, &theirs, 1, 0) == 1 }
+    }
+
     fn pid(self) -> Pid {
         Pid::from_raw(self.0).unwrap()
     }
@@ -80,6 +89,23 @@ pub fn wait_to_be_killed() -> ! {
     loop {
         thread::park();
     }
+}
+
+/// Has a system call fail with `EPERM` in every thread of this process from now on, as in a strict container.
+pub fn refuse_system_call(number: libc::c_long) {
+    let statement = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        statement(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        statement(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, number as u32, 1),
+        statement(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+        statement(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    let (mode, all_threads) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_TSYNC);
+    // SAFETY: the program is valid during the call.
+    let status = unsafe { libc::syscall(libc::SYS_seccomp, mode, all_threads, &program) };
+    assert_eq!(status, 0, "seccomp: {}", io::Error::last_os_error());
 }
 
 /// The CPU time that all threads of this process have used.

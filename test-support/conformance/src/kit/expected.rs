@@ -36,6 +36,7 @@ pub struct Facts {
     paths: Option<String>,
     eager_limit: usize,
     pull_only: bool,
+    cross_memory: bool,
     free_switch: bool,
     /// The stand-in's number for GPU 0.
     gpu: String,
@@ -110,6 +111,7 @@ impl Facts {
             // An eager message has to fit the staging memory.
             eager_limit: if is("GDRT_STAGING_SIZE", "8 KiB") { 8 * KIB } else { 32 * KIB },
             pull_only: is("GDRT_PULL_ONLY", "on"),
+            cross_memory: !is("GDRT_CROSS_MEMORY", "off"),
             free_switch: is("GDRT_GPU_SWITCH_TIME", "0"),
             gpu: get("CUDA_STAND_IN_GPUS").unwrap_or("0".to_owned()).split(',').take(1).collect(),
             unreachable: is("CUDA_STAND_IN_PEER_ACCESS", "off") || is("CUDA_STAND_IN_HIDDEN_GPUS", "isolated"),
@@ -224,6 +226,9 @@ impl Facts {
             host
         } else if self.process == peer.process || source.is_exportable() || pushed {
             host.method(Method::Direct)
+        } else if self.cross_memory && peer.cross_memory {
+            // The kernel has the say.
+            host
         } else {
             host.method(Method::Pipelined)
         }

@@ -16,7 +16,7 @@ pub use expected::Facts;
 pub use machine::{Fabric, cut, shell, unshare};
 pub use ordered::{By, End, Exchange, Payload, on};
 pub use pair::{MARGIN, Pair};
-pub use way::{GDR_ONLY, IPC_ONLY, STAGED_ONLY, TINY_CHUNKS, Way, on_device_ways, on_every_way};
+pub use way::{GDR_ONLY, IPC_ONLY, NO_CROSS_MEMORY, STAGED_ONLY, TINY_CHUNKS, Way, on_device_ways, on_every_way};
 
 use std::time::Duration;
 

@@ -8,6 +8,7 @@ use crate::harness::{Feature, RIG, Rank, Scenario};
 pub const STAGED_ONLY: Settings = &[("GDRT_PATHS", "staged,host")];
 pub const IPC_ONLY: Settings = &[("GDRT_PATHS", "cuda-ipc,host")];
 pub const GDR_ONLY: Settings = &[("GDRT_PATHS", "gdr,host")];
+pub const NO_CROSS_MEMORY: Settings = &[("GDRT_CROSS_MEMORY", "off")];
 /// The smallest buffers allowed: two slots of 4 KiB.
 pub const TINY_CHUNKS: Settings =
     &[("GDRT_STAGING_SIZE", "8 KiB"), ("GDRT_CHUNK_SIZE", "4 KiB"), ("GDRT_DEVICE_RING_SIZE", "8 KiB")];
@@ -22,6 +23,7 @@ pub struct Way {
 
 impl Way {
     pub const HOST: Self = Self::new("host", &[], Mem::Pageable, Mem::Pageable);
+    pub const HOST_CHUNKS: Self = Self::new("host_chunks", NO_CROSS_MEMORY, Mem::Pageable, Mem::Pageable);
     pub const HOST_PULL: Self = Self::new("host_pull", &[], Mem::LibraryHost, Mem::Pageable);
     pub const HOST_PUSH: Self = Self::new("host_push", &[], Mem::Pageable, Mem::LibraryHost);
     pub const UPLOAD: Self = Self::new("upload", &[], Mem::Pageable, Mem::Device);
@@ -32,7 +34,7 @@ impl Way {
     pub const RING: Self = Self::new("ipc_ring", IPC_ONLY, Mem::Pool, Mem::Pool);
     pub const GDR: Self = Self::new("gdr", GDR_ONLY, Mem::Device, Mem::Device);
 
-    pub const WITHOUT_GPU: &[Self] = &[Self::HOST, Self::HOST_PULL, Self::HOST_PUSH];
+    pub const WITHOUT_GPU: &[Self] = &[Self::HOST, Self::HOST_CHUNKS, Self::HOST_PULL, Self::HOST_PUSH];
     pub const WITH_GPU: &[Self] =
         &[Self::UPLOAD, Self::DOWNLOAD, Self::STAGED, Self::PULL, Self::PUSH, Self::RING, Self::GDR];
 
@@ -43,7 +45,7 @@ impl Way {
     /// Those of `ways` that the link under test has.
     pub fn available(ways: &[Self]) -> impl Iterator<Item = Self> {
         ways.iter().copied().filter(|way| match way.settings {
-            IPC_ONLY => RIG.link == Link::Shm,
+            IPC_ONLY | NO_CROSS_MEMORY => RIG.link == Link::Shm,
             GDR_ONLY => RIG.link == Link::Rdma && RIG.has(Feature::Gdr),
             _ => true,
         })

@@ -12,8 +12,10 @@ mod enqueued;
 mod faults;
 mod flow;
 mod gpudirect;
+mod growth;
 mod guest;
 mod huge;
+mod joint;
 mod layouts;
 mod links;
 mod mappings;
@@ -45,6 +47,7 @@ pub fn all() -> Vec<Scenario> {
         buffers::scenarios,
         pairings::scenarios,
         routing::scenarios,
+        joint::scenarios,
         links::scenarios,
         cards::scenarios,
         gpudirect::scenarios,
@@ -56,6 +59,7 @@ pub fn all() -> Vec<Scenario> {
         mappings::scenarios,
         faults::scenarios,
         guest::scenarios,
+        growth::scenarios,
         closing::scenarios,
         teardown::scenarios,
         dead_peers::scenarios,

@@ -1,0 +1,171 @@
+//! Which peers a round of progress looks at, so that idle ones do not slow it down.
+//!
+//! *Active* peers are looked at in every round. One that has been quiet for a while *rests*, and the resting take
+//! turns. Every peer so has its turn whatever happens: rousing one only makes that sooner.
+
+use std::time::{Duration, Instant};
+
+use crate::protocol::PeerId;
+
+/// So few cost less to look at than to keep track of.
+const ALWAYS_ACTIVE: usize = 4;
+/// A peer rests once it has been quiet for a whole shift.
+const SHIFT: Duration = Duration::from_millis(1);
+/// Rounds that are far apart make up for it: one resting peer has its turn for each of these that has passed.
+const TURN: Duration = Duration::from_micros(1);
+/// Turns delay whoever waits for the work just done, so only one of this many busy rounds has them.
+const BUSY_ROUNDS_PER_TURN: u32 = 16;
+
+pub(super) struct Rota {
+    /// The active, then the resting.
+    peers: Vec<PeerId>,
+    active: usize,
+    /// By the peer's index.
+    seats: Vec<Seat>,
+    next_turn: usize,
+    busy_rounds: u32,
+    last_turn: Instant,
+    shift_began: Instant,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Seat {
+    position: usize,
+    roused_this_shift: bool,
+}
+
+impl Default for Rota {
+    fn default() -> Self {
+        let (peers, seats, now) = (Vec::new(), Vec::new(), Instant::now());
+        Self { peers, active: 0, seats, next_turn: 0, busy_rounds: 0, last_turn: now, shift_began: now }
+    }
+}
+
+impl Rota {
+    pub fn all(&self) -> &[PeerId] {
+        &self.peers
+    }
+
+    /// Removing one of these moves none that comes before it.
+    pub fn active(&self) -> &[PeerId] {
+        &self.peers[..self.active]
+    }
+
+    pub fn add(&mut self, peer: PeerId) {
+        self.seats.resize(self.seats.len().max(peer.index as usize + 1), Seat::default());
+        self.seat(peer).position = self.peers.len();
+        self.peers.push(peer);
+        self.rouse(peer);
+    }
+
+    pub fn remove(&mut self, peer: PeerId) {
+        self.rest(peer);
+        self.move_to(peer, self.peers.len() - 1);
+        self.peers.pop();
+    }
+
+    #[inline]
+    pub fn rouse(&mut self, peer: PeerId) {
+        self.seat(peer).roused_this_shift = true;
+        if self.seat(peer).position >= self.active {
+            self.move_to(peer, self.active);
+            self.active += 1;
+        }
+    }
+
+    /// How many resting peers to look at, at the end of a round that `worked` or did not.
+    #[inline]
+    pub fn turns_due(&mut self, worked: bool, clock: impl FnOnce() -> Instant) -> usize {
+        if self.active == self.peers.len() && self.active <= ALWAYS_ACTIVE {
+            return 0;
+        }
+        self.busy_rounds += u32::from(worked);
+        if worked && self.busy_rounds < BUSY_ROUNDS_PER_TURN { 0 } else { self.turns_due_at(clock()) }
+    }
+
+    pub fn take_turn(&mut self) -> Option<PeerId> {
+        self.next_turn =
+            if (self.active..self.peers.len()).contains(&self.next_turn) { self.next_turn } else { self.active };
+        self.next_turn += 1;
+        self.peers.get(self.next_turn - 1).copied()
+    }
+
+    fn turns_due_at(&mut self, now: Instant) -> usize {
+        if now - self.shift_began >= SHIFT {
+            self.shift_began = now;
+            self.change_shift();
+        }
+        self.busy_rounds = 0;
+        let passed = now - std::mem::replace(&mut self.last_turn, now);
+        (1 + passed.as_nanos() as usize / TURN.as_nanos() as usize).min(self.peers.len() - self.active)
+    }
+
+    fn change_shift(&mut self) {
+        for position in (0..self.active).rev() {
+            let peer = self.peers[position];
+            if !std::mem::take(&mut self.seat(peer).roused_this_shift) {
+                self.rest(peer);
+            }
+        }
+    }
+
+    fn rest(&mut self, peer: PeerId) {
+        if self.seat(peer).position < self.active {
+            self.active -= 1;
+            self.move_to(peer, self.active);
+        }
+    }
+
+    fn move_to(&mut self, peer: PeerId, position: usize) {
+        let (other, vacated) = (self.peers[position], self.seat(peer).position);
+        self.peers.swap(vacated, position);
+        self.seat(other).position = vacated;
+        self.seat(peer).position = position;
+    }
+
+    fn seat(&mut self, peer: PeerId) -> &mut Seat {
+        &mut self.seats[peer.index as usize]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn peer(index: u32) -> PeerId {
+        PeerId { serial: index, index }
+    }
+
+    /// The peers that these rounds look at.
+    fn looked_at(rota: &mut Rota, rounds: usize, worked: bool, now: Instant) -> BTreeSet<u32> {
+        let mut seen = BTreeSet::new();
+        for _ in 0..rounds {
+            seen.extend(rota.active().iter().map(|peer| peer.index));
+            let turns = rota.turns_due(worked, || now);
+            seen.extend((0..turns).filter_map(|_| rota.take_turn()).map(|peer| peer.index));
+        }
+        seen
+    }
+
+    #[test]
+    fn quiet_peers_rest_and_none_is_forgotten() {
+        let mut rota = Rota::default();
+        (0..64).for_each(|index| rota.add(peer(index)));
+        let now = Instant::now() + 2 * SHIFT;
+        looked_at(&mut rota, 1, false, now - SHIFT);
+        rota.rouse(peer(7));
+        looked_at(&mut rota, 1, false, now);
+        assert_eq!(rota.active(), [peer(7)]);
+        assert_eq!(looked_at(&mut rota, 1, false, now).len(), 2);
+
+        rota.rouse(peer(20));
+        [7, 40].into_iter().for_each(|index| rota.remove(peer(index)));
+        assert_eq!(rota.active(), [peer(20)]);
+        let all: BTreeSet<u32> = (0..64).filter(|index| ![7, 40].contains(index)).collect();
+        assert_eq!(looked_at(&mut rota, 61, false, now), all);
+        assert_eq!(looked_at(&mut rota, 61 * BUSY_ROUNDS_PER_TURN as usize, true, now), all);
+        assert_eq!(looked_at(&mut rota, 1, false, now + 61 * TURN), all);
+    }
+}

@@ -1,0 +1,42 @@
+//! Storage for eager messages that wait for their receives, which is used again so that steady traffic allocates nothing.
+
+use smallvec::SmallVec;
+
+use crate::config::MAX_EAGER_LIMIT;
+
+pub(super) type EagerBytes = SmallVec<[u8; 32]>;
+
+pub(super) struct Spares {
+    /// By the logarithm of their capacity.
+    by_size: [Vec<EagerBytes>; MAX_EAGER_LIMIT.ilog2() as usize + 1],
+    kept: usize,
+    limit: usize,
+}
+
+impl Spares {
+    /// It keeps enough for what one peer can have waiting, with each length rounded up to a power of two.
+    pub fn new(eager_credit: usize) -> Self {
+        Self { by_size: Default::default(), kept: 0, limit: 2 * eager_credit }
+    }
+
+    pub fn copy_of(&mut self, bytes: &[u8]) -> EagerBytes {
+        let capacity = bytes.len().next_power_of_two();
+        let spare = self.by_size[capacity.ilog2() as usize].pop().inspect(|_| self.kept -= capacity);
+        let mut copy = spare.unwrap_or_else(|| EagerBytes::with_capacity(capacity));
+        copy.extend_from_slice(bytes);
+        copy
+    }
+
+    pub fn keep(&mut self, mut used: EagerBytes) {
+        if !used.spilled() {
+            return;
+        }
+        if self.kept + used.capacity() > self.limit {
+            // They may all be of sizes that no longer come.
+            (self.by_size, self.kept) = Default::default();
+        }
+        used.clear();
+        self.kept += used.capacity();
+        self.by_size[used.capacity().ilog2() as usize].push(used);
+    }
+}
