@@ -1,0 +1,60 @@
+//! The other of the two processes, which run the same code in step.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use gdr_transport::{Address, Context};
+
+const AS_PARTNER: &str = "--as-partner";
+
+pub struct Partner {
+    /// `None` in the process that was started by the other.
+    child: Option<Child>,
+    from: Box<dyn BufRead>,
+    to: Box<dyn Write>,
+}
+
+impl Partner {
+    pub fn start_or_join() -> Result<Self> {
+        match std::env::args_os().nth(1) {
+            None => {}
+            Some(argument) if argument == AS_PARTNER => {
+                return Ok(Self { child: None, from: Box::new(io::stdin().lock()), to: Box::new(io::stdout()) });
+            }
+            Some(_) => bail!("growth takes no arguments"),
+        }
+        let mut command = Command::new(std::env::current_exe()?);
+        let mut child = command.arg(AS_PARTNER).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let (from, to) = child.stdout.take().zip(child.stdin.take()).context("the partner has no pipes")?;
+        Ok(Self { child: Some(child), from: Box::new(BufReader::new(from)), to: Box::new(to) })
+    }
+
+    pub fn leads(&self) -> bool {
+        self.child.is_some()
+    }
+
+    /// The address of the partner's counterpart of `context`.
+    pub fn swap_address(&mut self, context: &Context) -> Result<Address> {
+        Ok(Address::from_hex(&self.swap(&context.address()?.to_hex())?)?)
+    }
+
+    /// Waits until the partner has come this far.
+    pub fn meet(&mut self) -> Result<()> {
+        self.swap("").map(drop)
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let Some(mut child) = self.child else { return Ok(()) };
+        let status = child.wait()?;
+        ensure!(status.success(), "the partner ended with {status}");
+        Ok(())
+    }
+
+    fn swap(&mut self, ours: &str) -> Result<String> {
+        writeln!(self.to, "{ours}")?;
+        let mut theirs = String::new();
+        ensure!(self.from.read_line(&mut theirs)? > 0, "the partner has gone");
+        Ok(theirs.trim_end().to_owned())
+    }
+}
