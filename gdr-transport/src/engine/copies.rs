@@ -128,8 +128,11 @@ impl State {
     /// Copies pinned `staging` to the next place in the receive buffer, which is on a GPU.
     fn stage_in(&mut self, id: OpId, staging: Span, then: Then) {
         let (gpu, target) = self.begin_device_copy(id, staging.len);
+        // The sender of a longer message needs its slots back to go on.
+        let op = &self.ops[id];
+        let more_follows = op.moved < op.len && op.len <= self.peers[op.peer()].carrier.max_slot();
         // SAFETY: by the module's invariant.
-        unsafe { self.devices[gpu].stage_in(target, staging, then) };
+        unsafe { self.devices[gpu].stage_in(target, staging, more_follows, then) };
         self.note_staged(id, Copier::CopyEngine, staging.len);
         self.end_if_all_moved(id);
     }

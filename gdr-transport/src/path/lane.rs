@@ -13,6 +13,8 @@ const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(1);
 
 const SHORT_COPY: usize = 256 << 10;
 const COPIES_PER_FLAG: u64 = 8;
+/// How long a report may be left out in the hope of a later copy's.
+const REPORT_PATIENCE: Duration = Duration::from_micros(200);
 
 struct Copy<A> {
     ticket: u64,
@@ -39,6 +41,8 @@ pub(super) struct Lane<A> {
     flagged: u64,
     /// The last ticket that the driver has said is over.
     drained: u64,
+    /// Until then, polling does not ask for a report.
+    patient_until: Option<Instant>,
     polls: u32,
     /// The last copies, which are counted in `issued` but not launched yet.
     batch: Option<Box<Gathered>>,
@@ -60,6 +64,7 @@ impl<A> Lane<A> {
             issued: 0,
             flagged: 0,
             drained: 0,
+            patient_until: None,
             polls: 0,
             batch: None,
             next_check: None,
@@ -69,7 +74,7 @@ impl<A> Lane<A> {
     /// Notes work that was just put on the stream. An error too is reported only once the stream has drained, since
     /// a part of the work may have started.
     pub fn track(&mut self, result: CudaResult<()>, then: A) {
-        self.issued += 1;
+        (self.issued, self.patient_until) = (self.issued + 1, None);
         self.pending.push_back(Copy { ticket: self.issued, result, then });
     }
 
@@ -114,6 +119,11 @@ impl<A> Lane<A> {
         }
     }
 
+    /// For a copy that nobody waits for, and that another will soon follow.
+    pub fn put_off_flag(&mut self) {
+        self.patient_until = Some(Instant::now() + REPORT_PATIENCE);
+    }
+
     /// Has the stream report when it gets here. Otherwise the next poll does, for all copies since the last.
     pub fn flag(&mut self) {
         // SAFETY: the word is ours, and pinned for as long as the stream exists.
@@ -150,11 +160,13 @@ impl<A> Lane<A> {
     pub fn poll(&mut self) -> Option<(A, CudaResult<()>)> {
         let ticket = self.pending.front()?.ticket;
         self.launch();
-        if self.flagged < self.issued {
+        self.patient_until.take_if(|until| *until <= Instant::now());
+        let is_patient = self.patient_until.is_some();
+        if self.flagged < self.issued && !is_patient {
             self.flag();
         }
         if !self.has_passed(ticket) {
-            if ticket > self.flagged || self.health_check_is_due() {
+            if (ticket > self.flagged && !is_patient) || self.health_check_is_due() {
                 self.ask_driver();
             }
             return None;

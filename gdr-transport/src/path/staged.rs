@@ -16,12 +16,14 @@ impl<A> Device<A> {
         self.to_host.flag_unless_in_burst(staging.len);
     }
 
+    /// With `more_follows`, its end is not worth the stall of a report of its own.
+    ///
     /// # Safety
     /// As for [`stage_out`](Self::stage_out), with `target` on this GPU.
-    pub unsafe fn stage_in(&mut self, target: Span, staging: Span, then: A) {
+    pub unsafe fn stage_in(&mut self, target: Span, staging: Span, more_follows: bool, then: A) {
         // SAFETY: passed on to the caller.
         self.from_host.track(unsafe { copy_to_device(&self.from_host.stream, target, staging) }, then);
-        self.from_host.flag_unless_in_burst(staging.len);
+        if more_follows { self.from_host.put_off_flag() } else { self.from_host.flag_unless_in_burst(staging.len) }
     }
 
     /// Puts the bytes of an eager message into pinned memory of our own. `None` while there is no room.
