@@ -80,8 +80,8 @@ settings! {
     "GDRT_MAX_PEERS" max_peers: usize = "16384", 1..=1 << 24;
     "GDRT_EAGER_LIMIT" eager_limit: Size = "32 KiB", Size(0)..=Size(MAX_EAGER_LIMIT);
     "GDRT_EAGER_CREDIT" eager_credit: Size = "4 MiB", Size(0)..=Size(1 << 32);
-    "GDRT_STAGING_SIZE" staging_size: Size = "8 MiB", Size(8 << 10)..=Size(MAX_STAGING_SIZE);
-    "GDRT_CHUNK_SIZE" chunk_size: Size = "2 MiB", Size(4 << 10)..=Size(MAX_STAGING_SIZE);
+    "GDRT_STAGING_SIZE" staging_size: Size = "12 MiB", Size(8 << 10)..=Size(MAX_STAGING_SIZE);
+    "GDRT_CHUNK_SIZE" chunk_size: Size = "3 MiB", Size(4 << 10)..=Size(MAX_STAGING_SIZE);
     "GDRT_DEVICE_RING_SIZE" device_ring_size: Size = "128 MiB", Size(8 << 10)..=Size(16 << 30);
     "GDRT_LANDING_LIMIT" landing_limit: Size = "256 MiB", Size(4 << 10)..=Size(1 << 40);
     "GDRT_IPC_CACHE" ipc_cache: usize = "256", 0..=MAX_IPC_CACHE;
