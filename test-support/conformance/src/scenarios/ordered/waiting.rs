@@ -28,9 +28,9 @@ impl Stall {
     pub fn call(self, gpu: &Gpu, stream: &Stream) {
         match self {
             Self::FirstLaunch => stream.launch_for_the_first_time(),
-            // SAFETY: nothing uses the memory.
             Self::Free => {
-                gpu.with_current(|| unsafe { result::malloc_sync(MIB).and_then(|it| result::free_sync(it)) }).unwrap()
+                // SAFETY: nothing uses the memory.
+                gpu.with_current(|| unsafe { result::malloc_sync(MIB).and_then(|it| result::free_sync(it)) }).unwrap();
             }
             Self::Synchronize => gpu.synchronize(),
         }
