@@ -232,8 +232,15 @@ static void completions_are_selective_and_can_await_the_receiver(void) {
     close_side(sender);
 }
 
+static void exchange_with(struct side side) {
+    OK(fi_inject(a.ep, NULL, 0, side.address));
+    OK(fi_recv(side.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, &first));
+    next(side.received, &first);
+}
+
 static void a_reused_index_leads_to_its_new_owner(void) {
     struct side old = open_side(0);
+    exchange_with(old);
     OK(fi_trecv(old.ep, inbox, 8, NULL, FI_ADDR_UNSPEC, 6, 0, &first));
     OK(fi_trecv(a.ep, inbox, 8, NULL, old.address, 6, 0, &first));
     close_side(old);
@@ -242,9 +249,7 @@ static void a_reused_index_leads_to_its_new_owner(void) {
 
     struct side new = open_side(0);
     CHECK(new.address == old.address);
-    OK(fi_inject(a.ep, NULL, 0, new.address));
-    OK(fi_recv(new.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, &first));
-    next(new.received, &first);
+    exchange_with(new);
     close_side(new);
 }
 
