@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::Core;
 use crate::cuda::{Hold, elsewhere};
+use crate::engine::cannot_copy;
 use crate::error::{Error, ErrorKind, Result};
 use crate::path::mailbox::{Control, Side};
 use crate::path::relay::Watch;
@@ -35,6 +36,8 @@ pub(super) struct State {
     /// The proxy is to say goodbye.
     pub is_leaving: bool,
     pub has_left: bool,
+    /// No handle, step or graph has the channel any more.
+    pub is_dropped: bool,
     /// The ticket of the last step that was started outside a graph.
     pub started: u64,
     pub queued: Option<Queued>,
@@ -88,7 +91,10 @@ impl End {
 
     /// For a step that could not be put on its stream whole.
     pub fn abandon(&self, cause: &Error) {
-        let mut state = self.state.lock();
+        self.give_up(&mut self.state.lock(), cause);
+    }
+
+    fn give_up(&self, state: &mut State, cause: &Error) {
         (state.is_leaving, state.cause) = (true, Some(cause.clone()));
         state.control.iter().for_each(|control| control.abandon(self.side));
         self.proxy.unpark();
@@ -135,11 +141,14 @@ impl End {
     /// Lets go of what was kept for steps that have passed. True if none is left.
     pub fn retire(&self) -> bool {
         let mut state = self.state.lock();
-        let has_passed = state.control.as_ref().is_none_or(|control| control.has_passed(self.side, state.started));
-        let retired = state.queued.take_if(|queued| has_passed || queued.watch.failure().is_some());
-        let is_idle = state.queued.is_none();
-        drop((state, retired));
-        is_idle
+        if let Some(error) = state.queued.as_ref().and_then(|queued| queued.watch.failure()) {
+            self.give_up(&mut state, &cannot_copy(error));
+        }
+        // Under the lock, so that whoever finds none left also finds the channel let go.
+        if state.control.as_ref().is_none_or(|control| control.has_passed(self.side, state.started)) {
+            state.queued = None;
+        }
+        state.queued.is_none()
     }
 
     /// Whether the proxy has yet to pass on what the stream has sent.

@@ -61,8 +61,15 @@ impl Line {
         self.listen(is_leaving, waker) | self.speak(is_leaving, waker)
     }
 
+    /// Whether a stream may hand it a message, or take one, at any moment.
+    pub fn awaits_stream(&self) -> bool {
+        let state = self.end.state.lock();
+        self.mailbox.is_some() && !self.has_said_goodbye && (state.queued.is_some() || state.graphs > 0)
+    }
+
+    /// It outlasts the goodbyes, since a step may yet take the last message, and has to be retired.
     pub fn is_over(&self) -> bool {
-        self.has_heard_goodbye && self.has_said_goodbye && self.outgoing.is_none() && self.end.retire()
+        self.has_heard_goodbye && self.has_said_goodbye && self.outgoing.is_none() && self.end.state.lock().is_dropped
     }
 
     fn mailbox(&self, side: Side) -> Option<&(Control, Span)> {

@@ -108,7 +108,7 @@ impl<B> Channel<B> {
 
     /// Puts one step on `stream` and returns. Only the first call can wait, as [`matched`](Self::matched) does.
     ///
-    /// The stream may be capturing a graph. Steps of one end must run in turn, as they do on one stream.
+    /// The stream may be capturing a graph. Steps of one end must not overlap, which on one stream they cannot.
     pub fn start<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<()> {
         self.core()?.start(stream.into())
     }
@@ -116,7 +116,7 @@ impl<B> Channel<B> {
     /// How many steps have moved their message so far. Call it once the stream has been waited for.
     ///
     /// A step that is released by the peer's death, or by a close, leaves the buffer as it was. So do all later ones,
-    /// and this then gives the cause.
+    /// and this then gives the cause. A send step counts once its buffer has been read, even if the peer never takes it.
     pub fn check(&self) -> Result<u64> {
         let Core { end, opened, .. } = &**self.core()?;
         if let Some(opened) = opened.get() {
@@ -133,15 +133,13 @@ impl<B> Channel<B> {
     }
 
     /// Closes the channel and gives the buffer back, unless steps are still queued or a graph still has the channel.
-    pub fn into_buffer(self) -> Result<B, Self> {
-        let Self { mut core, buffer } = self;
-        if let Ok(Handle(core)) = &mut core {
-            core.end.retire();
-            match Arc::get_mut(core) {
-                Some(core) => core.buffer = None,
-                None => return Err(Self { core: Ok(Handle(Arc::clone(core))), buffer }),
-            }
+    pub fn into_buffer(mut self) -> Result<B, Self> {
+        if let Ok(Handle(core)) = &mut self.core {
+            let is_idle = !core.is_inherited() && core.end.retire();
+            let Some(core) = Arc::get_mut(core).filter(|_| is_idle) else { return Err(self) };
+            core.buffer = None;
         }
+        let Self { core, buffer } = self;
         drop(core);
         Ok(Arc::into_inner(buffer).expect("only the core had it too"))
     }
@@ -162,19 +160,20 @@ impl Core {
         let queue = Placed::queue(site, stream.raw)?;
         let _in_turn = self.starting.lock();
         end.check_usable(&end.state.lock())?;
-        let ticket = match queue.capture()? {
-            Some(capture) => capture.own(Keep::for_graph(self)).map(|()| None)?,
-            None => Some(self.take_ticket(opened)?),
-        };
+        let capture = queue.capture()?;
+        match &capture {
+            Some(capture) => capture.own(Keep::for_graph(self))?,
+            None => self.take_ticket(opened)?,
+        }
         // SAFETY: the queue is of the site's context, and a `Keep` has the core until the step has passed.
-        unsafe { stepper.enqueue(&queue, ticket) }.map_err(|error| {
+        unsafe { stepper.enqueue(&queue, capture.is_none()) }.map_err(|error| {
             let error = cannot_copy(error);
             end.abandon(&error);
             error
         })
     }
 
-    fn take_ticket(self: &Arc<Self>, Opened { site, control, .. }: &Opened) -> Result<u64> {
+    fn take_ticket(self: &Arc<Self>, Opened { site, control, .. }: &Opened) -> Result<()> {
         let (end, engine) = (&self.end, self.endpoint.context().engine());
         // Before the end is locked, since these may wait for driver calls.
         let fresh = Queued { _keep: Keep::for_stream(self), watch: site.watch() };
@@ -186,7 +185,12 @@ impl Core {
         }
         state.queued.get_or_insert(fresh);
         state.started = ticket;
-        Ok(ticket)
+        Ok(())
+    }
+
+    /// Whether this is a forked child, which must leave it alone.
+    fn is_inherited(&self) -> bool {
+        self.endpoint.context().engine().check_process().is_err()
     }
 
     fn close_deadline(&self) -> Instant {
@@ -197,11 +201,11 @@ impl Core {
 impl Drop for Handle {
     fn drop(&mut self) {
         let core = &self.0;
-        if core.endpoint.context().engine().check_process().is_err() {
+        if core.is_inherited() {
             return std::mem::forget(Arc::clone(core));
         }
         // The driver lets go of a destroyed graph's channels a little later, by when the process may have exited.
-        if core.end.retire() {
+        if core.end.retire() && Arc::strong_count(core) > 1 {
             poll_until(core.close_deadline(), || !core.end.has_unsent());
         }
     }
@@ -209,6 +213,7 @@ impl Drop for Handle {
 
 impl Drop for Core {
     fn drop(&mut self) {
+        self.end.state.lock().is_dropped = true;
         End::close_all(std::slice::from_ref(&self.end), self.close_deadline());
         self.opening.take().into_iter().for_each(|opening| _ = opening.join());
         self.buffer.take().into_iter().for_each(|buffer| drop_when_no_stream_waits(buffer));

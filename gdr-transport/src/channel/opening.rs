@@ -101,16 +101,21 @@ impl Opening {
     fn find_other_end(&self) -> Result<Talk<'_>> {
         let (engine, End { side, peer: id, tag, .. }) = (self.endpoint.context().engine(), &*self.end);
         let deadline = Instant::now() + self.timeout.unwrap_or(FOR_EVER).min(FOR_EVER);
-        let ours = self.proxy.context.address()?;
-        let theirs = self.poll(deadline, || engine.swap_proxy_addresses(*id, ours.as_bytes()).transpose())?;
-        let peer = self.proxy.context.connect_to(&Address::from_bytes(&theirs)?)?;
-        let line: [u8; 8] = match side {
+        let our_salt = self.proxy.salt(*id);
+        let ours = [&our_salt.to_le_bytes(), self.proxy.context.address()?.as_bytes()].concat();
+        let theirs = self.poll(deadline, || engine.introduce_proxies(*id, &ours).transpose())?;
+        let (their_salt, address) =
+            theirs.split_first_chunk().ok_or(Violation("a proxy's introduction is too short"))?;
+        let peer = self.proxy.context.connect_to(&Address::from_bytes(address)?)?;
+        let hello: Request<[u8; 8]> = match side {
             Side::Sending => {
                 let line = random().map_err(Error::system("get random bytes"))?;
-                self.finish(deadline, peer.tag(*tag).synchronous().send_owned(line))?.1
+                peer.tag(tag ^ u64::from_le_bytes(*their_salt)).synchronous().send_owned(line)
             }
-            Side::Receiving => self.finish(deadline, peer.tag(*tag).recv_owned([0; _]))?.1,
+            Side::Receiving => peer.tag(tag ^ our_salt).recv_owned([0; _]),
         };
+        // The proxies stay connected when the peer closes its endpoint.
+        let (_, line) = self.finish(deadline, hello, || engine.check_connected(*id))?;
         let line = u64::from_le_bytes(line);
         Ok(Talk { opening: self, peer, line, tags: Tags::of(line, *side), has_heard_goodbye: false })
     }
@@ -129,8 +134,15 @@ impl Opening {
         })
     }
 
-    fn finish<B>(&self, deadline: Instant, request: Request<B>) -> Result<(Transfer, B)> {
-        let interruption = self.poll(deadline, || request.is_finished().then_some(Ok(())));
+    /// Also gives up when `check` fails.
+    fn finish<B>(
+        &self,
+        deadline: Instant,
+        request: Request<B>,
+        check: impl Fn() -> Result<()>,
+    ) -> Result<(Transfer, B)> {
+        let interruption =
+            self.poll(deadline, || if request.is_finished() { Some(Ok(())) } else { check().err().map(Err) });
         request.cancel();
         match request.wait() {
             (Ok(transfer), buffer) => Ok((transfer, buffer)),
@@ -264,13 +276,13 @@ impl Talk<'_> {
         let deadline = Instant::now() + self.peer.context().engine().settings().connect_timeout;
         let outgoing = self.peer.tag(self.tags.outgoing).send_owned([ours]);
         let incoming = self.peer.tag(self.tags.incoming).recv_owned(<[T; 1]>::new_zeroed());
-        let (message, [theirs]) = self.opening.finish(deadline, incoming)?;
+        let (message, [theirs]) = self.opening.finish(deadline, incoming, || Ok(()))?;
         self.has_heard_goodbye = message.word() == GOODBYE;
         if self.has_heard_goodbye {
             let text = format!("{peer} gave up its end of the channel with tag {tag}; its own error says why");
             return Err(Error::new(ErrorKind::PeerFailed, text));
         }
-        self.opening.finish(deadline, outgoing).map(|_| theirs)
+        self.opening.finish(deadline, outgoing, || Ok(())).map(|_| theirs)
     }
 }
 

@@ -3,6 +3,7 @@
 //! For that it has a context of its own, with host buffers alone. Over it each channel has a *line*: the messages with
 //! its tags, which end with a goodbye from each side. On one host a line carries nothing else, and shows the peer's end.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -33,6 +34,7 @@ const RETIRING_INTERVAL: Duration = Duration::from_millis(10);
 pub(crate) struct Proxy {
     pub(super) context: Context,
     ends: Mutex<Vec<Weak<End>>>,
+    salts: RandomState,
     lines: Sender<Line>,
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
@@ -50,7 +52,7 @@ impl Proxy {
         };
         let thread = thread::Builder::new().name("gdrt-proxy".into()).spawn(serve);
         let thread = Some(thread.map_err(Error::system("start the channels' thread"))?);
-        Ok(Self { context, ends: Mutex::default(), lines, stop, thread, _shield })
+        Ok(Self { context, ends: Mutex::default(), salts: RandomState::new(), lines, stop, thread, _shield })
     }
 
     pub(super) fn add_end(&self, side: Side, peer: PeerId, tag: u64, len: usize) -> Result<Arc<End>> {
@@ -70,6 +72,12 @@ impl Proxy {
         end.state.lock().is_opening = true;
         ends.push(Arc::downgrade(&end));
         Ok(end)
+    }
+
+    /// Two contexts may have several connections, whose channels all use the one between their proxies. Each mixes its
+    /// salt into the tags that it receives hellos with.
+    pub(super) fn salt(&self, peer: PeerId) -> u64 {
+        self.salts.hash_one(peer)
     }
 
     pub(super) fn adopt(&self, line: Line) {
@@ -121,12 +129,8 @@ fn serve(inbox: &Receiver<Line>, stop: &AtomicBool, spin_time: Duration) {
     while !stop.load(Relaxed) {
         lines.extend(inbox.try_iter());
         // Looked at first: a step that passes after this is still seen by the round below, or by the next.
-        let (mut any_queued, mut is_watching) = (false, false);
-        for end in lines.iter().map(|line| &line.end) {
-            let is_queued = !end.retire();
-            any_queued |= is_queued;
-            is_watching |= end.is_remote.get() == Some(&true) && (is_queued || end.state.lock().graphs > 0);
-        }
+        let any_queued = lines.iter().filter(|line| !line.end.retire()).count() > 0;
+        let is_watching = lines.iter().any(Line::awaits_stream);
         let idle = last_work.elapsed();
         let spins = is_watching && idle < spin_time;
         let worked = lines.iter_mut().fold(false, |worked, line| line.advance((!spins).then_some(&waker)) | worked);

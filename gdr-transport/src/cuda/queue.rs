@@ -16,7 +16,6 @@ pub(crate) struct Queue {
 
 /// A graph that is being captured.
 pub(crate) struct Capture {
-    pub id: u64,
     graph: Handle,
 }
 
@@ -36,9 +35,9 @@ impl Queue {
     }
 
     pub fn capture(&self) -> CudaResult<Option<Capture>> {
-        let (mut status, mut capture) = (NOT_CAPTURING, Capture { id: 0, graph: 0 });
+        let (mut status, mut capture) = (NOT_CAPTURING, Capture { graph: 0 });
         // SAFETY: a plain query.
-        unsafe { cuStreamGetCaptureInfo_v2(self.stream, &mut status, &mut capture.id, &mut capture.graph, 0, 0) }?;
+        unsafe { cuStreamGetCaptureInfo_v2(self.stream, &mut status, &mut 0, &mut capture.graph, 0, 0) }?;
         Ok((status != NOT_CAPTURING).then_some(capture))
     }
 

@@ -136,10 +136,11 @@ impl Engine {
     /// # Safety
     /// The buffer must stay valid until the operation has finished.
     pub unsafe fn enqueue_send(&self, to: PeerId, stream: RawStream, buffer: Described, terms: Terms) -> Result<OpId> {
-        // SAFETY: passed on to the caller.
-        let buffer = unsafe { self.enqueue(stream, buffer, Side::Sending) }?;
+        let (relay, queue, gates) = self.relay_on(stream, buffer, Side::Sending)?;
+        // SAFETY: the queue is of the site's context, and the operation keeps the relay.
+        unsafe { relay.launch().on(&queue, &gates) }.map_err(cannot_copy)?;
         let mut state = self.lock()?;
-        let id = state.post_send(to, buffer, terms);
+        let id = state.post_send(to, Located::relayed(relay), terms);
         self.hand_over(&mut state);
         id
     }
@@ -153,32 +154,28 @@ impl Engine {
         buffer: Described,
         terms: Terms,
     ) -> Result<OpId> {
-        // SAFETY: passed on to the caller.
-        let buffer = unsafe { self.enqueue(stream, buffer, Side::Receiving) }?;
-        let mut state = self.lock()?;
-        let id = state.post_recv(from, buffer)?;
+        let (mut relay, queue, gates) = self.relay_on(stream, buffer, Side::Receiving)?;
+        relay.wait_in_stream((Hold::new(), self.shield()?));
+        // Posted first: once the stream waits, another thread's `cudaFree` can hold up our next driver call until then.
+        let (launch, mut state) = (relay.launch(), self.lock()?);
+        let id = state.post_recv(from, Located::relayed(relay))?;
         state.set_timeout(id, terms.timeout);
         self.hand_over(&mut state);
+        drop(state);
+        // SAFETY: the queue is of the site's context, and the operation keeps the relay.
+        unsafe { launch.on(&queue, &gates) }.inspect_err(|_| self.abandon(id)).map_err(cannot_copy)?;
         Ok(id)
     }
 
-    /// # Safety
-    /// As for [`enqueue_send`](Self::enqueue_send). The result must be posted.
-    unsafe fn enqueue(&self, stream: RawStream, buffer: Described, side: Side) -> Result<Located> {
+    /// A relay that is still to be started, on this queue and after these gates.
+    fn relay_on(&self, stream: RawStream, buffer: Described, side: Side) -> Result<(Relay, Queue, Gates)> {
         let Placed { site, span, gates } = self.place(buffer, Some(stream))?;
         let queue = Placed::queue(&site, stream)?;
         if queue.capture()?.is_some() {
             let text = "the stream is being captured, and a one-shot transfer cannot be replayed; use a channel";
             return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
-        let mut relay = Relay::new(site, side, span)?;
-        let while_awaited = match side {
-            Side::Receiving => Some(Box::new((Hold::new(), self.shield()?)) as Box<dyn Send>),
-            Side::Sending => None,
-        };
-        // SAFETY: the queue is of the site's context; the rest is passed on to the caller.
-        unsafe { relay.start_on(&queue, &gates, while_awaited) }.map_err(cannot_copy)?;
-        Ok(Located::relayed(relay))
+        Ok((Relay::new(site, side, span)?, queue, gates))
     }
 }
 
@@ -217,8 +214,10 @@ impl State {
     }
 
     fn finish_if_relayed(&mut self, id: OpId) -> bool {
-        let op = &mut self.ops[id];
-        let Some(outcome) = op.buffer.relay.as_ref().and_then(|relay| relay.outcome()) else { return false };
+        let (others_wait, op) = (self.is_shielded(), &mut self.ops[id]);
+        // A failed receive may be queued behind a wait that its owner means to cancel next.
+        let outcome = |relay: &Relay| relay.outcome().or((relay.will_miss() && others_wait).then_some(Ok(())));
+        let Some(outcome) = op.buffer.relay.as_deref().and_then(outcome) else { return false };
         op.buffer.relay = None;
         if let (Err(error), Some(Ok(()))) = (outcome, &op.outcome) {
             op.outcome = Some(Err(cannot_copy(error)));

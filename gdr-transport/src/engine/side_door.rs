@@ -9,14 +9,18 @@ use crate::os::Mapping;
 use crate::protocol::{ExportId, Frame, PeerId, Violation};
 
 impl Engine {
-    /// Tells the peer our proxy's address, once, and returns that of its proxy if it has told us.
-    pub fn swap_proxy_addresses(&self, with: PeerId, ours: &[u8]) -> Result<Option<Vec<u8>>> {
+    /// Tells the peer how to reach our proxy, once, and returns the same of its proxy if it has told us.
+    pub fn introduce_proxies(&self, with: PeerId, ours: &[u8]) -> Result<Option<Vec<u8>>> {
         let mut state = self.lock_and_progress()?;
         let peer = state.peers.live(with)?;
         if !std::mem::replace(&mut peer.knows_our_proxy, true) {
             peer.send_with(Frame::Proxy, ours);
         }
         Ok(peer.proxy_address.clone())
+    }
+
+    pub fn check_connected(&self, peer: PeerId) -> Result<()> {
+        self.lock()?.peers.live(peer).map(drop)
     }
 
     /// The peer can [`take_shared`](Self::take_shared) it once a later message has arrived.

@@ -39,7 +39,8 @@ struct Fields {
 #[repr(C)]
 struct Record {
     steps: AtomicU64,
-    ticket: AtomicU64,
+    /// How many of them had a ticket. A count, since steps on different streams need not run in the order of their start.
+    tickets: AtomicU64,
 }
 
 /// The CPU's view of a mailbox. It makes no CUDA call.
@@ -104,9 +105,9 @@ impl Control {
         self.fields().records[side as usize].steps.load(Acquire)
     }
 
-    /// Whether the step with `ticket`, counted from 1, has made its last store.
+    /// Whether all steps up to the one with `ticket`, counted from 1, are done with their buffer.
     pub fn has_passed(&self, side: Side, ticket: u64) -> bool {
-        let has_recorded = self.fields().records[side as usize].ticket.load(Acquire) >= ticket;
+        let has_recorded = self.fields().records[side as usize].tickets.load(Acquire) >= ticket;
         // The state and the record are two stores, which may arrive in either order.
         let steps = self.steps(side) as u32;
         let state_before = match side {
@@ -155,21 +156,26 @@ impl Stepper {
     /// # Safety
     /// The queue must be of the kernels' context. The control, the room and the buffer must stay mapped there until
     /// the step has passed, and the room be as long as the buffer.
-    pub unsafe fn enqueue(&self, queue: &Queue, ticket: Option<u64>) -> CudaResult<()> {
+    pub unsafe fn enqueue(&self, queue: &Queue, has_ticket: bool) -> CudaResult<()> {
         let Self { side, buffer: Span { address, len }, control, room, .. } = *self;
         let (message, turn, role) = match side {
             Side::Sending => (Move { to: room, from: address, len }, EMPTY, Step::SENDING),
             Side::Receiving => (Move { to: address, from: room, len }, FULL, 0),
         };
         let spins = self.waiting == Waiting::Spinning;
-        let options = [(spins, Step::SPIN), (self.on_one_gpu, Step::ONE_GPU), (self.is_one_shot, Step::ONLY)];
+        let options = [
+            (spins, Step::SPIN),
+            (self.on_one_gpu, Step::ONE_GPU),
+            (self.is_one_shot, Step::ONLY),
+            (has_ticket, Step::TICKET),
+        ];
         let flags = options.iter().filter(|(holds, _)| *holds).fold(role, |flags, (_, flag)| flags | flag);
         // SAFETY: passed on to the caller.
         unsafe {
             if self.waiting == Waiting::InStream {
                 queue.wait_for_any_bit(control, u64::from(turn) | RELEASED)?;
             }
-            queue.step(&self.kernels, Step { control, message, ticket: ticket.unwrap_or(0), flags })
+            queue.step(&self.kernels, Step { control, message, flags })
         }
     }
 }

@@ -160,18 +160,16 @@ struct Control {
     u32 state;
     unsigned char released, unused, missed[2];
     u64 len;
-    // Steps done, and the last one's ticket.
+    // Steps done, and how many of them had a ticket.
     ulonglong2 records[2];
 };
 
 enum : u32 { EMPTY = 1, FULL = 2, COUNT_SHIFT = 2 };
-enum : u32 { SENDING = 1, ADMIT = 2, MOVE = 4, PUBLISH = 8, SPIN = 16, ONE_GPU = 32 };
+enum : u32 { SENDING = 1, ADMIT = 2, MOVE = 4, PUBLISH = 8, SPIN = 16, ONE_GPU = 32, TICKET = 128 };
 
 struct Step {
     Control *control;
     Copy message;
-    // 0 keeps the last.
-    u64 ticket;
     u32 flags;
 };
 
@@ -203,7 +201,7 @@ extern "C" __global__ void gdrt_step(Step step) {
     if (threadIdx.x || !(step.flags & PUBLISH)) return;
     if (step.flags & ONE_GPU) __threadfence();
     else __threadfence_system();
-    u64 steps = record.x + 1, ticket = step.ticket ? step.ticket : record.y;
+    u64 steps = record.x + 1, tickets = record.y + (step.flags & TICKET ? 1 : 0);
     control->state = (u32)steps << COUNT_SHIFT | (side ? FULL : EMPTY);
-    asm volatile("st.volatile.v2.u64 [%0], {%1, %2};" ::"l"(&step.control->records[side]), "l"(steps), "l"(ticket) : "memory");
+    asm volatile("st.volatile.v2.u64 [%0], {%1, %2};" ::"l"(&step.control->records[side]), "l"(steps), "l"(tickets) : "memory");
 }

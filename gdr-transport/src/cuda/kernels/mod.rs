@@ -27,7 +27,6 @@ pub(crate) struct Move {
 pub(crate) struct Step {
     pub control: usize,
     pub message: Move,
-    pub ticket: u64,
     pub flags: u32,
 }
 
@@ -37,6 +36,7 @@ impl Step {
     pub const ONE_GPU: u32 = 32;
     /// The mailbox's only step, for which its state is final.
     pub const ONLY: u32 = 64;
+    pub const TICKET: u32 = 128;
     const ADMIT: u32 = 2;
     const MOVE: u32 = 4;
     const PUBLISH: u32 = 8;

@@ -1,7 +1,7 @@
 //! A relay puts pinned host memory in the place of a device buffer, so that the engine can move the message without a
 //! CUDA call. A kernel copies between the two: one step of a [mailbox](super::mailbox) whose other side is the engine.
 //!
-//! Only making a relay calls the driver.
+//! Only making and starting a relay call the driver.
 
 mod rooms;
 mod site;
@@ -25,19 +25,28 @@ pub(crate) type Gates = SmallVec<[Gate; 1]>;
 pub(crate) struct Relay {
     room: Room,
     control: Control,
-    stepper: Stepper,
+    launch: Launch,
     /// For a receive whose step is not on a stream yet, what that step has to wait for.
     unissued: Option<Gates>,
     /// Its step will not be issued after all.
     is_void: bool,
-    refusal: Arc<OnceLock<CudaError>>,
+    /// Its step has been released, and will touch nothing but the control.
+    will_miss: bool,
     /// What has to last for as long as the stream waits for us.
     while_awaited: Option<Box<dyn Send>>,
     watch: Watch,
-    site: Arc<Site>,
 }
 
-/// A relay that has been started must be kept until [`outcome`](Self::outcome) has one.
+/// What it takes to put a relay's step on a stream, once.
+#[derive(Clone)]
+pub(crate) struct Launch {
+    site: Arc<Site>,
+    stepper: Stepper,
+    refusal: Arc<OnceLock<CudaError>>,
+}
+
+/// A relay that has been started must be kept until [`outcome`](Self::outcome) has one, or it
+/// [`will_miss`](Self::will_miss).
 impl Relay {
     pub fn new(site: Arc<Site>, side: Side, buffer: Span) -> Result<Self> {
         let room = site.rooms.take(&site.gpu, buffer.len)?;
@@ -53,34 +62,19 @@ impl Relay {
             on_one_gpu: false,
             is_one_shot: true,
         };
-        let watch = site.watch();
-        Ok(Self {
-            room,
-            control,
-            stepper,
-            unissued: None,
-            is_void: false,
-            refusal: Arc::default(),
-            while_awaited: None,
-            watch,
-            site,
-        })
+        let (watch, launch) = (site.watch(), Launch { site, stepper, refusal: Arc::default() });
+        Ok(Self { room, control, launch, unissued: None, is_void: false, will_miss: false, while_awaited: None, watch })
     }
 
-    /// Puts the step on the application's stream. That of a receive waits there until [`end`](Self::end).
-    ///
-    /// # Safety
-    /// The queue must be of the site's context, and the buffer stay valid until there is an outcome.
-    pub unsafe fn start_on(
-        &mut self,
-        queue: &Queue,
-        gates: &[Gate],
-        while_awaited: Option<Box<dyn Send>>,
-    ) -> CudaResult<()> {
-        self.while_awaited = while_awaited;
-        self.stepper.waiting = if self.stepper.side == Side::Receiving { Waiting::InStream } else { Waiting::Not };
-        // SAFETY: passed on to the caller.
-        unsafe { issue(&self.stepper, queue, gates) }.inspect_err(|error| _ = self.refusal.set(*error))
+    /// Has a receive's step wait on its stream until [`end`](Self::end), and keeps `meanwhile` for that long.
+    pub fn wait_in_stream(&mut self, meanwhile: impl Send + 'static) {
+        self.while_awaited = Some(Box::new(meanwhile));
+        self.launch.stepper.waiting = Waiting::InStream;
+    }
+
+    /// To start it on the application's stream.
+    pub fn launch(&self) -> Launch {
+        self.launch.clone()
     }
 
     /// Starts it for an ordinary transfer, on a stream of its own. A receive's step is issued only once its message
@@ -89,16 +83,16 @@ impl Relay {
     /// # Safety
     /// The buffer must stay valid until there is an outcome.
     pub unsafe fn start_apart(&mut self, gates: Gates) {
-        match self.stepper.side {
+        match self.side() {
             Side::Receiving => self.unissued = Some(gates),
             // SAFETY: passed on to the caller.
-            Side::Sending => unsafe { issue_apart(&self.site, &self.stepper, &gates, &self.refusal) },
+            Side::Sending => unsafe { self.launch.apart(&gates) },
         }
     }
 
     /// `Some` once the engine may touch the bytes, or never may.
     pub fn readiness(&self) -> Option<CudaResult<()>> {
-        if self.stepper.side == Side::Sending { self.outcome() } else { Some(Ok(())) }
+        if self.side() == Side::Sending { self.outcome() } else { Some(Ok(())) }
     }
 
     /// Where the engine finds, or puts, the message.
@@ -108,59 +102,73 @@ impl Relay {
 
     /// Lets a receive's step run: with the first `delivered` bytes, or else to miss.
     pub fn end(&mut self, delivered: Option<usize>) {
-        if self.stepper.side == Side::Receiving {
+        if self.side() == Side::Receiving {
             delivered.map_or_else(|| self.control.release(), |len| self.control.mark_full(len));
         }
-        self.while_awaited = None;
+        self.will_miss = self.while_awaited.take().is_some() && delivered.is_none();
         if let Some(gates) = self.unissued.take() {
             self.is_void = delivered.is_none();
-            let (site, stepper, refusal) = (Arc::clone(&self.site), self.stepper, Arc::clone(&self.refusal));
-            self.site.run_later(move || {
-                if delivered.is_some() {
-                    // SAFETY: by the promise made to `start_apart`.
-                    unsafe { issue_apart(&site, &stepper, &gates, &refusal) }
-                }
-            });
+            let launch = delivered.map(|_| self.launch());
+            // SAFETY: by the promise made to `start_apart`.
+            self.launch.site.run_later(move || launch.into_iter().for_each(|launch| unsafe { launch.apart(&gates) }));
         }
+    }
+
+    pub fn will_miss(&self) -> bool {
+        self.will_miss
     }
 
     /// `Some` once the step has passed, or never will.
     pub fn outcome(&self) -> Option<CudaResult<()>> {
-        if self.is_void || self.control.has_passed(self.stepper.side, THE_STEP) {
+        if self.is_void || self.control.has_passed(self.side(), THE_STEP) {
             return Some(Ok(()));
         }
-        self.refusal.get().copied().or_else(|| self.watch.failure()).map(Err)
+        self.launch.refusal.get().copied().or_else(|| self.watch.failure()).map(Err)
+    }
+
+    fn side(&self) -> Side {
+        self.launch.stepper.side
     }
 }
 
-/// # Safety
-/// As for [`Stepper::enqueue`].
-unsafe fn issue(stepper: &Stepper, queue: &Queue, gates: &[Gate]) -> CudaResult<()> {
-    gates.iter().try_for_each(|gate| queue.wait_for(gate))?;
-    // SAFETY: passed on to the caller.
-    unsafe { stepper.enqueue(queue, Some(THE_STEP)) }
-}
+impl Launch {
+    /// # Safety
+    /// The queue must be of the site's context, and the relay and its buffer be kept as a started one's must.
+    pub unsafe fn on(&self, queue: &Queue, gates: &[Gate]) -> CudaResult<()> {
+        let gated = gates.iter().try_for_each(|gate| queue.wait_for(gate));
+        // SAFETY: passed on to the caller.
+        gated.and_then(|()| unsafe { self.stepper.enqueue(queue, true) }).inspect_err(|error| self.refuse(*error))
+    }
 
-/// # Safety
-/// As for [`Stepper::enqueue`].
-unsafe fn issue_apart(site: &Site, stepper: &Stepper, gates: &[Gate], refusal: &OnceLock<CudaError>) {
-    // SAFETY: passed on to the caller.
-    let issued = Queue::apart(&site.gpu).and_then(|queue| unsafe { issue(stepper, &queue, gates) });
-    _ = issued.map_err(|error| refusal.set(error));
+    /// # Safety
+    /// As for [`on`](Self::on).
+    unsafe fn apart(&self, gates: &[Gate]) {
+        match Queue::apart(&self.site.gpu) {
+            // SAFETY: passed on to the caller.
+            Ok(queue) => _ = unsafe { self.on(&queue, gates) },
+            Err(error) => self.refuse(error),
+        }
+    }
+
+    fn refuse(&self, error: CudaError) {
+        _ = self.refusal.set(error);
+    }
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        if self.refusal.get().is_some() {
+        if self.launch.refusal.get().is_some() {
             // A part of the step may be on the stream, with nothing behind it to say when it has passed.
-            self.control.release();
+            self.control.abandon(self.side());
             self.room.abandon();
+        } else if self.will_miss && !self.control.has_missed(Side::Receiving) {
+            self.launch.site.rooms.keep_until_missed(&mut self.room);
         }
     }
 }
 
 impl fmt::Debug for Relay {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.stepper.fmt(f)
+        self.launch.stepper.fmt(f)
     }
 }

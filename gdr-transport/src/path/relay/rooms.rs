@@ -8,7 +8,7 @@ use crate::config::Size;
 use crate::cuda::{Gpu, Pinnable};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::{Mapping, Ranges, Span};
-use crate::path::mailbox::Control;
+use crate::path::mailbox::{Control, Side};
 
 /// Pinning takes a driver call, so short messages share one.
 const SLAB_LEN: usize = 4 << 20;
@@ -24,6 +24,8 @@ struct Slab {
 
 pub(super) struct Rooms {
     slabs: Mutex<Vec<Arc<Slab>>>,
+    /// Those of failed receives whose streams have yet to pass them. No driver call is made under this lock.
+    unpassed: Mutex<Vec<Room>>,
     limit: usize,
 }
 
@@ -37,11 +39,18 @@ pub(super) struct Room {
 
 impl Rooms {
     pub fn new(limit: usize) -> Self {
-        Self { slabs: Mutex::default(), limit }
+        Self { slabs: Mutex::default(), unpassed: Mutex::default(), limit }
+    }
+
+    /// Takes the room over from a receive whose step is going to miss.
+    pub fn keep_until_missed(&self, room: &mut Room) {
+        self.unpassed.lock().push(Room { slab: Arc::clone(&room.slab), ..*room });
+        room.abandon();
     }
 
     pub fn take(&self, gpu: &Arc<Gpu>, len: usize) -> Result<Room> {
         let mut slabs = self.slabs.lock();
+        self.unpassed.lock().retain(|room| !room.control().has_missed(Side::Receiving));
         if let Some(room) = slabs.iter().find_map(|slab| Room::within(slab, len)) {
             return Ok(room);
         }
@@ -51,8 +60,9 @@ impl Rooms {
         }
         if len.max(1) > spare(&slabs) {
             let text = format!(
-                "no room for a landing buffer of {}: those in use take {} of GDRT_LANDING_LIMIT, which is {}; raise it, \
-                 let earlier transfers finish, or use a channel",
+                "no room for a landing buffer of {}: those in use take {} of GDRT_LANDING_LIMIT, which is {}; an \
+                 enqueued transfer needs one, and so does an ordinary one of device memory while a stream waits for a \
+                 message; raise the limit, let earlier transfers finish, or use a channel",
                 Size(len),
                 Size(self.limit - spare(&slabs)),
                 Size(self.limit)

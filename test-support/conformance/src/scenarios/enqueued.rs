@@ -1,10 +1,13 @@
 //! One-shot sends and receives in stream order. A scenario has several parts, since starting a GPU process is slow.
 
-use std::thread::sleep;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, sleep};
+use std::time::Duration;
 
 use gdr_transport::{ErrorKind, Path, Reason};
 use gpu_kit::sys::CUresult;
-use gpu_kit::{Graph, StandIn};
+use gpu_kit::{Graph, StandIn, pattern};
 
 use super::ordered::waiting::Stall;
 use super::ordered::{delivery, releasing, waiting};
@@ -38,6 +41,7 @@ fn matching_and_failing(rank: &Rank) {
     rank.part(a_long_message_is_truncated);
     rank.part(a_time_out_or_a_cancel_releases_the_stream);
     rank.part(a_dropped_receive_releases_the_stream);
+    rank.part(receives_may_be_dropped_in_reverse_order);
     rank.part(landing_buffers_stay_within_their_limit);
     rank.part(a_capturing_stream_is_refused);
     rank.part(host_memory_is_refused);
@@ -48,6 +52,7 @@ fn matching_and_failing(rank: &Rank) {
 fn while_a_stream_waits(rank: &Rank) {
     waiting::all(rank, By::OneShot);
     rank.part(both_sides_may_send_as_usual_enqueue_and_stall);
+    rank.part(another_thread_may_free_while_a_receive_is_enqueued);
 }
 
 fn a_death_releases_a_waiting_stream(rank: &Rank) {
@@ -285,6 +290,7 @@ fn a_call_that_cannot_be_launched_posts_nothing(rank: &Rank) {
         eventually("the stream is released", || stream.is_idle());
         block.check_untouched(0..large());
     }
+    rank.meet();
     pair.pass(&block, 0, large());
     assert_eq!(pair.peer.mask(0).try_probe().unwrap(), None);
 }
@@ -298,4 +304,42 @@ fn forbidding_the_staged_path_fails_both_ends(rank: &Rank) {
     if !rank.leads() {
         payload.assert_untouched();
     }
+}
+
+fn receives_may_be_dropped_in_reverse_order(rank: &Rank) {
+    let pair = Pair::new(rank);
+    let (block, stream) = (pair.alloc(Mem::Device, large()), rank.gpu().stream());
+    block.clear(0..large());
+    let [first, second] = [(); 2].map(|()| pair.peer.tag(1).enqueue_recv(on(&stream), block.whole()));
+    drop(second);
+    // It must not be given the landing buffer that the stream has yet to pass.
+    let third = pair.peer.tag(2).enqueue_recv(on(&stream), block.part(0..SMALL));
+    drop(first);
+    rank.meet();
+    pair.peer.tag(2).send(&pattern::bytes(1, SMALL)).unwrap();
+    third.wait().0.unwrap();
+    block.check(1, 0..SMALL);
+    block.check_untouched(SMALL..large());
+}
+
+/// The free may begin between any two driver calls of the receive.
+fn another_thread_may_free_while_a_receive_is_enqueued(rank: &Rank) {
+    let (pair, rounds) = (Pair::new(rank), RIG.scaled(200, 10));
+    if rank.leads() {
+        return (0..rounds).for_each(|_| _ = pair.peer.options().synchronous().send(&[0u8]).unwrap());
+    }
+    let (block, gpu, is_over) = (pair.alloc(Mem::Device, SMALL), rank.gpu(), AtomicBool::new(false));
+    let (stream, other) = (gpu.stream(), gpu.stream());
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                Stall::Free.call(gpu, &other);
+                sleep(Duration::from_micros(20));
+            }
+        });
+        let receive = |_| pair.peer.options().enqueue_recv(on(&stream), block.whole()).wait().0.map(drop);
+        let outcome = (0..rounds).try_for_each(receive);
+        is_over.store(true, Relaxed);
+        outcome.unwrap();
+    });
 }

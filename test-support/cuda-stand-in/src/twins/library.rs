@@ -23,6 +23,7 @@ const ADMIT: u32 = 2;
 const MOVE: u32 = 4;
 const PUBLISH: u32 = 8;
 const SPIN: u32 = 16;
+const TICKET: u32 = 128;
 
 struct Copy {
     to: Span,
@@ -81,14 +82,14 @@ fn stay(driver: &Driver, launch: &Launch) -> Result<Work> {
 }
 
 fn step(driver: &Driver, launch: &Launch) -> Result<Work> {
-    let [control, to, from, len, ticket, flags] = launch.structure()?;
+    let [control, to, from, len, flags] = launch.structure()?;
     let has = move |flag| flags as u32 & flag != 0;
     let side = u64::from(has(SENDING));
     let (our_turn, their_turn) = if has(SENDING) { (EMPTY, FULL) } else { (FULL, EMPTY) };
     ensure(control.is_multiple_of(16), Error::ILLEGAL_ADDRESS)?;
     let field = |offset, len| operand(driver, control + offset, len, Access::Write);
     let (head, missed, sent_len) = (field(0, 8)?, field(6 + side, 1)?, field(8, 8)?);
-    let (steps, last_ticket) = (field(16 + 16 * side, 8)?, field(24 + 16 * side, 8)?);
+    let (steps, tickets) = (field(16 + 16 * side, 8)?, field(24 + 16 * side, 8)?);
     let message = Copy::new(driver, [to, from, len])?;
 
     let is_our_turn = move |head: u64| head as u32 & our_turn != 0;
@@ -112,9 +113,7 @@ fn step(driver: &Driver, launch: &Launch) -> Result<Work> {
             let count = steps.word64().load(Acquire) + 1;
             head.word32().store((count as u32) << COUNT_SHIFT | their_turn, Release);
             steps.word64().store(count, Release);
-            if ticket != 0 {
-                last_ticket.word64().store(ticket, Release);
-            }
+            tickets.word64().fetch_add(has(TICKET).into(), Release);
         }
     }))
 }

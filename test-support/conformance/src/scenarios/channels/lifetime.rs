@@ -125,3 +125,70 @@ pub fn a_step_that_cannot_be_launched_releases_both_streams(rank: &Rank) {
         }
     }
 }
+
+pub fn a_later_step_on_another_stream_does_not_free_the_buffer(rank: &Rank) {
+    let pair = Pair::new(rank);
+    let [held_up, free] = [(); 2].map(|()| rank.gpu().stream());
+    let blocks = [(); 2].map(|()| pair.alloc(Mem::Device, SMALL));
+    let [channel, obstacle] = [0, 1].map(|index| {
+        let (options, buffer) = (pair.peer.tag(index as u64), blocks[index].whole());
+        if rank.leads() { options.send_channel(buffer) } else { options.recv_channel(buffer) }
+    });
+    [&channel, &obstacle].iter().for_each(|it| _ = it.matched().unwrap());
+    if rank.leads() {
+        channel.start(on(&free)).unwrap();
+        rank.meet();
+        [&obstacle, &channel].iter().for_each(|it| it.start(on(&free)).unwrap());
+        free.synchronize();
+    } else {
+        [&obstacle, &channel].iter().for_each(|it| it.start(on(&held_up)).unwrap());
+        channel.start(on(&free)).unwrap();
+        free.synchronize();
+        let channel = channel.into_buffer().expect_err("the first step has yet to run");
+        rank.meet();
+        held_up.synchronize();
+        assert_eq!(channel.check().unwrap(), 2);
+        channel.into_buffer().unwrap();
+    }
+}
+
+pub fn a_step_after_the_sender_has_left_is_retired(rank: &Rank) {
+    let pair = Pair::new(rank);
+    let (payload, stream) = (Payload::new(rank, pair.context(), 1, SMALL), rank.gpu().stream());
+    let mut end = End::new(By::Channel, &pair.peer, &payload, rank.leads());
+    if rank.leads() {
+        end.step(&stream);
+        end.assert_steps(1);
+        return rank.meet();
+    }
+    end.channel().matched().unwrap();
+    rank.meet();
+    sleep(MOMENT);
+    let stand_in = StandIn::get().unwrap();
+    let pinned = stand_in.registrations();
+    stream.delay(MOMENT);
+    end.step(&stream);
+    drop(end);
+    payload.assert_steps(1);
+    eventually("the channel's memory is unpinned", || stand_in.registrations() < pinned);
+}
+
+pub fn a_failed_cuda_context_closes_the_channel(rank: &Rank) {
+    let (pair, stand_in) = (Pair::new(rank), StandIn::get().unwrap());
+    let (payload, stream) = (Payload::new(rank, pair.context(), 1, SMALL), rank.gpu().stream());
+    let mut end = End::new(By::Channel, &pair.peer, &payload, rank.leads());
+    if rank.leads() {
+        rank.meet();
+        eventually("the sender hears of it", || end.channel().start(on(&stream)).is_err());
+        fails_with(ErrorKind::Closed, end.channel().start(on(&stream)));
+    } else {
+        end.step(&stream);
+        stand_in.fail_always("cuStreamQuery", CUresult::CUDA_ERROR_LAUNCH_FAILED);
+        stream.synchronize();
+        stand_in.stop_failing("cuStreamQuery");
+        fails_with(ErrorKind::Cuda, end.channel().check());
+        payload.assert_untouched();
+        rank.meet();
+    }
+    rank.meet();
+}

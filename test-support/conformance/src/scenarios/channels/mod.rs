@@ -38,10 +38,13 @@ fn opening_and_closing(rank: &Rank) {
     rank.part(opening::two_unmatched_channels_cannot_share_a_tag);
     rank.part(opening::different_sizes_fail_both_ends);
     rank.part(opening::an_unmatched_channel_times_out);
+    rank.part(opening::a_close_ends_the_wait_for_a_match);
+    rank.part(opening::channels_do_not_match_across_two_connections_of_the_same_contexts);
     rank.part(opening::host_memory_is_refused);
     rank.part(opening::the_path_follows_both_sides_settings);
     rank.part(lifetime::a_graph_keeps_its_dropped_channel_alive);
     rank.part(lifetime::steps_queued_at_the_drop_are_delivered);
+    rank.part(lifetime::a_later_step_on_another_stream_does_not_free_the_buffer);
     rank.part(lifetime::a_cudarc_slice_comes_back_once_its_steps_have_run);
     rank.part(lifetime::closing_releases_a_waiting_sender);
     rank.part_with(releasing::closing_releases_a_waiting_stream, By::Channel);
@@ -57,6 +60,7 @@ fn when_the_driver_fails(rank: &Rank) {
     }
     rank.part(opening::a_failure_to_pin_fails_both_ends);
     rank.part(lifetime::a_step_that_cannot_be_launched_releases_both_streams);
+    rank.part(lifetime::a_failed_cuda_context_closes_the_channel);
 }
 
 /// There a step waits in its kernel.
@@ -72,6 +76,7 @@ fn a_death_releases_a_waiting_stream(rank: &Rank) {
 
 fn nothing_is_left_behind(rank: &Rank) {
     delivery::nothing_is_left_behind(rank, By::Channel);
+    rank.part(lifetime::a_step_after_the_sender_has_left_is_retired);
 }
 
 fn every_replay_delivers_its_own_data(rank: &Rank) {

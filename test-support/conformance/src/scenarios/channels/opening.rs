@@ -1,6 +1,8 @@
 //! Matching the two ends, and choosing their path.
 
-use gdr_transport::{ErrorKind, Link, Path, Reason};
+use std::thread::sleep;
+
+use gdr_transport::{ErrorKind, Link, Options, Path, Reason};
 use gpu_kit::StandIn;
 use gpu_kit::sys::CUresult;
 
@@ -148,4 +150,33 @@ pub fn a_failure_to_pin_fails_both_ends(rank: &Rank) {
         stand_in.stop_failing("cuMemHostRegister_v2");
     }
     assert_channels_work(&pair);
+}
+
+pub fn a_close_ends_the_wait_for_a_match(rank: &Rank) {
+    for sends in [true, false] {
+        let pair = Pair::new(rank);
+        let payload = Payload::new(rank, pair.context(), 1, SMALL);
+        assert_channels_work(&pair);
+        if rank.leads() {
+            let end = End::new(By::Channel, &pair.peer, &payload, sends);
+            sleep(MOMENT);
+            rank.meet();
+            fails_with(ErrorKind::Closed, end.channel().matched());
+        } else {
+            rank.meet();
+            pair.peer.close().unwrap();
+        }
+    }
+}
+
+pub fn channels_do_not_match_across_two_connections_of_the_same_contexts(rank: &Rank) {
+    let pair = Pair::new(rank);
+    let (block, peers) = (pair.alloc(Mem::Device, SMALL), [pair.peer.clone(), connect_by_port(rank, pair.context())]);
+    let matched = |options: Options<'_>| {
+        if rank.leads() { options.send_channel(block.whole()) } else { options.recv_channel(block.whole()) }.matched()
+    };
+    peers.iter().for_each(|peer| assert_eq!(matched(peer.tag(1)).unwrap().peer(), peer.id()));
+    rank.meet();
+    fails_with(ErrorKind::Timeout, matched(peers[rank.index].tag(1).timeout(2 * MOMENT)));
+    rank.meet();
 }
