@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use super::locating::Located;
 use super::op::Role;
 use super::shortcuts::Blocked;
 use super::state::State;
@@ -31,14 +32,18 @@ impl Engine {
     /// The buffer must be valid, and stay unchanged, during the call.
     pub unsafe fn send_and_wait(&self, to: PeerId, buffer: Described, terms: Terms) -> Result<Transfer> {
         // SAFETY: passed on to the caller.
-        let (mut state, buffer) = unsafe { self.lock_and_locate(buffer, Role::Send) }?;
-        // SAFETY: as above.
-        if let Some(transfer) = buffer.plain_host().and_then(|source| unsafe { state.send_at_once(to, source, &terms) })
-        {
-            return Ok(transfer);
+        unsafe {
+            let (mut state, source) = match buffer.plain_host() {
+                Some(source) => (self.lock()?, source),
+                None => match self.lock_and_locate(buffer, Role::Send)? {
+                    (state, buffer) if let Some(source) = buffer.plain_host() => (state, source),
+                    (state, buffer) => return state.post_send_and_wait(to, buffer, terms),
+                },
+            };
+            state
+                .send_at_once(to, source, &terms)
+                .map_or_else(|| state.post_send_and_wait(to, source.into(), terms), Ok)
         }
-        let id = state.post_send(to, buffer, terms)?;
-        state.wait(id)
     }
 
     /// # Safety
@@ -53,22 +58,18 @@ impl Engine {
         let (mut state, buffer) = unsafe { self.lock_and_locate(buffer, Role::Recv) }?;
         let deadline = deadline(timeout);
         // SAFETY: as above.
-        let id = if buffer.plain_host().map_or(Ok(false), |target| unsafe { state.block(filter, target) })? {
-            let became = state.wait_until(deadline, |state| state.blocked.collect());
-            if let Some(Blocked::Served(transfer)) = became {
-                return Ok(transfer);
-            }
-            state = self.lock_when_free();
-            match became.unwrap_or_else(|| state.stop_blocking()) {
-                Blocked::Served(transfer) => return Ok(transfer),
-                Blocked::Posted(id) => id,
-                Blocked::Nobody | Blocked::Waiting { .. } => unreachable!("only this thread ends its wait"),
-            }
-        } else {
-            state.post_recv(filter, buffer)?
-        };
-        state.set_timeout(id, deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())));
-        state.wait(id)
+        if !buffer.plain_host().map_or(Ok(false), |target| unsafe { state.block(filter, target) })? {
+            let id = state.post_recv(filter, buffer)?;
+            return state.wait_for_match_by(deadline, id);
+        }
+        // Now, and not between the message and the caller.
+        drop(buffer);
+        let became = state.wait_until(deadline, |state| state.blocked.collect());
+        match became.unwrap_or_else(|| self.lock_when_free().stop_blocking()) {
+            Blocked::Served(transfer) => Ok(transfer),
+            Blocked::Posted(id) => self.lock_when_free().wait_for_match_by(deadline, id),
+            Blocked::Nobody | Blocked::Waiting { .. } => unreachable!("only this thread ends its wait"),
+        }
     }
 
     /// # Safety
@@ -118,6 +119,7 @@ impl Engine {
         })
     }
 
+    #[inline]
     pub fn wait(&self, id: OpId) -> Result<Transfer> {
         self.lock()?.wait(id)
     }
@@ -195,6 +197,17 @@ impl Engine {
 impl Locked<'_> {
     fn wait(self, id: OpId) -> Result<Transfer> {
         self.wait_until(None, |state| state.take_result(id)).expect("there is no deadline")
+    }
+
+    fn wait_for_match_by(mut self, deadline: Option<Instant>, id: OpId) -> Result<Transfer> {
+        self.set_timeout(id, deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())));
+        self.wait(id)
+    }
+
+    #[inline(never)]
+    fn post_send_and_wait(mut self, to: PeerId, buffer: Located, terms: Terms) -> Result<Transfer> {
+        let id = self.post_send(to, buffer, terms)?;
+        self.wait(id)
     }
 }
 

@@ -14,6 +14,7 @@ use crate::route::{Plan, Reason};
 
 impl State {
     /// The first outcome stands, except that a copy which fails afterwards turns success into an error.
+    #[inline]
     pub fn decide(&mut self, id: OpId, outcome: Result<()>) {
         let op = &mut self.ops[id];
         if matches!(op.stage, Stage::Done | Stage::Relaying) {
@@ -98,7 +99,7 @@ impl State {
     }
 
     /// Takes a finished operation out, with its report.
-    #[inline]
+    #[inline(always)]
     pub fn take_result(&mut self, id: OpId) -> Option<Result<Transfer>> {
         let op = Some(&mut self.ops[id]).filter(|op| op.is_done())?;
         let result = op.outcome.take()?.map(|()| op.report());
@@ -109,6 +110,9 @@ impl State {
     /// Gives back what an operation holds only because of where it stood.
     fn leave_stage(&mut self, id: OpId) {
         let op = &mut self.ops[id];
+        if matches!(op.stage, Stage::Moving) && op.backlog == 0 {
+            return;
+        }
         let (stage, backlog) = (mem::replace(&mut op.stage, Stage::Moving), mem::take(&mut op.backlog));
         match (stage, self.peers.get_mut(op.peer())) {
             (Stage::Posted(key), _) => drop(self.matcher.take_receive(key)),
@@ -128,17 +132,20 @@ impl State {
         let op = &mut self.ops[id];
         let (Some(message), Some(outcome)) = (op.message.take(), &op.outcome) else { return };
         let Some(peer) = self.peers.get_mut(op.envelope.peer) else { return };
-        match (op.role, outcome) {
+        let last_word = match (op.role, outcome) {
             (Role::Recv, _) => {
                 let failure = |error: &Error| error.reason().map_or(Ending::Failed, |reason| Ending::NoPath { reason });
                 let ending = outcome.as_ref().map_or_else(failure, |()| Ending::Delivered { route: op.route });
                 peer.inbox.close(message);
-                peer.send(Frame::Closed { id: message, ending });
+                Frame::Closed { id: message, ending }
             }
-            (_, Err(error)) => peer.send(Frame::Abort { id: message, no_path: error.reason() }),
-            (_, Ok(())) if op.route.plan == Plan::Push => peer.send(Frame::Pushed { id: message }),
-            (_, Ok(())) => {}
-        }
+            (_, Err(error)) => Frame::Abort { id: message, no_path: error.reason() },
+            (_, Ok(())) if op.route.plan == Plan::Push => Frame::Pushed { id: message },
+            (_, Ok(())) => return,
+        };
+        // Operations often end in bursts.
+        let to = peer.id;
+        self.peers.send_quietly(to, &last_word);
     }
 
     #[inline]
@@ -169,7 +176,9 @@ impl State {
         if let Some(deadline) = op.deadline {
             self.deadlines.remove(&(deadline, id));
         }
-        self.wakers.extend(op.waker.take());
+        if let Some(waker) = op.waker.take() {
+            self.wakers.push(waker);
+        }
         if let Some(promise) = op.queue.take() {
             promise.keep();
         }

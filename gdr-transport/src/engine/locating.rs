@@ -32,6 +32,12 @@ impl Described {
         Self { span: Span { address, len }, known_host: false, streams: [None; 2] }
     }
 
+    /// Its span, if it is known to be host memory that waits for nothing.
+    #[inline]
+    pub(super) fn plain_host(&self) -> Option<Span> {
+        (self.span.len == 0 || (self.known_host && matches!(self.streams, [None, None]))).then_some(self.span)
+    }
+
     pub(super) fn without_streams(self) -> Self {
         Self { streams: [None; 2], ..self }
     }
@@ -100,8 +106,8 @@ impl Engine {
     #[inline(always)]
     pub(super) unsafe fn lock_and_locate(&self, buffer: Described, role: Role) -> Result<(Locked<'_>, Located)> {
         let mut state = self.lock()?;
-        if buffer.span.len == 0 || (buffer.known_host && matches!(buffer.streams, [None, None])) {
-            return Ok((state, buffer.span.into()));
+        if let Some(span) = buffer.plain_host() {
+            return Ok((state, span.into()));
         }
         if !state.is_shielded() {
             return state.locate(buffer).map(|buffer| (state, buffer));

@@ -38,7 +38,7 @@ impl State {
             Ok(waiting) => waiting,
             Err(error) => return self.refuse(Role::Recv, buffer, error),
         };
-        let id = self.ops.insert(Op::new(Role::Recv, buffer));
+        let id = self.ops.insert(|| Op::new(Role::Recv, buffer));
         match waiting {
             Some((envelope, arrival)) => self.receive_arrival(id, envelope, arrival),
             None => {
@@ -60,8 +60,11 @@ impl State {
     pub fn claim(&mut self, filter: Filter) -> Result<Option<(OpId, Envelope)>> {
         let Some((envelope, arrival)) = self.take_waiting(filter)? else { return Ok(None) };
         let message = if let Arrival::Announced(it) = &arrival { Some(it.message) } else { None };
-        let op = Op { envelope, stage: Stage::Claimed(arrival), ..Op::new(Role::Recv, Located::default()) };
-        let id = self.ops.insert(op);
+        let id = self.ops.insert(|| Op {
+            envelope,
+            stage: Stage::Claimed(arrival),
+            ..Op::new(Role::Recv, Located::default())
+        });
         if let Some(message) = message {
             self.peers[envelope.peer].inbox.place(message, Place::Op(id));
         }

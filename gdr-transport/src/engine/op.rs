@@ -165,40 +165,43 @@ impl Op {
 /// Not a `Slab`, which would copy each operation on its way in and out. They are large, and short-lived.
 #[derive(Default)]
 pub(super) struct Ops {
-    /// With the serial number of each. A vacant one has 0, and is what is left of a finished operation.
-    all: Vec<(u64, Op)>,
+    /// With the serial number of each.
+    all: Vec<Option<(u64, Op)>>,
     vacant: Vec<usize>,
     serial: u64,
     unfinished: usize,
 }
 
 impl Ops {
+    /// Takes a closure, so that the operation is built in its place.
     #[inline(always)]
-    pub fn insert(&mut self, op: Op) -> OpId {
-        let index = self.vacant.pop().unwrap_or_else(|| self.grow());
+    pub fn insert(&mut self, op: impl FnOnce() -> Op) -> OpId {
+        let index = self.vacant.pop().unwrap_or_else(|| {
+            self.all.push(None);
+            self.all.len() - 1
+        });
         self.serial += 1;
         self.unfinished += 1;
-        self.all[index] = (self.serial, op);
+        self.all[index].get_or_insert_with(|| (self.serial, op()));
         OpId { serial: self.serial, index }
-    }
-
-    #[cold]
-    fn grow(&mut self) -> usize {
-        self.all.push((0, Op::new(Role::Barrier, Located::default())));
-        self.all.len() - 1
     }
 
     /// Keeps the report of a send that needed no operation.
     pub fn insert_sent(&mut self, Transfer { envelope, route, link, .. }: Transfer) -> OpId {
-        let id =
-            self.insert(Op { envelope, route, link, outcome: Some(Ok(())), ..Op::new(Role::Send, Located::default()) });
+        let id = self.insert(|| Op {
+            envelope,
+            route,
+            link,
+            outcome: Some(Ok(())),
+            ..Op::new(Role::Send, Located::default())
+        });
         self.mark_done(id);
         id
     }
 
     #[inline]
     pub fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
-        self.all.get_mut(id.index).filter(|(serial, _)| *serial == id.serial).map(|(_, op)| op)
+        self.all.get_mut(id.index)?.as_mut().filter(|(serial, _)| *serial == id.serial).map(|(_, op)| op)
     }
 
     /// The operation, if it is still there and its outcome is open.
@@ -214,7 +217,7 @@ impl Ops {
 
     #[inline]
     pub fn remove(&mut self, id: OpId) {
-        self.all[id.index].0 = 0;
+        self.all[id.index] = None;
         self.vacant.push(id.index);
     }
 
@@ -232,8 +235,8 @@ impl Ops {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (OpId, &Op)> {
-        let occupied = self.all.iter().enumerate().filter(|(_, (serial, _))| *serial != 0);
-        occupied.map(|(index, (serial, op))| (OpId { serial: *serial, index }, op))
+        let places = self.all.iter().enumerate();
+        places.filter_map(|(index, place)| place.as_ref().map(|(serial, op)| (OpId { serial: *serial, index }, op)))
     }
 }
 
@@ -242,9 +245,8 @@ impl Index<OpId> for Ops {
 
     #[inline]
     fn index(&self, id: OpId) -> &Op {
-        let (serial, op) = &self.all[id.index];
-        assert_eq!(*serial, id.serial, "the operation is still there");
-        op
+        let place = self.all[id.index].as_ref().filter(|(serial, _)| *serial == id.serial);
+        &place.expect("the operation is still there").1
     }
 }
 

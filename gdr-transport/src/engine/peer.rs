@@ -170,6 +170,8 @@ pub(super) struct Standing {
 pub(super) struct Peers {
     connected: Slab<Peer>,
     pub rota: Rota,
+    /// Has been sent frames quietly, and is to be woken before the lock is released.
+    unwoken: Option<PeerId>,
     pub standings: FxHashMap<PeerId, Standing>,
 }
 
@@ -229,6 +231,24 @@ impl Peers {
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Peer> {
         self.connected.iter_mut().map(|(_, peer)| peer)
+    }
+
+    /// As [`Peer::send`], but frames that follow each other share the check for whether the peer sleeps.
+    pub fn send_quietly(&mut self, to: PeerId, frame: &Frame) {
+        if self.unwoken != Some(to) {
+            self.wake_the_unwoken();
+        }
+        if self[to].ended.is_none() {
+            self[to].carrier.send_quietly(frame);
+            self.unwoken = Some(to);
+        }
+    }
+
+    #[inline]
+    pub fn wake_the_unwoken(&mut self) {
+        if let Some(peer) = self.unwoken.take().and_then(|id| self.get_mut(id)) {
+            peer.carrier.wake_peer();
+        }
     }
 
     /// Passes on the signal of a descriptor, whose peer may have gone since.

@@ -185,7 +185,7 @@ impl State {
         if buffer.relay.is_none() {
             return Err(error);
         }
-        let id = self.ops.insert(Op::new(role, buffer));
+        let id = self.ops.insert(|| Op::new(role, buffer));
         self.decide(id, Err(error));
         Ok(id)
     }

@@ -13,8 +13,8 @@ const ALWAYS_ACTIVE: usize = 4;
 const SHIFT: Duration = Duration::from_millis(1);
 /// Rounds that are far apart make up for it: one resting peer has its turn for each of these that has passed.
 const TURN: Duration = Duration::from_micros(1);
-/// Turns delay whoever waits for the work just done, so only one of this many busy rounds has them.
-const BUSY_ROUNDS_PER_TURN: u32 = 16;
+/// Turns delay the active peers, so only one of this many rounds has them.
+const ROUNDS_PER_TURN: u32 = 8;
 
 pub(super) struct Rota {
     /// The active, then the resting.
@@ -23,7 +23,7 @@ pub(super) struct Rota {
     /// By the peer's index.
     seats: Vec<Seat>,
     next_turn: usize,
-    busy_rounds: u32,
+    rounds: u32,
     last_turn: Instant,
     shift_began: Instant,
 }
@@ -37,7 +37,7 @@ struct Seat {
 impl Default for Rota {
     fn default() -> Self {
         let (peers, seats, now) = (Vec::new(), Vec::new(), Instant::now());
-        Self { peers, active: 0, seats, next_turn: 0, busy_rounds: 0, last_turn: now, shift_began: now }
+        Self { peers, active: 0, seats, next_turn: 0, rounds: 0, last_turn: now, shift_began: now }
     }
 }
 
@@ -73,14 +73,14 @@ impl Rota {
         }
     }
 
-    /// How many resting peers to look at, at the end of a round that `worked` or did not.
+    /// How many resting peers to look at, at the end of this round.
     #[inline]
-    pub fn turns_due(&mut self, worked: bool, clock: impl FnOnce() -> Instant) -> usize {
+    pub fn turns_due(&mut self, clock: impl FnOnce() -> Instant) -> usize {
         if self.active == self.peers.len() && self.active <= ALWAYS_ACTIVE {
             return 0;
         }
-        self.busy_rounds += u32::from(worked);
-        if worked && self.busy_rounds < BUSY_ROUNDS_PER_TURN { 0 } else { self.turns_due_at(clock()) }
+        self.rounds += 1;
+        if self.rounds < ROUNDS_PER_TURN { 0 } else { self.turns_due_at(clock()) }
     }
 
     pub fn take_turn(&mut self) -> Option<PeerId> {
@@ -95,7 +95,7 @@ impl Rota {
             self.shift_began = now;
             self.change_shift();
         }
-        self.busy_rounds = 0;
+        self.rounds = 0;
         let passed = now - std::mem::replace(&mut self.last_turn, now);
         (1 + passed.as_nanos() as usize / TURN.as_nanos() as usize).min(self.peers.len() - self.active)
     }
@@ -138,12 +138,12 @@ mod tests {
         PeerId { serial: index, index }
     }
 
-    /// The peers that these rounds look at.
-    fn looked_at(rota: &mut Rota, rounds: usize, worked: bool, now: Instant) -> BTreeSet<u32> {
+    /// The peers that are looked at until the resting have had their turn this many times.
+    fn looked_at(rota: &mut Rota, times: u32, now: Instant) -> BTreeSet<u32> {
         let mut seen = BTreeSet::new();
-        for _ in 0..rounds {
+        for _ in 0..times * ROUNDS_PER_TURN {
             seen.extend(rota.active().iter().map(|peer| peer.index));
-            let turns = rota.turns_due(worked, || now);
+            let turns = rota.turns_due(|| now);
             seen.extend((0..turns).filter_map(|_| rota.take_turn()).map(|peer| peer.index));
         }
         seen
@@ -154,18 +154,17 @@ mod tests {
         let mut rota = Rota::default();
         (0..64).for_each(|index| rota.add(peer(index)));
         let now = Instant::now() + 2 * SHIFT;
-        looked_at(&mut rota, 1, false, now - SHIFT);
+        looked_at(&mut rota, 1, now - SHIFT);
         rota.rouse(peer(7));
-        looked_at(&mut rota, 1, false, now);
+        looked_at(&mut rota, 1, now);
         assert_eq!(rota.active(), [peer(7)]);
-        assert_eq!(looked_at(&mut rota, 1, false, now).len(), 2);
+        assert_eq!(looked_at(&mut rota, 1, now).len(), 2);
 
         rota.rouse(peer(20));
         [7, 40].into_iter().for_each(|index| rota.remove(peer(index)));
         assert_eq!(rota.active(), [peer(20)]);
         let all: BTreeSet<u32> = (0..64).filter(|index| ![7, 40].contains(index)).collect();
-        assert_eq!(looked_at(&mut rota, 61, false, now), all);
-        assert_eq!(looked_at(&mut rota, 61 * BUSY_ROUNDS_PER_TURN as usize, true, now), all);
-        assert_eq!(looked_at(&mut rota, 1, false, now + 61 * TURN), all);
+        assert_eq!(looked_at(&mut rota, 61, now), all);
+        assert_eq!(looked_at(&mut rota, 1, now + 61 * TURN), all);
     }
 }

@@ -36,7 +36,7 @@ impl State {
         // A buffer that is not ready is announced, so that later messages need not wait for its kernel.
         let eager = if terms.synchronous || !buffer.is_ready() { None } else { self.eager_route(to, &buffer) };
         let envelope = Envelope { peer: to, tag: terms.tag, word: terms.word, len };
-        let id = self.ops.insert(Op { envelope, link, len, ..Op::new(Role::Send, buffer) });
+        let id = self.ops.insert(|| Op { envelope, link, len, ..Op::new(Role::Send, buffer) });
 
         if !eager.is_some_and(|route| self.load_eager(id, route)) {
             self.ops[id].message = self.peers[to].outbox.open(id);

@@ -6,7 +6,7 @@ use super::Terms;
 use super::op::{Op, OpId, Role, Stage};
 use super::state::State;
 use crate::error::Result;
-use crate::link::{INLINE_LIMIT, Payload};
+use crate::link::INLINE_LIMIT;
 use crate::os::Span;
 use crate::protocol::{Envelope, Filter, Frame, PeerId};
 use crate::report::Transfer;
@@ -44,17 +44,20 @@ impl State {
     ///
     /// # Safety
     /// `source` must be host memory that is ready, and valid during this call.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send_at_once(&mut self, to: PeerId, source: Span, terms: &Terms) -> Option<Transfer> {
         let (len, &Terms { tag, word, synchronous, .. }) = (source.len, terms);
         let peer = self.peers.get_mut(to).filter(|peer| peer.ended.is_none() && !peer.closing)?;
         let is_eager = !synchronous && len <= INLINE_LIMIT && peer.takes_eagerly_from_host(len, &self.settings);
-        if !(is_eager && peer.queued.is_empty() && peer.carrier.has_room(len) && peer.credit.try_spend(len)) {
+        if !(is_eager && peer.queued.is_empty() && peer.credit.try_spend(len)) {
             return None;
         }
+        let frame = Frame::Eager { tag, word, on_device: false, staged: None };
         // SAFETY: passed on to the caller.
-        let payload = Payload::Inline(unsafe { source.bytes() });
-        peer.carrier.send(&Frame::Eager { tag, word, on_device: false, staged: None }, payload);
+        if !peer.carrier.send_if_room(&frame, unsafe { source.bytes() }) {
+            peer.credit.refund(len);
+            return None;
+        }
         let envelope = Envelope { peer: to, tag, word, len };
         let transfer = Transfer { envelope, route: Route::EAGER_HOST, link: peer.link, copier: None };
         self.count(Role::Send, &transfer);
@@ -101,7 +104,7 @@ impl State {
     #[inline]
     pub fn post_blocked(&mut self) {
         if let Blocked::Waiting { filter, target } = self.blocked {
-            let id = self.ops.insert(Op::new(Role::Recv, target.into()));
+            let id = self.ops.insert(|| Op::new(Role::Recv, target.into()));
             self.ops[id].envelope.tag = filter.tag;
             self.ops[id].stage = Stage::Posted(self.matcher.post(filter, id));
             (self.blocked, self.news) = (Blocked::Posted(id), true);

@@ -107,7 +107,7 @@ impl State {
         for position in (0..self.peers.rota.active().len()).rev() {
             worked |= self.serve(self.peers.rota.active()[position]);
         }
-        for _ in 0..self.peers.rota.turns_due(worked, Instant::now) {
+        for _ in 0..self.peers.rota.turns_due(Instant::now) {
             worked |= self.peers.rota.take_turn().is_some_and(|peer| self.serve(peer));
         }
         if !self.gated.is_empty() {

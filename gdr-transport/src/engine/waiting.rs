@@ -203,6 +203,7 @@ impl<'a> Locked<'a> {
     /// Until there is news. The background thread, or another waiter, makes it.
     fn sleep(&mut self, deadline: Option<Instant>) {
         let (news, guard) = (&self.engine.news, &mut *self.guard);
+        guard.peers.wake_the_unwoken();
         guard.sleepers += 1;
         match deadline {
             Some(deadline) => drop(news.wait_until(guard, deadline)),
@@ -221,6 +222,7 @@ impl Drop for Locked<'_> {
             // Unwinding further would free buffers that posted operations, the GPU and peers still point at.
             std::process::abort();
         }
+        state.peers.wake_the_unwoken();
         if state.sleepers > 0 || state.parked.is_some() || !state.wakers.is_empty() {
             self.engine.unlock_and_wake(state);
         } else {

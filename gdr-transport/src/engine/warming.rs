@@ -84,7 +84,7 @@ impl Engine {
 
 impl State {
     pub fn barrier(&mut self) -> OpId {
-        self.ops.insert(Op::new(Role::Barrier, Located::default()))
+        self.ops.insert(|| Op::new(Role::Barrier, Located::default()))
     }
 
     /// Holds `id` back until the peer has acted on every frame so far, or has gone.

@@ -87,6 +87,15 @@ pub(crate) trait Carrier: Send {
     fn has_room(&mut self, inline_len: usize) -> bool;
     /// A failure shows in [`receive`](Self::receive).
     fn send(&mut self, frame: &Frame, payload: Payload<'_>);
+    /// Sends a frame with an inline payload if it would leave now, and tells whether it did.
+    fn send_if_room(&mut self, frame: &Frame, payload: &[u8]) -> bool {
+        self.has_room(payload.len()).then(|| self.send(frame, Payload::Inline(payload))).is_some()
+    }
+    /// Sends a frame that a sleeping peer may miss until [`wake_peer`](Self::wake_peer). A burst of them is cheaper.
+    fn send_quietly(&mut self, frame: &Frame) {
+        self.send(frame, Payload::Inline(&[]));
+    }
+    fn wake_peer(&self) {}
     /// Moves queued work on, and tells whether none is left. While some is, the link is polled rather than armed.
     fn flush(&mut self) -> bool;
     /// The next frame. An error means that there will be no more, and comes only after all that did arrive.

@@ -3,7 +3,7 @@
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::wire::{Field, Header, wire_enum};
+use super::wire::{Field, Header, MAX_HEADER_LEN, wire_enum};
 use super::{MessageId, Violation};
 use crate::route::{Reason, Route};
 
@@ -124,15 +124,21 @@ wire_enum! {
 }
 
 impl Frame {
-    #[inline]
     pub fn encode(&self) -> Header {
-        let mut header = Header::new();
-        self.put(&mut header);
-        header
+        let mut bytes = [0; MAX_HEADER_LEN];
+        Header { len: self.encode_into(&mut bytes), bytes }
+    }
+
+    /// Returns the length.
+    #[inline(always)]
+    pub fn encode_into(&self, bytes: &mut [u8; MAX_HEADER_LEN]) -> usize {
+        let mut room = &mut bytes[..];
+        self.put(&mut room);
+        MAX_HEADER_LEN - room.len()
     }
 
     /// Bytes past the known fields are ignored, so that a later version can add some.
-    #[inline]
+    #[inline(always)]
     pub fn decode(mut header: &[u8]) -> Result<Self, Violation> {
         Self::take(&mut header)
     }

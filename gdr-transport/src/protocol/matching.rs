@@ -5,7 +5,8 @@
 //! under each shape that receives have lately used.
 //!
 //! Most traffic comes in order, so the oldest in line is tried first, and an index is brought up to date only when that
-//! fails. Each entry still goes into each index at most once.
+//! fails. Even then the newest few are left out and searched, since they tend to leave soon, and a write to a large
+//! table misses the cache.
 
 use super::buckets::Buckets;
 use super::line::{Line, Ticket};
@@ -13,6 +14,8 @@ use super::{Envelope, PeerId};
 
 /// Past this many, the index of the shape that was used longest ago is dropped, to be rebuilt on demand.
 const MAX_INDEXED_SHAPES: usize = 16;
+
+const MAX_UNINDEXED: usize = 4;
 
 /// Which messages a receive or a probe takes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -81,8 +84,10 @@ impl Index {
     }
 
     fn catch_up<T>(&mut self, line: &Line<T>, mut key: impl FnMut(&T) -> Filter) {
-        line.since(self.up_to).for_each(|(index, newcomer)| self.buckets.push(key(newcomer), index));
-        self.up_to = line.last_ticket();
+        if line.since(self.up_to).nth(MAX_UNINDEXED).is_some() {
+            line.since(self.up_to).for_each(|(index, newcomer)| self.buckets.push(key(newcomer), index));
+            self.up_to = line.last_ticket();
+        }
     }
 }
 
@@ -165,7 +170,8 @@ impl<R, M> Matcher<R, M> {
         });
         let hits =
             self.posted_shapes.iter().filter_map(|(shape, _)| self.posted_index.buckets.first(&shape.key(envelope)));
-        hits.min_by_key(|index| self.posted.ticket(*index))
+        let newest = || self.posted.since(self.posted_index.up_to).find(|(_, (filter, _))| filter.takes(envelope));
+        hits.min_by_key(|index| self.posted.ticket(*index)).or_else(|| newest().map(|(index, _)| index))
     }
 
     fn unindex_receive(&mut self, filter: Filter, index: usize) {
@@ -188,6 +194,7 @@ impl<R, M> Matcher<R, M> {
         }
         let (_, index) = indexes.last_mut().expect("just placed");
         index.catch_up(&self.unexpected, |(envelope, _)| shape.key(envelope));
-        index.buckets.first(&filter.key())
+        let newest = || self.unexpected.since(index.up_to).find(|(_, (envelope, _))| filter.takes(envelope));
+        index.buckets.first(&filter.key()).or_else(|| newest().map(|(place, _)| place))
     }
 }

@@ -1,10 +1,9 @@
 //! The announced messages that are open between two peers.
 
-use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::Violation;
-use super::wire::{Field, Header};
+use super::wire::Field;
 
 const SLOT_BITS: u32 = 17;
 /// The most messages that may be announced to one peer and not yet closed.
@@ -25,10 +24,12 @@ impl MessageId {
 }
 
 impl Field for MessageId {
-    fn put(&self, header: &mut Header) {
-        self.0.put(header);
+    #[inline]
+    fn put(&self, room: &mut &mut [u8]) {
+        self.0.put(room);
     }
 
+    #[inline]
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
         u64::take(bytes).map(Self)
     }
@@ -70,30 +71,38 @@ impl<S: Copy> Outbox<S> {
 /// The receiver's half: where each open message is. Frames about a closed one may still be on their way, so a failed
 /// lookup is no violation.
 #[derive(Debug)]
-pub(crate) struct Inbox<P>(FxHashMap<MessageId, P>);
+pub(crate) struct Inbox<P> {
+    by_slot: Vec<Option<(MessageId, P)>>,
+}
 
 impl<P: Copy> Inbox<P> {
     pub fn new() -> Self {
-        Self(FxHashMap::default())
+        Self { by_slot: Vec::new() }
     }
 
+    /// A sender uses a slot again only after it has heard that the last message there was closed.
     pub fn admit(&self, id: MessageId) -> Result<(), Violation> {
-        if self.0.len() >= MAX_OPEN_MESSAGES || self.0.contains_key(&id) {
-            return Err(Violation("a message was announced twice, or past the limit"));
+        match self.by_slot.get(id.slot()) {
+            Some(Some(_)) => Err(Violation("a message was announced twice, or past the limit")),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     pub fn place(&mut self, id: MessageId, place: P) {
-        self.0.insert(id, place);
+        if self.by_slot.len() <= id.slot() {
+            self.by_slot.resize(id.slot() + 1, None);
+        }
+        self.by_slot[id.slot()] = Some((id, place));
     }
 
     pub fn get(&self, id: MessageId) -> Option<P> {
-        self.0.get(&id).copied()
+        self.by_slot.get(id.slot())?.filter(|(open, _)| *open == id).map(|(_, place)| place)
     }
 
     pub fn close(&mut self, id: MessageId) {
-        self.0.remove(&id);
+        if self.get(id).is_some() {
+            self.by_slot[id.slot()] = None;
+        }
     }
 }
 

@@ -9,14 +9,8 @@ pub(crate) const MAX_HEADER_LEN: usize = 64;
 
 /// An encoded frame, without its payload.
 pub(crate) struct Header {
-    bytes: [u8; MAX_HEADER_LEN],
-    len: usize,
-}
-
-impl Header {
-    pub(super) fn new() -> Self {
-        Self { bytes: [0; MAX_HEADER_LEN], len: 0 }
-    }
+    pub(super) bytes: [u8; MAX_HEADER_LEN],
+    pub(super) len: usize,
 }
 
 impl Deref for Header {
@@ -28,15 +22,14 @@ impl Deref for Header {
 }
 
 pub(super) trait Field: Sized {
-    fn put(&self, header: &mut Header);
+    fn put(&self, room: &mut &mut [u8]);
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation>;
 }
 
 impl<const N: usize> Field for [u8; N] {
     #[inline]
-    fn put(&self, header: &mut Header) {
-        header.bytes[header.len..][..N].copy_from_slice(self);
-        header.len += N;
+    fn put(&self, room: &mut &mut [u8]) {
+        room.split_off_mut(..N).expect("no frame is longer than the limit").copy_from_slice(self);
     }
 
     #[inline]
@@ -51,8 +44,8 @@ macro_rules! integers {
     ($($type:ty),*) => {$(
         impl Field for $type {
             #[inline]
-            fn put(&self, header: &mut Header) {
-                self.to_le_bytes().put(header);
+            fn put(&self, room: &mut &mut [u8]) {
+                self.to_le_bytes().put(room);
             }
 
             #[inline]
@@ -68,8 +61,8 @@ integers!(u8, u16, u32, u64);
 /// A length or an offset. None exceeds `isize::MAX`, so adding two cannot overflow.
 impl Field for usize {
     #[inline]
-    fn put(&self, header: &mut Header) {
-        (*self as u64).put(header);
+    fn put(&self, room: &mut &mut [u8]) {
+        (*self as u64).put(room);
     }
 
     #[inline]
@@ -80,8 +73,8 @@ impl Field for usize {
 
 impl Field for bool {
     #[inline]
-    fn put(&self, header: &mut Header) {
-        u8::from(*self).put(header);
+    fn put(&self, room: &mut &mut [u8]) {
+        u8::from(*self).put(room);
     }
 
     #[inline]
@@ -92,9 +85,9 @@ impl Field for bool {
 
 impl<T: Field> Field for Option<T> {
     #[inline]
-    fn put(&self, header: &mut Header) {
-        self.is_some().put(header);
-        self.iter().for_each(|value| value.put(header));
+    fn put(&self, room: &mut &mut [u8]) {
+        self.is_some().put(room);
+        self.iter().for_each(|value| value.put(room));
     }
 
     #[inline]
@@ -105,8 +98,8 @@ impl<T: Field> Field for Option<T> {
 
 impl<T: Named> Field for T {
     #[inline]
-    fn put(&self, header: &mut Header) {
-        self.number().put(header);
+    fn put(&self, room: &mut &mut [u8]) {
+        self.number().put(room);
     }
 
     #[inline]
@@ -117,10 +110,10 @@ impl<T: Named> Field for T {
 
 impl Field for Route {
     #[inline]
-    fn put(&self, header: &mut Header) {
-        self.path.put(header);
-        self.plan.put(header);
-        self.reason.put(header);
+    fn put(&self, room: &mut &mut [u8]) {
+        self.path.put(room);
+        self.plan.put(room);
+        self.reason.put(room);
     }
 
     #[inline]
@@ -141,17 +134,17 @@ macro_rules! wire_enum {
         }
 
         impl Field for $type {
-            #[inline]
-            fn put(&self, header: &mut Header) {
+            #[inline(always)]
+            fn put(&self, room: &mut &mut [u8]) {
                 match self {
                     $(Self::$variant $({ $($field),* })? => {
-                        u8::put(&$number, header);
-                        $($($field.put(header);)*)?
+                        u8::put(&$number, room);
+                        $($($field.put(room);)*)?
                     })*
                 }
             }
 
-            #[inline]
+            #[inline(always)]
             fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
                 match u8::take(bytes)? {
                     $($number => Ok(Self::$variant $({ $($field: Field::take(bytes)?),* })?),)*

@@ -22,7 +22,7 @@ use super::{Carrier, Direction, Neighbour, Payload, Received, Slot, Watch};
 use crate::cuda::{CudaResult, Gpu, Pinnable};
 use crate::error::{Error, ErrorKind};
 use crate::os::{ForeignMemory, Landmark, Ranges};
-use crate::protocol::{Frame, MAX_HEADER_LEN, MAX_OPEN_MESSAGES, MessageId, Violation, Window};
+use crate::protocol::{Frame, MAX_OPEN_MESSAGES, MessageId, Violation, Window};
 use crate::route::Link;
 
 // The values of a segment's state.
@@ -35,7 +35,7 @@ const MAX_BACKLOG: usize = 8 * MAX_OPEN_MESSAGES;
 
 /// A record that is waiting for room in the ring.
 struct Queued {
-    header: SmallVec<[u8; 32]>,
+    frame: Frame,
     payload: SmallVec<[u8; size_of::<Window>()]>,
     indirect: bool,
 }
@@ -90,26 +90,25 @@ impl Shm {
         if direction == Direction::Outgoing { &self.mine } else { &self.theirs }.front().message(id)
     }
 
+    /// The caller sees to it that the peer is woken.
     #[inline]
-    fn push(&mut self, header: &[u8], payload: &[u8], indirect: bool) {
-        if self.backlog.is_empty() && self.writer.push(header, payload, indirect) {
-            self.wake_peer();
-        } else {
-            self.queue(header, payload, indirect);
+    fn push(&mut self, frame: &Frame, payload: &[u8], indirect: bool) {
+        if !(self.backlog.is_empty() && self.writer.push(frame, payload, indirect)) {
+            self.queue(frame, payload, indirect);
         }
     }
 
     #[cold]
-    fn queue(&mut self, header: &[u8], payload: &[u8], indirect: bool) {
+    fn queue(&mut self, frame: &Frame, payload: &[u8], indirect: bool) {
         if self.backlog.len() < MAX_BACKLOG {
-            self.backlog.push_back(Queued { header: header.into(), payload: payload.into(), indirect });
+            self.backlog.push_back(Queued { frame: *frame, payload: payload.into(), indirect });
         }
     }
 
     #[cold]
     fn push_backlog(&mut self) -> bool {
         while let Some(next) = self.backlog.front() {
-            if self.backlog.len() == MAX_BACKLOG || !self.writer.push(&next.header, &next.payload, next.indirect) {
+            if self.backlog.len() == MAX_BACKLOG || !self.writer.push(&next.frame, &next.payload, next.indirect) {
                 return false;
             }
             self.backlog.pop_front();
@@ -118,21 +117,11 @@ impl Shm {
         true
     }
 
-    /// We store and then load here, and the peer does the same in `arm` the other way round. With a fence in each,
-    /// one of us sees the other's store.
-    fn wake_peer(&self) {
-        fence(SeqCst);
-        let asleep = &self.theirs.front().asleep.0;
-        if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
-            self.bell.ring();
-        }
-    }
-
     fn has_ended(&self) -> bool {
         self.theirs.front().state.0.load(Acquire) != OPEN || self.bell.peer_is_gone()
     }
 
-    #[inline]
+    #[inline(always)]
     fn unpack(&mut self, record: Record) -> Result<(Frame, Received), Violation> {
         // SAFETY: the record stays in place until the next `pop`.
         let (header, place) = unsafe { (record.header.bytes(), record.payload.bytes()) };
@@ -168,18 +157,40 @@ impl Carrier for Shm {
     }
 
     fn has_room(&mut self, inline_len: usize) -> bool {
-        self.backlog.is_empty() && self.writer.has_room(MAX_HEADER_LEN, inline_len.max(8))
+        self.backlog.is_empty() && self.writer.has_room(inline_len.max(8))
     }
 
     fn send(&mut self, frame: &Frame, payload: Payload<'_>) {
         match payload {
-            Payload::Inline(bytes) => self.push(&frame.encode(), bytes, false),
+            Payload::Inline(bytes) => self.push(frame, bytes, false),
             Payload::Slot(slot) => {
                 let (offset, len) = (self.offset(Direction::Outgoing, &slot), slot.0.len);
                 self.mine.slot_flag(offset).store(1, Relaxed);
                 self.sent.push_back((offset, len));
-                self.push(&frame.encode(), [offset as u32, len as u32].as_bytes(), true);
+                self.push(frame, [offset as u32, len as u32].as_bytes(), true);
             }
+        }
+        self.wake_peer();
+    }
+
+    fn send_if_room(&mut self, frame: &Frame, payload: &[u8]) -> bool {
+        let is_sent = self.backlog.is_empty() && self.writer.push(frame, payload, false);
+        self.wake_peer();
+        is_sent
+    }
+
+    fn send_quietly(&mut self, frame: &Frame) {
+        self.push(frame, &[], false);
+    }
+
+    /// We store and then load here, and the peer does the same in `arm` the other way round. With a fence in each,
+    /// one of us sees the other's store.
+    #[inline]
+    fn wake_peer(&self) {
+        fence(SeqCst);
+        let asleep = &self.theirs.front().asleep.0;
+        if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
+            self.bell.ring();
         }
     }
 

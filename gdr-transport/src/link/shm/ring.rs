@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::segment::{RING_LEN, Segment};
 use crate::link::INLINE_LIMIT;
 use crate::os::Span;
-use crate::protocol::Violation;
+use crate::protocol::{Frame, MAX_HEADER_LEN, Violation};
 
 const LINE: usize = 64;
 const WORD: usize = 8;
@@ -27,7 +27,7 @@ pub(super) struct Record {
 }
 
 fn record_len(header_len: usize, payload_len: usize) -> usize {
-    (WORD + header_len + payload_len).next_multiple_of(LINE)
+    (WORD + header_len + payload_len + LINE - 1) & !(LINE - 1)
 }
 
 /// Its positions, like the reader's, count bytes over all laps.
@@ -46,35 +46,25 @@ impl Writer {
     }
 
     #[inline]
-    pub fn has_room(&mut self, header_len: usize, payload_len: usize) -> bool {
-        let len = record_len(header_len, payload_len);
-        let end = self.start_of(len) + len + CLEARED_AT_ONCE;
-        let fits = |consumed: usize| end.wrapping_sub(consumed) <= RING_LEN;
-        if !fits(self.consumed) {
-            self.consumed = self.segment.front().consumed.0.load(Acquire) as usize;
-        }
-        fits(self.consumed)
+    pub fn has_room(&mut self, payload_len: usize) -> bool {
+        self.find_room(payload_len).is_some()
     }
 
     /// False if there is no room.
-    #[inline]
-    pub fn push(&mut self, header: &[u8], payload: &[u8], indirect: bool) -> bool {
-        assert!((1..=255).contains(&header.len()) && payload.len() <= INLINE_LIMIT);
-        if !self.has_room(header.len(), payload.len()) {
-            return false;
-        }
-        let len = record_len(header.len(), payload.len());
-        let (front, start) = (self.segment.front(), self.start_of(len));
-        let (record, end) = (front.ring().part(start % RING_LEN, len), start + len);
+    pub fn push(&mut self, frame: &Frame, payload: &[u8], indirect: bool) -> bool {
+        assert!(payload.len() <= INLINE_LIMIT);
+        let Some(start) = self.find_room(payload.len()) else { return false };
+        let front = self.segment.front();
+        let room = front.ring().part(start % RING_LEN + WORD, MAX_HEADER_LEN + payload.len());
+        // SAFETY: the room lies in the mapped ring, where the reader has finished.
+        let header_len = frame.encode_into(unsafe { &mut *room.as_ptr() });
+        // SAFETY: likewise.
+        unsafe { room.part(header_len, payload.len()).copy_from(Span::of(payload)) };
+        let end = start + record_len(header_len, payload.len());
         if end >= self.cleared {
             front.ring_word(end).store(0, Relaxed);
         }
-        // SAFETY: both parts lie in the mapped ring, where the reader has finished.
-        unsafe {
-            record.part(WORD + header.len(), payload.len()).copy_from(Span::of(payload));
-            record.part(WORD, header.len()).copy_from(Span::of(header));
-        }
-        let word = header.len() as u64 | u64::from(indirect) << 8 | (payload.len() as u64) << 32;
+        let word = header_len as u64 | u64::from(indirect) << 8 | (payload.len() as u64) << 32;
         front.ring_word(start).store(word, Release);
         if start != self.written {
             front.ring_word(self.written).store(WRAP, Release);
@@ -87,9 +77,16 @@ impl Writer {
         true
     }
 
-    /// A record does not straddle the ring's end.
-    fn start_of(&self, len: usize) -> usize {
-        if self.written % RING_LEN + len > RING_LEN { self.written.next_multiple_of(RING_LEN) } else { self.written }
+    /// Where a record with any header can start. It does not straddle the ring's end.
+    #[inline]
+    fn find_room(&mut self, payload_len: usize) -> Option<usize> {
+        let (len, to_end) = (record_len(MAX_HEADER_LEN, payload_len), RING_LEN - self.written % RING_LEN);
+        let start = if len > to_end { self.written + to_end } else { self.written };
+        let fits = |consumed: usize| (start + len + CLEARED_AT_ONCE).wrapping_sub(consumed) <= RING_LEN;
+        if !fits(self.consumed) {
+            self.consumed = self.segment.front().consumed.0.load(Acquire) as usize;
+        }
+        fits(self.consumed).then_some(start)
     }
 }
 
@@ -152,13 +149,14 @@ mod tests {
     #[test]
     fn records_of_every_length_cross_threads_in_order() {
         let (mut writer, mut reader) = ring();
+        let frame = |n: u32| Frame::Credit { bytes: n as usize };
         // Runs of long records and of short ones, which land on lines that were cleared ahead.
         let limit = |n: u32| if (n / 100).is_multiple_of(2) { INLINE_LIMIT } else { 2 * LINE };
         let payload = |n: u32| vec![n as u8 | 1; n as usize * 131 % (limit(n) + 1)];
         std::thread::scope(|scope| {
             scope.spawn(move || {
                 for n in 0..20_000u32 {
-                    while !writer.push(&n.to_le_bytes(), &payload(n), n % 3 == 0) {
+                    while !writer.push(&frame(n), &payload(n), n % 3 == 0) {
                         std::thread::yield_now();
                     }
                 }
@@ -171,7 +169,7 @@ mod tests {
                 };
                 // SAFETY: the record stays in place until the next `pop`.
                 let seen = unsafe { (record.header.bytes(), record.payload.bytes(), record.indirect) };
-                assert_eq!(seen, (&n.to_le_bytes()[..], &payload(n)[..], n.is_multiple_of(3)));
+                assert_eq!(seen, (&frame(n).encode()[..], &payload(n)[..], n.is_multiple_of(3)));
                 n += 1;
             }
         });
