@@ -21,9 +21,10 @@ pub fn report(partner: &mut Partner) -> Result<()> {
         partner.meet()?;
 
         let leads = partner.leads();
-        let latency = compare(&peers, |peer| round_trip(peer, leads))?.map(|time| time / 2);
+        let latency =
+            on_core(usize::from(leads), || compare(&peers, |peer| round_trip(peer, leads)))?.map(|time| time / 2);
         let idle_share = idle_share_of_a_core();
-        let on_one_core = on_one_core(|| {
+        let on_one_core = on_core(0, || {
             let (start, rounds) = (Instant::now(), 1000);
             (0..rounds).try_for_each(|_| round_trip(&peers[0], leads)).map(|()| start.elapsed() / rounds / 2)
         })?;
@@ -66,10 +67,10 @@ fn idle_share_of_a_core() -> f64 {
     (cpu_time() - before).div_duration_f64(PERIOD)
 }
 
-/// Both processes pick the same core.
-fn on_one_core<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Keeps this thread on the `nth` of the CPUs that it may use.
+fn on_core<T>(nth: usize, body: impl FnOnce() -> Result<T>) -> Result<T> {
     let (allowed, mut one) = (sched_getaffinity(None)?, CpuSet::new());
-    one.set((0..CpuSet::MAX_CPU).find(|cpu| allowed.is_set(*cpu)).context("no core is allowed")?);
+    one.set((0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).nth(nth).context("it takes two CPUs")?);
     sched_setaffinity(None, &one)?;
     let outcome = body();
     sched_setaffinity(None, &allowed)?;

@@ -261,14 +261,14 @@ impl Peers {
 
     #[inline]
     pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
-        self.connected.get_mut(id.index as usize).filter(|peer| peer.id == id)
+        self.connected.get_mut(id.index as usize).filter(|peer| peer.id.serial == id.serial)
     }
 
     /// The peer, if frames still pass; else why they do not.
     #[inline]
     pub fn live(&mut self, id: PeerId) -> Result<&mut Peer> {
         match self.connected.get_mut(id.index as usize) {
-            Some(peer) if peer.id == id && peer.ended.is_none() => Ok(peer),
+            Some(peer) if peer.id.serial == id.serial && peer.ended.is_none() => Ok(peer),
             _ => Err(self.standings.get(&id).and_then(|it| it.ended.clone()).unwrap_or_else(|| closed(id))),
         }
     }
@@ -283,7 +283,7 @@ impl Index<PeerId> for Peers {
 
     #[inline]
     fn index(&self, id: PeerId) -> &Peer {
-        self.connected.get(id.index as usize).filter(|peer| peer.id == id).expect("the peer is connected")
+        self.connected.get(id.index as usize).filter(|peer| peer.id.serial == id.serial).expect("the peer is connected")
     }
 }
 

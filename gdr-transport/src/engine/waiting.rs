@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 use super::Engine;
 use super::state::State;
 use crate::error::Result;
+use crate::os::{takes_turns_on_core, yield_core};
 
 /// Longer than a staged round trip. After it, the peer may be waiting for this very core.
 const YIELD_AFTER: Duration = Duration::from_micros(30);
@@ -156,13 +157,13 @@ impl<'a> Locked<'a> {
                 if idle >= patience || deadline.is_some_and(|deadline| deadline <= now) {
                     break;
                 }
-                yielding = idle >= YIELD_AFTER;
+                yielding = idle >= YIELD_AFTER || takes_turns_on_core();
             }
             // The lock is kept through rounds in which nobody wants it and there is nothing to tell anybody.
             if reads_clock || worked || engine.lock_is_wanted() {
                 drop(self);
                 if yielding {
-                    thread::yield_now()
+                    yield_core()
                 } else {
                     hint::spin_loop()
                 };
@@ -170,8 +171,9 @@ impl<'a> Locked<'a> {
             }
             worked = engine.drive(&mut self);
             if worked {
-                (idle_since, yielding) = (None, false);
+                idle_since = None;
             }
+            yielding = !worked && (yielding || takes_turns_on_core());
         }
         engine.hand_over(&mut self);
         None

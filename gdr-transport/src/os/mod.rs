@@ -7,6 +7,7 @@ mod ranges;
 mod signal;
 mod socket;
 mod span;
+mod yielding;
 
 pub(crate) use foreign::{Directions, ForeignMemory, Landmark};
 pub(crate) use fork::{ForkWatch, NotInherited};
@@ -15,6 +16,7 @@ pub(crate) use ranges::Ranges;
 pub(crate) use signal::Signal;
 pub(crate) use socket::Socket;
 pub(crate) use span::Span;
+pub(crate) use yielding::{takes_turns_on_core, yield_core};
 
 pub(crate) fn random<const N: usize>() -> std::io::Result<[u8; N]> {
     let mut bytes = [0; N];

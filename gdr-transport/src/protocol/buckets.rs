@@ -31,6 +31,8 @@ impl<K: Hash + Eq> Buckets<K> {
         if self.neighbours.len() <= index {
             self.neighbours.resize(index + 1, Neighbours::default());
         }
+        // Most lookups find nothing, which in a table that is under half full rarely takes a look at an entry.
+        self.firsts.reserve(self.firsts.len());
         let first = *self.firsts.entry(key).or_insert(index);
         let last = if first == index { index } else { self.neighbours[first].previous };
         self.neighbours[index] = Neighbours { previous: last, next: first };

@@ -138,7 +138,7 @@ impl Frame {
     }
 
     /// Bytes past the known fields are ignored, so that a later version can add some.
-    #[inline(always)]
+    #[inline(never)]
     pub fn decode(mut header: &[u8]) -> Result<Self, Violation> {
         Self::take(&mut header)
     }
