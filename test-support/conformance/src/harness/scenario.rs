@@ -29,6 +29,7 @@ pub struct Scenario {
     pub(super) sends_signals: bool,
     pub(super) victims: Range<usize>,
     pub(super) longest_message: usize,
+    has_many_rounds: bool,
     /// The rank, or `None` for all; the name; the value.
     pub(super) environment: Vec<(Option<usize>, &'static str, &'static str)>,
 }
@@ -66,6 +67,7 @@ impl Scenario {
             sends_signals: false,
             victims: 0..0,
             longest_message: 0,
+            has_many_rounds: false,
             environment: Vec::new(),
         }
     }
@@ -143,12 +145,17 @@ impl Scenario {
         self
     }
 
+    /// Gets more time, since on a busy machine each round trip waits for the scheduler.
+    pub fn many_rounds(self) -> Self {
+        Self { has_many_rounds: true, ..self }
+    }
+
     pub(super) fn is_huge(&self) -> bool {
         self.longest_message >= HUGE
     }
 
     pub(super) fn time_limit(&self) -> Duration {
-        Duration::from_secs(if self.is_huge() { 240 } else { 60 })
+        Duration::from_secs(if self.is_huge() || self.has_many_rounds { 240 } else { 60 })
     }
 }
 

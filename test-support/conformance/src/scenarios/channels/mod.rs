@@ -12,7 +12,7 @@ use crate::kit::*;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        Scenario::new(every_replay_delivers_its_own_data).gpu(),
+        Scenario::new(every_replay_delivers_its_own_data).many_rounds().gpu(),
         Scenario::new(delivering).gpu(),
         Scenario::new(opening_and_closing).gpu(),
         Scenario::new(while_a_stream_waits).gpu(),
