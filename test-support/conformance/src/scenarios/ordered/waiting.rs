@@ -45,6 +45,7 @@ pub fn all(rank: &Rank, by: By) {
     rank.part_with(calls_that_wait_for_the_gpu_return_once_the_peer_sends, by);
     rank.part_with(both_sides_may_send_receive_and_stall, by);
     rank.part_with(the_reply_may_depend_on_an_earlier_ordinary_transfer, by);
+    rank.part_with(the_reply_may_depend_on_a_later_ordinary_send, by);
     rank.part_with(a_transfer_that_is_half_done_survives_a_wait, by);
     rank.part_with(ordinary_transfers_start_and_finish_while_a_stream_waits, by);
 }
@@ -118,6 +119,23 @@ fn the_reply_may_depend_on_an_earlier_ordinary_transfer(rank: &Rank, by: By) {
     }
 }
 
+fn the_reply_may_depend_on_a_later_ordinary_send(rank: &Rank, by: By) {
+    let pair = Pair::new(rank);
+    let (block, options) = (pair.alloc(Mem::Pool, large()), pair.peer.tag(ORDINARY));
+    block.fill(rank.index as u64, 0..large());
+    let meanwhile = |stream: &Stream, ()| {
+        if rank.leads() {
+            options.recv(&mut block.whole()).unwrap();
+        } else {
+            let send = options.send_owned(block.whole());
+            Stall::Free.call(rank.gpu(), stream);
+            finish(send).unwrap();
+        }
+    };
+    while_rank_1_waits(&pair, by, || (), meanwhile);
+    block.check(1, 0..large());
+}
+
 fn a_transfer_that_is_half_done_survives_a_wait(rank: &Rank, by: By) {
     let pair = Pair::with(rank, &[STAGED_ONLY, TINY_CHUNKS].concat());
     let block = pair.alloc(Mem::Device, large());
@@ -154,9 +172,8 @@ fn ordinary_transfers_start_and_finish_while_a_stream_waits(rank: &Rank, by: By)
     let meanwhile = |stream: &Stream, ()| {
         for part in [0..SMALL, SMALL..large()] {
             let got = pair.peer.tag(ORDINARY).sendrecv(&outgoing.part(part.clone()), &mut incoming.part(part)).unwrap();
-            assert!(rank.leads() || !stream.is_idle());
-            // A channel's stream waits for another engine, so this one may go on calling the driver.
-            if !rank.leads() && by == By::OneShot {
+            if !rank.leads() {
+                assert!(!stream.is_idle());
                 assert_eq!((got.path(), got.reason()), (Path::Staged, Some(Reason::StreamOrdered)));
             }
         }
