@@ -94,13 +94,12 @@ impl State {
     /// Lends the part of the buffer that will move. From now on only the peer's word, or its end, frees the buffer.
     pub fn lend(&mut self, id: OpId) -> Result<Windows, Reason> {
         let op = &self.ops[id];
-        let (to, span) = (op.peer(), op.buffer.span.part(0, op.len));
-        let windows = if self.peers[to].same_process {
-            smallvec![Window::new(Window::SAME_PROCESS, span.address, span.len)]
-        } else {
-            let lent = self.blocks(op.buffer.gpu, span).and_then(|blocks| self.lend_blocks(id, &blocks, span));
-            lent.map_err(|setback| self.peers[to].note(setback))?
-        };
+        let (to, span, gpu) = (op.peer(), op.buffer.span.part(0, op.len), op.buffer.gpu);
+        if let Some(window) = self.lend_as_it_is(id, op.remote.gpu) {
+            return Ok(smallvec![window]);
+        }
+        let lent = self.blocks(gpu, span).and_then(|blocks| self.lend_blocks(id, &blocks, span));
+        let windows = lent.map_err(|setback| self.peers[to].note(setback))?;
         self.ops[id].lent = true;
         Ok(windows)
     }
@@ -108,17 +107,28 @@ impl State {
     /// Lends the buffer with its envelope, which saves a round trip, if that costs no export.
     pub fn lend_if_mapped(&mut self, id: OpId) -> Option<Window> {
         let op = &self.ops[id];
-        let peer = &self.peers[op.peer()];
-        if op.len == 0 || !op.buffer.is_ready() || (peer.exports.is_empty() && !peer.same_process) {
-            return None;
-        }
-        let their_gpu = op.buffer.gpu.and(peer.recent_gpu);
-        let is_mapped = |blocks: SmallVec<_>| matches!(&blocks[..], [only] if peer.exports.has(only, their_gpu));
-        if !peer.same_process && !self.blocks(op.buffer.gpu, op.buffer.span).is_ok_and(is_mapped) {
-            return None;
-        }
+        let their_gpu = op.buffer.gpu.and(self.peers[op.peer()].recent_gpu);
+        let window = (op.len > 0 && op.buffer.is_ready()).then(|| self.lend_as_it_is(id, their_gpu))??;
         self.ops[id].remote.gpu = their_gpu;
-        self.lend(id).ok()?.pop()
+        Some(window)
+    }
+
+    /// `None` unless the peer can reach the buffer already, in one piece.
+    fn lend_as_it_is(&mut self, id: OpId, their_gpu: Option<GpuId>) -> Option<Window> {
+        let op = &mut self.ops[id];
+        let (peer, span) = (&mut self.peers[op.peer()], op.buffer.span.part(0, op.len));
+        let window = if peer.same_process {
+            Window::new(Window::SAME_PROCESS, span.address, span.len)
+        } else {
+            let (window, loan) = match op.buffer.gpu {
+                Some(_) => peer.exports.lend_again(op.buffer.buffer_id, Some(their_gpu?), span),
+                None => peer.exports.lend_again(self.shared_host.containing(span)?.id, None, span),
+            }?;
+            op.loans.push(loan);
+            window
+        };
+        op.lent = true;
+        Some(window)
     }
 
     pub fn lend_ring(&mut self, id: OpId) -> Result<(), Reason> {
@@ -163,10 +173,13 @@ impl State {
         if op.loans.is_empty() {
             return;
         }
-        let (to, loans) = (op.peer(), mem::take(&mut op.loans));
-        let Ok(peer) = self.peers.live(to) else { return };
-        let evictions = loans.into_iter().map(|loan| peer.exports.give_back(&mut *peer.carrier, loan));
-        if evictions.filter(|evicted| *evicted).count() > 0 && confirmed {
+        let to = op.peer();
+        let Ok(peer) = self.peers.live(to) else { return op.loans.clear() };
+        let mut has_evicted = false;
+        while let Some(loan) = op.loans.pop() {
+            has_evicted |= peer.exports.give_back(&mut *peer.carrier, loan);
+        }
+        if has_evicted && confirmed {
             self.ping(id, to, false, None);
         }
     }
@@ -208,9 +221,15 @@ impl State {
         if windows.iter().try_fold(0u64, |sum, window| sum.checked_add(window.len.get())) != Some(op.len as u64) {
             return Err(Violation("a lent buffer has the wrong length"));
         }
-        let parts = windows.iter().rev().map(|window| peer.imports.borrow(*window, op.buffer.gpu, peer.same_process));
-        let parts = parts.collect::<Result<Option<_>, _>>()?;
-        Ok(parts.map(|parts| op.borrowed = parts).ok_or(Reason::ImportFailed))
+        op.borrowed.clear();
+        for window in windows.iter().rev() {
+            let Some(part) = peer.imports.borrow(*window, op.buffer.gpu, peer.same_process)? else {
+                op.borrowed.clear();
+                return Ok(Err(Reason::ImportFailed));
+            };
+            op.borrowed.push(part);
+        }
+        Ok(Ok(()))
     }
 
     pub fn on_export(

@@ -49,6 +49,8 @@ pub(super) struct Located {
     pub gpu: Option<GpuId>,
     /// Whether it is device memory that another process can map.
     pub exportable: bool,
+    /// CUDA's id of the allocation, or chunk, that it begins in.
+    pub buffer_id: u64,
     /// Whether a kernel can be trusted with it unchecked.
     pub is_solid: bool,
     /// Nothing may touch the buffer until all have opened.
@@ -128,6 +130,7 @@ impl State {
         if !known_host && let Some(pointer) = query(span)? {
             let context = pointer.context.or(streams[0].and_then(|stream| stream.context));
             located.gpu = Some(self.device(pointer.ordinal, context)?);
+            located.buffer_id = pointer.buffer_id;
             (located.exportable, located.is_solid) = (pointer.sharing.is_some(), pointer.is_solid);
         }
         for stream in streams.into_iter().flatten() {

@@ -167,22 +167,27 @@ impl State {
 
     /// Why IPC between these GPUs does not work, if it does not. The first call for a pair runs the trial.
     pub fn check_ipc(&mut self, with: PeerId, ours: Option<GpuId>, theirs: Option<GpuId>) -> Option<Reason> {
-        let peer = &mut self.peers[with];
-        let pair @ (ours, theirs) = ours.zip(theirs)?;
-        if !peer.trials.contains_key(&pair) {
-            let (device, theirs) = (&mut self.devices[usize::from(ours)], peer.gpus[&theirs]);
-            let no_buffer = Setback::of(Reason::ExportFailed)("the peer could not share a buffer for the trial");
-            let same_gpu = device.gpu.uuid == theirs.uuid;
-            if same_gpu && peer.same_process {
-                return None;
-            }
-            let verdict =
-                theirs.trial.ok_or(no_buffer).and_then(|offer| device.run_trial(&offer, same_gpu, peer.same_process));
-            tracing::debug!(peer = with.serial, same_gpu, works = verdict.is_ok(), "CUDA IPC trial");
-            let verdict = verdict.map_err(|setback| peer.note(setback));
-            peer.trials.insert(pair, verdict);
+        let pair = ours.zip(theirs)?;
+        match self.peers[with].trials.get(&pair) {
+            Some(verdict) => verdict.as_ref().err().copied(),
+            None => self.run_trial(with, pair),
         }
-        peer.trials[&pair].as_ref().err().copied()
+    }
+
+    #[cold]
+    fn run_trial(&mut self, with: PeerId, pair @ (ours, theirs): (GpuId, GpuId)) -> Option<Reason> {
+        let peer = &mut self.peers[with];
+        let (device, theirs) = (&mut self.devices[usize::from(ours)], peer.gpus[&theirs]);
+        let same_gpu = device.gpu.uuid == theirs.uuid;
+        if same_gpu && peer.same_process {
+            return None;
+        }
+        let no_buffer = Setback::of(Reason::ExportFailed)("the peer could not share a buffer for the trial");
+        let verdict =
+            theirs.trial.ok_or(no_buffer).and_then(|offer| device.run_trial(&offer, same_gpu, peer.same_process));
+        tracing::debug!(peer = with.serial, same_gpu, works = verdict.is_ok(), "CUDA IPC trial");
+        let verdict = verdict.map_err(|setback| peer.note(setback));
+        peer.trials.entry(pair).or_insert(verdict).as_ref().err().copied()
     }
 }
 

@@ -118,6 +118,18 @@ impl Exports {
         Ok((Window::new(entry.export, start - entry.span.address, end - start), Loan { key, export: entry.export }))
     }
 
+    /// As [`lend`](Self::lend), if the peer already has all of `span` in the block with this id.
+    pub fn lend_again(&mut self, block: u64, their_gpu: Option<GpuId>, span: Span) -> Option<(Window, Loan)> {
+        let key = Key { block, on_device: their_gpu.is_some(), their_gpu };
+        let entry = self.entries.get_mut(&key).filter(|entry| entry.span.contains(span))?;
+        self.counter += 1;
+        (entry.users, entry.last_used) = (entry.users + 1, self.counter);
+        Some((
+            Window::new(entry.export, span.address - entry.span.address, span.len),
+            Loan { key, export: entry.export },
+        ))
+    }
+
     /// Shares host memory that the peer will take over, so that nothing is kept or revoked here.
     pub fn give_away(&mut self, carrier: &mut dyn Carrier, memory: BorrowedFd<'_>, len: usize) -> io::Result<ExportId> {
         self.counter += 1;
