@@ -84,7 +84,7 @@ impl Field for bool {
 }
 
 impl<T: Field> Field for Option<T> {
-    #[inline]
+    #[inline(always)]
     fn put(&self, room: &mut &mut [u8]) {
         self.is_some().put(room);
         self.iter().for_each(|value| value.put(room));

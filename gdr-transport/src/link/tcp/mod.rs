@@ -74,6 +74,7 @@ impl Carrier for Tcp {
     }
 
     fn send(&mut self, frame: &Frame, payload: Payload<'_>) {
+        self.reader.on_sent();
         match payload {
             Payload::Inline(bytes) => self.writer.send_inline(&self.socket, &mut self.slots, frame, bytes),
             Payload::Slot(slot) => self.writer.send_part(&self.socket, &mut self.slots, frame, Part::Slot(slot)),

@@ -18,7 +18,7 @@ use crate::os::{Socket, Span};
 use crate::protocol::{Frame, MessageId, Violation};
 
 const BUFFER_LEN: usize = 2 * INLINE_LIMIT;
-/// A link that has had a frame this lately is asked in every round.
+/// A link that has had a frame this lately, in either direction, is asked in every round.
 const RECENT: Duration = Duration::from_millis(1);
 /// Any other is asked once in this time for each link there is, so idle peers take a fixed share of a waiting thread.
 const IDLE_INTERVAL_PER_LINK: Duration = Duration::from_micros(2);
@@ -42,6 +42,8 @@ pub(super) struct Reader {
     may_be_readable: bool,
     /// The buffer holds no whole frame.
     needs_bytes: bool,
+    /// We have sent since the socket was last asked, so an answer may follow.
+    has_spoken: bool,
     last_bytes: Instant,
     last_asked: Instant,
     census: Arc<()>,
@@ -56,6 +58,7 @@ impl Reader {
             expected: FxHashMap::default(),
             may_be_readable: true,
             needs_bytes: true,
+            has_spoken: false,
             last_bytes: Instant::now(),
             last_asked: Instant::now(),
             census,
@@ -68,6 +71,10 @@ impl Reader {
 
     pub fn on_readable(&mut self) {
         self.may_be_readable = true;
+    }
+
+    pub fn on_sent(&mut self) {
+        self.has_spoken = true;
     }
 
     pub fn lacks_slot(&self) -> bool {
@@ -131,6 +138,9 @@ impl Reader {
     /// False if there was nothing to read.
     fn fill(&mut self, socket: &Socket) -> Result<bool, Error> {
         let now = Instant::now();
+        if std::mem::take(&mut self.has_spoken) {
+            self.last_bytes = now;
+        }
         let interval = IDLE_INTERVAL_PER_LINK * Arc::strong_count(&self.census) as u32;
         if !self.may_be_readable && now - self.last_bytes > RECENT && now - self.last_asked < interval {
             return Ok(false);
