@@ -16,6 +16,7 @@
     X(cuDeviceGet, "", (int *device, int ordinal))                                                                     \
     X(cuDevicePrimaryCtxRetain, "", (void **context, int device))                                                      \
     X(cuCtxSetCurrent, "", (void *context))                                                                            \
+    X(cuCtxSynchronize, "", (void))                                                                                    \
     X(cuStreamCreate, "", (void **stream, unsigned flags))                                                             \
     X(cuStreamSynchronize, "", (void *stream))                                                                         \
     X(cuStreamBeginCapture, "_v2", (void *stream, int mode))                                                           \
