@@ -45,6 +45,8 @@ pub(crate) struct Shm {
     theirs: Segment,
     writer: Writer,
     reader: Reader,
+    /// A frame has come since the last flush.
+    answer_is_likely: bool,
     backlog: VecDeque<Queued>,
     outgoing: Pinnable,
     /// `None` if the context talks to itself, so that it is `outgoing`.
@@ -65,6 +67,7 @@ impl Shm {
         Self {
             writer: Writer::new(mine.clone()),
             reader: Reader::new(theirs.clone()),
+            answer_is_likely: false,
             backlog: VecDeque::new(),
             free: Ranges::new(outgoing.span().len),
             sent: VecDeque::new(),
@@ -195,6 +198,10 @@ impl Carrier for Shm {
     }
 
     fn flush(&mut self) -> bool {
+        // This comes right after the frame has been acted on. Any earlier, the polling peer would have the line back.
+        if std::mem::take(&mut self.answer_is_likely) {
+            self.writer.prepare();
+        }
         self.backlog.is_empty() || self.push_backlog()
     }
 
@@ -205,7 +212,10 @@ impl Carrier for Shm {
         // Looked at first: whatever the peer sent before it ended is then in the ring.
         let has_ended = self.has_ended();
         match self.reader.pop()? {
-            Some(record) => Ok(Some(self.unpack(record)?)),
+            Some(record) => {
+                self.answer_is_likely = true;
+                Ok(Some(self.unpack(record)?))
+            }
             None if has_ended => Err(Error::new(ErrorKind::PeerLost, "its process ended or dropped the connection")),
             None => Ok(None),
         }

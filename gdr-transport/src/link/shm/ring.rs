@@ -77,6 +77,17 @@ impl Writer {
         true
     }
 
+    /// Starts to take the next record's line from the reader, which is most of what writing it costs.
+    #[inline]
+    pub fn prepare(&self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch changes nothing. The intrinsic would fetch the line only for reading.
+        unsafe {
+            let line = self.segment.front().ring_word(self.written).as_ptr();
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+
     /// Where a record with any header can start. It does not straddle the ring's end.
     #[inline]
     fn find_room(&mut self, payload_len: usize) -> Option<usize> {
