@@ -21,8 +21,16 @@ impl Engine {
     pub unsafe fn send(&self, to: PeerId, buffer: Described, terms: Terms) -> Result<OpId> {
         // SAFETY: passed on to the caller.
         let (mut state, buffer) = unsafe { self.lock_and_locate(buffer, Role::Send) }?;
+        let is_gathered = state.peers.get_mut(to).is_some_and(|peer| {
+            peer.burst += 1;
+            peer.gathers_sends()
+        });
         // SAFETY: as above.
-        match buffer.plain_host().and_then(|source| unsafe { state.send_at_once(to, source, &terms) }) {
+        match buffer
+            .plain_host()
+            .filter(|_| !is_gathered)
+            .and_then(|source| unsafe { state.send_at_once(to, source, &terms) })
+        {
             Some(transfer) => Ok(state.ops.insert_sent(transfer)),
             None => state.post_send(to, buffer, terms),
         }

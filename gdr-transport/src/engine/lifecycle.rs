@@ -145,7 +145,7 @@ impl State {
         };
         // Operations often end in bursts.
         let to = peer.id;
-        self.peers.send_quietly(to, &last_word);
+        self.peers.send_quietly(to, &last_word, &[]);
     }
 
     #[inline]

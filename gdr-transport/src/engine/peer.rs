@@ -25,6 +25,10 @@ use crate::protocol::{
 };
 use crate::route::{Allowed, Link, Path, Reason};
 
+/// Up to this many sends in a row leave at once, since their thread may go on to compute.
+const LONG_BURST: usize = 8;
+const MOST_GATHERED: usize = 16;
+
 /// The peer's settings that matter to us, from the handshake.
 #[derive(Debug, Clone)]
 pub(crate) struct PeerTerms {
@@ -79,6 +83,8 @@ pub(super) struct Peer {
     pub inbox: Inbox<Place>,
     /// Sends that have not left, in the order that matching must see.
     pub queued: VecDeque<OpId>,
+    /// How many sends have been started since the last round of progress.
+    pub burst: usize,
     /// Transfers with more to copy, which take turns.
     pub streaming: VecDeque<OpId>,
     /// The sends whose buffers the link is reading, once for each piece, oldest first.
@@ -121,6 +127,11 @@ impl Peer {
         if self.ended.is_none() {
             self.carrier.send(&frame, Payload::Inline(payload));
         }
+    }
+
+    /// Whether the next send is to wait for others, or for the next round of progress, to share a system call.
+    pub fn gathers_sends(&self) -> bool {
+        self.link == Link::Tcp && self.burst > LONG_BURST && self.queued.len() < MOST_GATHERED
     }
 
     /// Whether this much host memory may go without waiting for its receive.
@@ -194,6 +205,7 @@ impl Peers {
             outbox: Outbox::new(),
             inbox: Inbox::new(),
             queued: VecDeque::new(),
+            burst: 0,
             streaming: VecDeque::new(),
             pieces: VecDeque::new(),
             backlog: 0,
@@ -233,13 +245,13 @@ impl Peers {
         self.connected.iter_mut().map(|(_, peer)| peer)
     }
 
-    /// As [`Peer::send`], but frames that follow each other share the check for whether the peer sleeps.
-    pub fn send_quietly(&mut self, to: PeerId, frame: &Frame) {
+    /// As [`Peer::send_with`], but frames that follow each other share a fence, or a system call.
+    pub fn send_quietly(&mut self, to: PeerId, frame: &Frame, payload: &[u8]) {
         if self.unwoken != Some(to) {
             self.wake_the_unwoken();
         }
         if self[to].ended.is_none() {
-            self[to].carrier.send_quietly(frame);
+            self[to].carrier.send_quietly(frame, payload);
             self.unwoken = Some(to);
         }
     }

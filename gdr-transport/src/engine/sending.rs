@@ -49,7 +49,9 @@ impl State {
             }
         }
         self.peers[to].queued.push_back(id);
-        self.send_queued(to);
+        if !self.peers[to].gathers_sends() {
+            self.send_queued(to);
+        }
         self.set_timeout(id, terms.timeout);
         Ok(id)
     }
@@ -96,15 +98,14 @@ impl State {
 
     fn put_on_link(&mut self, id: OpId) {
         let op = &mut self.ops[id];
-        let payload = match mem::replace(&mut op.stage, Stage::Moving) {
-            // SAFETY: a queued send's buffer is valid, and only host buffers go inline.
-            Stage::Queued(Cargo::Inline) => Payload::Inline(unsafe { op.buffer.span.bytes() }),
-            Stage::Queued(Cargo::Slot(slot)) => Payload::Slot(slot),
-            _ => return self.announce(id),
-        };
         let Envelope { peer, tag, word, .. } = op.envelope;
         let frame = Frame::Eager { tag, word, on_device: op.buffer.gpu.is_some(), staged: op.route.reason };
-        self.peers[peer].carrier.send(&frame, payload);
+        match mem::replace(&mut op.stage, Stage::Moving) {
+            // SAFETY: a queued send's buffer is valid, and only host buffers go inline.
+            Stage::Queued(Cargo::Inline) => self.peers.send_quietly(peer, &frame, unsafe { op.buffer.span.bytes() }),
+            Stage::Queued(Cargo::Slot(slot)) => self.peers[peer].carrier.send(&frame, Payload::Slot(slot)),
+            _ => return self.announce(id),
+        }
         self.decide(id, Ok(()));
     }
 

@@ -129,6 +129,7 @@ impl State {
         }
         let mut worked = self.receive_frames(id);
         let peer = &mut self.peers[id];
+        peer.burst = 0;
         // A close waits for queues to empty, which finishes no operation.
         self.news |= peer.closing;
         let has_more = peer.ended.is_none() && !peer.is_flushed();

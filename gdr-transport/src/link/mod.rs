@@ -91,11 +91,11 @@ pub(crate) trait Carrier: Send {
     fn send_if_room(&mut self, frame: &Frame, payload: &[u8]) -> bool {
         self.has_room(payload.len()).then(|| self.send(frame, Payload::Inline(payload))).is_some()
     }
-    /// Sends a frame that a sleeping peer may miss until [`wake_peer`](Self::wake_peer). A burst of them is cheaper.
-    fn send_quietly(&mut self, frame: &Frame) {
-        self.send(frame, Payload::Inline(&[]));
+    /// Sends a frame that the peer may not hear of until [`wake_peer`](Self::wake_peer). A burst of them is cheaper.
+    fn send_quietly(&mut self, frame: &Frame, payload: &[u8]) {
+        self.send(frame, Payload::Inline(payload));
     }
-    fn wake_peer(&self) {}
+    fn wake_peer(&mut self) {}
     /// Moves queued work on, and tells whether none is left. While some is, the link is polled rather than armed.
     fn flush(&mut self) -> bool;
     /// The next frame. An error means that there will be no more, and comes only after all that did arrive.

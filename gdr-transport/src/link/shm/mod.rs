@@ -182,14 +182,14 @@ impl Carrier for Shm {
         is_sent
     }
 
-    fn send_quietly(&mut self, frame: &Frame) {
-        self.push(frame, &[], false);
+    fn send_quietly(&mut self, frame: &Frame, payload: &[u8]) {
+        self.push(frame, payload, false);
     }
 
     /// We store and then load here, and the peer does the same in `arm` the other way round. With a fence in each,
     /// one of us sees the other's store.
     #[inline]
-    fn wake_peer(&self) {
+    fn wake_peer(&mut self) {
         fence(SeqCst);
         let asleep = &self.theirs.front().asleep.0;
         if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {

@@ -81,6 +81,15 @@ impl Carrier for Tcp {
         }
     }
 
+    fn send_quietly(&mut self, frame: &Frame, payload: &[u8]) {
+        self.reader.on_sent();
+        self.writer.enqueue_inline(frame, payload);
+    }
+
+    fn wake_peer(&mut self) {
+        self.writer.flush(&self.socket, &mut self.slots);
+    }
+
     fn flush(&mut self) -> bool {
         self.writer.flush(&self.socket, &mut self.slots) && !self.reader.lacks_slot()
     }

@@ -74,10 +74,14 @@ impl Writer {
         std::mem::take(&mut self.returned)
     }
 
-    pub fn send_inline(&mut self, socket: &Socket, slots: &mut Share, frame: &Frame, payload: &[u8]) {
-        let socket_was_full = !self.queue.is_empty();
+    pub fn enqueue_inline(&mut self, frame: &Frame, payload: &[u8]) {
         self.enqueue_head(frame, payload.len());
         self.enqueue_copy(payload);
+    }
+
+    pub fn send_inline(&mut self, socket: &Socket, slots: &mut Share, frame: &Frame, payload: &[u8]) {
+        let socket_was_full = !self.queue.is_empty();
+        self.enqueue_inline(frame, payload);
         if !socket_was_full {
             self.flush(socket, slots);
         }
