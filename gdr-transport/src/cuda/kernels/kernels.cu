@@ -21,10 +21,10 @@ template <class Unit> __device__ void copy_as(char *to, const char *from, u64 le
     if (thread < len - tail) to[tail + thread] = __ldcv(from + tail + thread);
 }
 
-// By the first `blocks` in a row of the grid, in the widest unit that suits both addresses. Its loads bypass the
-// cache, so they see what was stored after the kernel began.
-__device__ void copy(char *to, const char *from, u64 len, u32 blocks = gridDim.x) {
-    u64 thread = (u64)blockIdx.x * blockDim.x + threadIdx.x, threads = (u64)blocks * blockDim.x;
+// One block's share, in the widest unit that suits both addresses. Its loads bypass the cache, so they see what was
+// stored after the kernel began.
+__device__ void copy(char *to, const char *from, u64 len, u32 block = blockIdx.x, u32 blocks = gridDim.x) {
+    u64 thread = (u64)block * blockDim.x + threadIdx.x, threads = (u64)blocks * blockDim.x;
     u64 skew = (u64)to ^ (u64)from;
     if (skew % 16 == 0) copy_as<uint4>(to, from, len, thread, threads);
     else if (skew % 4 == 0) copy_as<u32>(to, from, len, thread, threads);
@@ -83,12 +83,13 @@ struct Desk {
     u64 left;
 };
 
-// In device memory: how the first block passes a long copy on to the others.
+// In device memory: how the block that began first passes a long copy on to the others.
 struct Relay {
     Copy copy;
-    // Twice the copy's ticket, and one more once the stay is over.
+    // The copy's ticket, above a byte for how many blocks share it. None do once the stay is over.
     u64 signal;
-    u32 arrivals;
+    // Blocks that have done their share, that have begun, and that have ended.
+    u32 arrivals, begun, ended;
 };
 
 struct Stay {
@@ -111,39 +112,47 @@ __device__ Copy await_host(Stay stay, u64 ticket, u64 began) {
     return {};
 }
 
+// A small or busy GPU may have no room for some blocks until others end. So blocks are numbered as they begin, and a
+// copy is shared only among those that have.
 extern "C" __global__ void gdrt_stay(Stay stay) {
     __shared__ Copy next;
+    __shared__ u32 block, blocks;
     volatile Relay *relay = stay.relay;
     volatile Desk *desk = stay.desk;
-    bool is_captain = threadIdx.x == 0, leads = blockIdx.x == 0;
-    u64 began = now(), signal = 2 * stay.first_ticket - 1;
+    bool is_captain = threadIdx.x == 0;
+    if (is_captain) block = atomicAdd(&stay.relay->begun, 1);
+    u32 crew = 1;
+    u64 began = now(), signal = stay.first_ticket << 8;
     for (u64 ticket = stay.first_ticket;; ticket++) {
-        if (is_captain && leads) {
+        if (is_captain && block == 0) {
             next = await_host(stay, ticket, began);
-            if (next.len > SOLO_LIMIT && gridDim.x > 1) {
+            if (next.len > SOLO_LIMIT && crew < gridDim.x) crew = relay->begun;
+            blocks = next.len > SOLO_LIMIT ? crew : 1;
+            if (blocks > 1) {
                 relay->copy.to = next.to, relay->copy.from = next.from, relay->copy.len = next.len, relay->arrivals = 0;
                 __threadfence();
-                relay->signal = 2 * ticket;
+                relay->signal = ticket << 8 | blocks;
             } else if (next.len == 0) {
-                relay->signal = 2 * ticket - 1;
+                relay->signal = ticket << 8;
                 __threadfence_system();
                 desk->left = stay.first_ticket;
             }
         } else if (is_captain) {
             u64 seen = signal;
-            while ((signal = relay->signal) <= seen) {}
+            do signal = relay->signal;
+            while (signal <= seen || (signal % 256 != 0 && signal % 256 <= block));
             __threadfence();
-            next = {relay->copy.to, relay->copy.from, signal % 2 ? 0 : relay->copy.len};
+            blocks = signal % 256;
+            next = {relay->copy.to, relay->copy.from, blocks ? relay->copy.len : 0};
         }
         __syncthreads();
         Copy mine = next;
-        if (mine.len == 0) return;
-        u32 blocks = mine.len > SOLO_LIMIT ? gridDim.x : 1;
-        copy(mine.to, mine.from, mine.len, blocks);
+        if (mine.len == 0) break;
+        copy(mine.to, mine.from, mine.len, block, blocks);
         __syncthreads();
         if (!is_captain) continue;
         __threadfence();
-        if (!leads) {
+        if (block != 0) {
             atomicAdd(&stay.relay->arrivals, 1);
             continue;
         }
@@ -153,6 +162,7 @@ extern "C" __global__ void gdrt_stay(Stay stay) {
         }
         desk->done = ticket;
     }
+    if (is_captain && atomicInc(&stay.relay->ended, gridDim.x - 1) == gridDim.x - 1) relay->begun = 0;
 }
 
 // In pinned host memory. path/mailbox.rs has the protocol. The arrays are indexed by SENDING.

@@ -89,7 +89,7 @@ pub(crate) struct Stay {
 }
 
 impl Stay {
-    /// `None` if the copy is so long that a launch hardly adds to it.
+    /// `None` if the copy is so long that a launch hardly adds to it. The kernel counts its blocks in a byte.
     pub fn blocks_for(len: usize) -> Option<usize> {
         (len <= 8 << 20).then(|| len.div_ceil(2 * BYTES_PER_BLOCK).min(128))
     }

@@ -57,7 +57,7 @@ fn copy_batch(driver: &Driver, launch: &Launch) -> Result<Work> {
 
 fn stay(driver: &Driver, launch: &Launch) -> Result<Work> {
     let [desk, relay, first_ticket, linger, lifetime] = launch.structure()?;
-    operand(driver, relay, 40, Access::Write)?;
+    operand(driver, relay, 48, Access::Write)?;
     let word = |index: u64| operand(driver, desk + 8 * index, 8, Access::Write);
     let ([to, tagged_len, from, posted], done, left) = ([word(0)?, word(1)?, word(2)?, word(3)?], word(16)?, word(17)?);
     let launched_in = driver.current()?;
