@@ -58,7 +58,7 @@ impl State {
     pub fn on_helped(&mut self, from: PeerId, message: MessageId, written: usize) {
         let Some((id, op)) = self.receive_of(from, message, Some(Plan::Joint)) else { return };
         op.lent = false;
-        if op.moved + written == op.len { self.decide(id, Ok(())) } else { self.start_again_in_chunks(id) }
+        if written == op.len - op.moved { self.decide(id, Ok(())) } else { self.start_again_in_chunks(id) }
     }
 
     pub fn next_joint_step(&mut self, id: OpId) -> Step {
@@ -84,9 +84,7 @@ impl State {
     }
 
     fn start_again_in_chunks(&mut self, id: OpId) {
-        let op = &mut self.ops[id];
-        op.remote.address = None;
-        self.peers[op.peer()].streaming.retain(|other| *other != id);
+        self.peers[self.ops[id].peer()].streaming.retain(|other| *other != id);
         self.give_up_route(id, Reason::NotExportable);
     }
 }

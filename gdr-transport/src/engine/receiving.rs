@@ -141,7 +141,8 @@ impl State {
     pub fn give_up_route(&mut self, id: OpId, reason: Reason) {
         let op = &mut self.ops[id];
         op.failures.note(op.route.plan, reason);
-        op.lent = false;
+        // An address that came with the envelope is lent only until the first `Accept`.
+        (op.lent, op.remote.address) = (false, None);
         self.return_loans(id, false);
         self.choose_route(id, None);
     }

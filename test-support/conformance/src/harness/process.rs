@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions, getrlimit, kill_process, setrlimit, waitpid};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -106,6 +106,16 @@ pub fn refuse_system_call(number: libc::c_long) {
     // SAFETY: the program is valid during the call.
     let status = unsafe { libc::syscall(libc::SYS_seccomp, mode, all_threads, &program) };
     assert_eq!(status, 0, "seccomp: {}", io::Error::last_os_error());
+}
+
+/// Runs `body` while this process can get no new descriptor.
+pub fn out_of_descriptors<T>(body: impl FnOnce() -> T) -> T {
+    let usual = getrlimit(Resource::Nofile);
+    // Not 0, since `poll` refuses to watch more descriptors than the limit.
+    setrlimit(Resource::Nofile, Rlimit { current: Some(3), ..usual }).unwrap();
+    let value = body();
+    setrlimit(Resource::Nofile, usual).unwrap();
+    value
 }
 
 /// The CPU time that all threads of this process have used.

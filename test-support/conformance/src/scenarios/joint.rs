@@ -1,6 +1,6 @@
 //! Ordinary host memory that two processes of one host copy through the kernel, and what happens when it refuses.
 
-use gdr_transport::{ErrorKind, Method};
+use gdr_transport::{ErrorKind, Method, Reason};
 
 use crate::harness::process::{self, Process};
 use crate::harness::{Rank, Scenario};
@@ -12,6 +12,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(a_stopped_sender_is_not_waited_for).stops_a_rank(),
         Scenario::variant(a_refusal_falls_back_to_chunks, "reading", libc::SYS_process_vm_readv),
         Scenario::variant(a_refusal_falls_back_to_chunks, "writing", libc::SYS_process_vm_writev),
+        Scenario::new(a_push_that_cannot_be_mapped_falls_back_to_chunks),
     ];
     scenarios.map(Scenario::shm_only).into()
 }
@@ -91,4 +92,17 @@ fn a_refusal_falls_back_to_chunks(rank: &Rank, call: libc::c_long) {
         assert_eq!(transfer.unwrap().method(), Method::Pipelined);
     }
     assert_eq!(later.pass(&block, 0, large()).method(), Method::Pipelined);
+}
+
+/// Asking for a push ends the loan of the send buffer, so no joint copy may follow.
+fn a_push_that_cannot_be_mapped_falls_back_to_chunks(rank: &Rank) {
+    let pair = Way::HOST_PUSH.pair(rank);
+    let block = Way::HOST_PUSH.block(&pair, large());
+    let transfer = if rank.leads() {
+        process::out_of_descriptors(|| pair.deliver(&block, 0, large()))
+    } else {
+        pair.deliver(&block, 0, large())
+    };
+    assert_eq!((transfer.method(), transfer.reason()), (Method::Pipelined, Some(Reason::ImportFailed)));
+    pair.assert_alive();
 }
