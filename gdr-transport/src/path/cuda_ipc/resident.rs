@@ -95,7 +95,10 @@ impl<A> Resident<A> {
         let result = match () {
             () if self.has_finished() => Ok(()),
             () if has_left => Err(self.launch(len).err()?),
-            () if self.polls.is_multiple_of(POLLS_PER_HEALTH_CHECK) => Err(self.stream.is_idle().err()?),
+            // After an error, wait: the buffers may be released only once the kernel cannot run.
+            () if self.polls.is_multiple_of(POLLS_PER_HEALTH_CHECK) && self.stream.is_idle().is_err() => {
+                Err(self.stream.synchronize().err()?)
+            }
             () => return None,
         };
         self.pending.take().map(|(_, then)| (then, result))

@@ -21,6 +21,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let all = [
         on_device_ways(a_failed_copy_is_never_a_success),
         on_device_ways(failed_set_up_is_never_a_success_and_is_tried_again),
+        Scenario::new(a_failed_launch_fails_only_its_message).shm_only().env("CUDA_STAND_IN_MPS", "on"),
         sharing("import", IMPORTS, Reason::ImportFailed),
         sharing("export", EXPORTS, Reason::ExportFailed),
         Scenario::new(a_failed_trial_sticks_for_that_pair_of_gpus).shm_only(),
@@ -97,6 +98,16 @@ fn a_failed_copy_is_never_a_success(rank: &Rank, way: Way) {
         }
     }
     assert!(failures > 0, "no fault reached a transfer, so nothing was shown");
+}
+
+/// The first launches are of batches, and the later ones, which follow each other closely, of the resident kernel.
+fn a_failed_launch_fails_only_its_message(rank: &Rank) {
+    let pair = Way::PULL.pair_with(rank, &[("GDRT_RESIDENT_TIME", "100 ms")]);
+    let block = Way::PULL.block(&pair, SMALL);
+    pair.peer.warm_up(Memory::Device(0)).unwrap();
+    rank.meet();
+    assert!((0..12).all(|_| send_with_fault(&pair, &block, SMALL, 1, "cuLaunchKernel", 1)));
+    (0..40).for_each(|_| _ = pair.deliver(&block, 0, SMALL));
 }
 
 fn failed_set_up_is_never_a_success_and_is_tried_again(rank: &Rank, way: Way) {
