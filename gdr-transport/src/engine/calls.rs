@@ -11,6 +11,7 @@ use super::state::State;
 use super::waiting::Locked;
 use super::{Completions, Described, Engine, OpId, Terms};
 use crate::error::{Error, ErrorKind, Result};
+use crate::os::takes_turns_on_core;
 use crate::protocol::{Envelope, Filter, PeerId};
 use crate::report::{Counters, Transfer};
 
@@ -72,6 +73,13 @@ impl Engine {
         }
         // Now, and not between the message and the caller.
         drop(buffer);
+        // The round is for the other peers, which a run of prompt answers would otherwise starve.
+        if !self.drive(&mut state)
+            && !takes_turns_on_core()
+            && let Some(transfer) = state.await_answer()
+        {
+            return Ok(transfer);
+        }
         let became = state.wait_until(deadline, |state| state.blocked.collect());
         match became.unwrap_or_else(|| self.lock_when_free().stop_blocking()) {
             Blocked::Served(transfer) => Ok(transfer),

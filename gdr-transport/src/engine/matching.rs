@@ -185,7 +185,7 @@ impl State {
     }
 
     #[inline]
-    fn return_credit(&mut self, envelope: Envelope) {
+    pub fn return_credit(&mut self, envelope: Envelope) {
         if let Some(peer) = self.peers.get_mut(envelope.peer)
             && let Some(bytes) = peer.owed.matched(envelope.len)
         {

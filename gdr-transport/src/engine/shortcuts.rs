@@ -6,11 +6,13 @@ use super::Terms;
 use super::op::{Op, OpId, Role, Stage};
 use super::state::State;
 use crate::error::Result;
-use crate::link::INLINE_LIMIT;
+use crate::link::{INLINE_LIMIT, Received};
 use crate::os::Span;
 use crate::protocol::{Envelope, Filter, Frame, PeerId};
 use crate::report::Transfer;
-use crate::route::{Link, Route};
+use crate::route::{Link, Path, Route};
+
+const POLLS_FOR_ANSWER: usize = 192;
 
 /// The receive of a thread that is blocked on it. It stands behind all posted receives, and is itself posted as soon
 /// as anything but a fitting eager message concerns it, so it matches just as if it had been from the start.
@@ -78,16 +80,43 @@ impl State {
         Ok(true)
     }
 
+    /// Polls only the link that the blocked receive listens to, for a microsecond or two, if nothing else is under
+    /// way. A prompt answer then reaches its thread without passing through a round of progress.
+    #[inline(always)]
+    pub fn await_answer(&mut self) -> Option<Transfer> {
+        let Blocked::Waiting { filter, target } = self.blocked else { return None };
+        let from = filter.peer.filter(|_| self.ops.unfinished() == 0)?;
+        let peer = self.peers.get_mut(from).filter(|peer| peer.link == Link::Shm && peer.ended.is_none())?;
+        let arrival = (0..POLLS_FOR_ANSWER).find_map(|_| peer.carrier.receive().transpose())?;
+        // As a round would, which gets the link ready for our own answer.
+        peer.carrier.flush();
+        if let Ok((Frame::Eager { tag, word, on_device: false, .. }, Received::Inline(bytes))) = arrival
+            && let envelope = (Envelope { peer: from, tag, word, len: bytes.len })
+            && let Some(target) = target.get(0, bytes.len)
+            && filter.takes(&envelope)
+            && peer.paths.contains(Path::Host)
+            && peer.owed.admit(bytes.len).is_ok()
+        {
+            // SAFETY: the target is valid by the contract of `block`, and the bytes until the next frame is asked for.
+            unsafe { target.copy_from(bytes) };
+            let transfer = Transfer { envelope, route: Route::EAGER_HOST, link: Link::Shm, copier: None };
+            (self.blocked, self.needs_arming) = (Blocked::Nobody, true);
+            self.return_credit(envelope);
+            self.count(Role::Recv, &transfer);
+            return Some(transfer);
+        }
+        self.act_on(from, arrival);
+        None
+    }
+
     /// Copies an eager message that the blocked receive takes. False if it would end in an error.
     #[inline]
     pub fn serve_blocked(&mut self, envelope: Envelope, route: Route, link: Link, bytes: Span) -> bool {
         let Blocked::Waiting { target, .. } = self.blocked else { return false };
         let is_allowed = self.peers[envelope.peer].paths.contains(route.path);
         let Some(target) = target.get(0, bytes.len).filter(|_| is_allowed) else { return false };
-        if bytes.len > 0 {
-            // SAFETY: the target is valid by the contract of `block`, and the bytes until they are released.
-            unsafe { target.copy_from(bytes) };
-        }
+        // SAFETY: the target is valid by the contract of `block`, and the bytes until they are released.
+        unsafe { target.copy_from(bytes) };
         let transfer = Transfer { envelope, route: Route { reason: None, ..route }, link, copier: None };
         self.count(Role::Recv, &transfer);
         (self.blocked, self.news) = (Blocked::Served(transfer), true);

@@ -14,11 +14,12 @@ use super::shortcuts::Blocked;
 use super::spares::Spares;
 use crate::config::Settings;
 use crate::error::Error;
+use crate::link::Received;
 use crate::link::rdma::Nics;
 use crate::path::Device;
 use crate::path::gdr::Gdr;
 use crate::path::host::SharedHostMemory;
-use crate::protocol::{Matcher, PeerId};
+use crate::protocol::{Frame, Matcher, PeerId};
 use crate::report::Counters;
 use crate::route::CostModel;
 
@@ -147,23 +148,24 @@ impl State {
     fn receive_frames(&mut self, id: PeerId) -> bool {
         let unfinished = self.ops.unfinished();
         for count in 0..FRAMES_PER_ROUND {
-            let handled = match self.peers[id].carrier.receive() {
-                Ok(Some((frame, payload))) => self.dispatch(id, frame, payload).map_err(Error::from),
-                Ok(None) => return count > 0,
-                Err(error) => Err(error),
-            };
-            if let Err(error) = handled {
-                self.lose_peer(id, &error);
-            }
+            let Some(arrival) = self.peers[id].carrier.receive().transpose() else { return count > 0 };
+            self.act_on(id, arrival);
             // Someone may be waiting for a request that has finished, and looking for another frame costs a cache miss.
             let has_finished = self.ops.unfinished() < unfinished || matches!(self.blocked, Blocked::Served(_));
             if has_finished || self.peers[id].ended.is_some() {
                 break;
             }
         }
+        true
+    }
+
+    #[inline]
+    pub fn act_on(&mut self, from: PeerId, arrival: Result<(Frame, Received), Error>) {
         // The link may hold frames that it has taken off its descriptor, which will not signal them.
         self.needs_arming = true;
-        true
+        if let Err(error) = arrival.and_then(|(frame, payload)| Ok(self.dispatch(from, frame, payload)?)) {
+            self.lose_peer(from, &error);
+        }
     }
 
     /// Whether something is under way that no descriptor will announce the end of.
