@@ -14,26 +14,32 @@ fn numbered(peer: &Endpoint, number: u64) -> Options<'_> {
 }
 
 pub fn report() -> Result<()> {
-    let posted = measure(
-        |options| options.recv_owned([0; 8]),
-        |_, options| Ok(options.sendrecv(&[0u8; 8], &mut [0u8; 8]).map(drop)?),
-    )?;
-    print_comparison("a message, with 10 and 100,000 receives posted", posted);
+    // A tag that is new each time also shows what it costs when a large table is not in the cache.
+    for (tags, which) in [(64, "64 tags"), (u64::MAX, "new tags")] {
+        let posted = measure(
+            tags,
+            |options| options.recv_owned([0; 8]),
+            |_, options| Ok(options.sendrecv(&[0u8; 8], &mut [0u8; 8]).map(drop)?),
+        )?;
+        print_comparison(&format!("a message, with 10 and 100,000 posted, {which}"), posted);
 
-    // Synchronous, so that they leave the credit to the messages that are timed.
-    let unexpected = measure(
-        |options| options.synchronous().send_owned([0; 8]),
-        |peer, options| {
-            options.send(&[0u8; 8])?;
-            peer.context().progress()?;
-            Ok(options.recv(&mut [0u8; 8]).map(drop)?)
-        },
-    )?;
-    print_comparison("a message, with 10 and 100,000 unexpected", unexpected);
+        // Synchronous, so that they leave the credit to the messages that are timed.
+        let unexpected = measure(
+            tags,
+            |options| options.synchronous().send_owned([0; 8]),
+            |peer, options| {
+                options.send(&[0u8; 8])?;
+                peer.context().progress()?;
+                Ok(options.recv(&mut [0u8; 8]).map(drop)?)
+            },
+        )?;
+        print_comparison(&format!("a message, with 10 and 100,000 unexpected, {which}"), unexpected);
+    }
     Ok(())
 }
 
 fn measure(
+    tags: u64,
     start_waiting: impl Fn(Options<'_>) -> Request<[u8; 8]>,
     step: impl Fn(&Endpoint, Options<'_>) -> Result<()>,
 ) -> Result<[std::time::Duration; 2]> {
@@ -44,9 +50,9 @@ fn measure(
         while context.progress()? {}
         Ok((peer, requests))
     };
-    let mut number = WAITING[1];
+    let mut steps = 0;
     compare(&[case(WAITING[0])?, case(WAITING[1])?], |(peer, _)| {
-        number += 1;
-        step(peer, numbered(peer, number))
+        steps += 1;
+        step(peer, numbered(peer, WAITING[1] + steps % tags))
     })
 }

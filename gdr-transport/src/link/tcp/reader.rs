@@ -21,7 +21,7 @@ const BUFFER_LEN: usize = 2 * INLINE_LIMIT;
 /// A link that has had a frame this lately, in either direction, is asked in every round.
 const RECENT: Duration = Duration::from_millis(1);
 /// Any other is asked once in this time for each link there is, so idle peers take a fixed share of a waiting thread.
-const IDLE_INTERVAL_PER_LINK: Duration = Duration::from_micros(2);
+const IDLE_INTERVAL_PER_LINK: Duration = Duration::from_micros(4);
 
 /// A long payload that is being read.
 struct Body {
