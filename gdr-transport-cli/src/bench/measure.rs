@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use gdr_transport::Transfer;
+use gdr_transport::{Link, Transfer};
 
 use super::control::{Control, Tag};
 use super::plan::{Figure, Method, Rank, Size};
@@ -17,6 +17,9 @@ use crate::storage::Storage;
 
 /// A check of more bytes than this runs once, not three times.
 const LONG_CHECK: usize = 16 << 20;
+/// The most round trips, and bytes each way, that come before a checked one.
+const RUN_UP_ROUNDS: usize = 12;
+const RUN_UP_BYTES: usize = 32 << 20;
 /// The alternating figure has this many phases of this length, idle and computing by turns.
 const PHASES: u32 = 20;
 const PHASE: Duration = Duration::from_millis(20);
@@ -115,9 +118,12 @@ impl Trial<'_, '_> {
         let first = self.time(Step::RoundTrip)?;
         let figures = (0..method.repeats.count()).map(|_| self.figures(first, announce)).collect::<Result<_>>()?;
         announce("checking the data");
-        self.check(Step::RoundTrip)?;
+        self.check(Step::RoundTrip, false)?;
+        if control.peer.link() == Link::Shm && (method.has(Figure::Busy) || method.has(Figure::Alternating)) {
+            self.check(Step::RoundTrip, true)?;
+        }
         if method.has(Figure::Window) {
-            self.check(Step::Window)?;
+            self.check(Step::Window, false)?;
         }
         control.barrier()?;
         Ok(figures)
@@ -243,18 +249,36 @@ impl Trial<'_, '_> {
         Ok(Samples::new(times))
     }
 
-    /// Runs `step` on fresh contents and compares what arrived.
-    fn check(&mut self, step: Step) -> Result<()> {
-        let rank = self.session.control.rank;
+    /// Runs `step` on fresh contents, with `busy` while both sides compute, and compares what arrived.
+    fn check(&mut self, step: Step, busy: bool) -> Result<()> {
+        let Session { control: control @ Control { rank, .. }, side, .. } = *self.session;
         let slots = if step == Step::Window { self.size.window() } else { 1 };
         let repeats = if slots * self.size.bytes() > LONG_CHECK { 1 } else { 3 };
         for _ in 0..repeats {
             let seed = self.session.fresh_seed();
             self.outgoing.fill(slots, seed + rank as u64)?;
-            self.time(step)?;
+            side.ending_idle(|| {
+                side.set_busy(busy)?;
+                if step == Step::RoundTrip && control.peer.link() == Link::Shm {
+                    self.run_up()?;
+                }
+                self.time(step)
+            })?;
             if step == Step::RoundTrip || rank == Rank::Destination {
                 self.incoming.verify(slots, seed + rank.other() as u64)?;
             }
+        }
+        Ok(())
+    }
+
+    /// Bounces the stale contents to and fro. On one host a message's way depends on the pace and on the GPU's load,
+    /// and the checked one should go as the timed ones did.
+    fn run_up(&mut self) -> Result<()> {
+        let control = self.session.control;
+        control.barrier()?;
+        for turn in 0..2 * RUN_UP_ROUNDS.min(RUN_UP_BYTES / self.size.bytes().max(1)) {
+            let (options, sends) = (control.on(Tag::RoundTrip), turn % 2 == control.rank as usize);
+            if sends { self.incoming.send(options) } else { self.incoming.recv(options) }?;
         }
         Ok(())
     }
