@@ -26,12 +26,9 @@ impl Engine {
             peer.burst += 1;
             peer.gathers_sends()
         });
+        let source = buffer.plain_host().filter(|_| !is_gathered);
         // SAFETY: as above.
-        match buffer
-            .plain_host()
-            .filter(|_| !is_gathered)
-            .and_then(|source| unsafe { state.send_at_once(to, source, &terms) })
-        {
+        match source.and_then(|source| unsafe { state.send_at_once(to, source, &terms) }) {
             Some(transfer) => Ok(state.ops.insert_sent(transfer)),
             None => state.post_send(to, buffer, terms),
         }
