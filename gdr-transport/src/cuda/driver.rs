@@ -162,6 +162,7 @@ entry_points! {
     fn cuMemSetAccess(address: DevicePointer, len: usize, access: &AccessDescription, count: usize);
 }
 
+#[inline]
 fn table() -> CudaResult<&'static Table> {
     static TABLE: OnceLock<Result<Table, String>> = OnceLock::new();
     let load = || {

@@ -11,10 +11,14 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Direction, Payload, Received, Slot};
 use crate::os::Span;
 use crate::path::Setback;
+use crate::path::cuda_ipc::Company;
 use crate::path::gdr::SMALL_COPY_LIMIT;
 use crate::path::lending::Borrowed;
-use crate::protocol::{Frame, GpuId};
+use crate::protocol::{Frame, GpuId, Window};
 use crate::route::{Copier, Plan};
+
+/// With so many more receives posted, a frame that is waiting is taken for the next message of a burst.
+const BURST: usize = 8;
 
 /// What to do when a copy has ended.
 pub(super) struct Then {
@@ -28,8 +32,9 @@ pub(super) enum Action {
     SendRingChunk(RingPart),
     Release(Slot),
     FreeBounce(Span),
-    /// Drops the mapping, and sends the frame if there is one.
-    Unborrow(Borrowed, Option<Frame>),
+    Unborrow(Borrowed),
+    /// As `Unborrow`, and tells the peer that this part of its ring is free.
+    FreeRingPart(Borrowed, Window),
 }
 
 impl State {
@@ -142,9 +147,9 @@ impl State {
         self.counters.staged_bytes += len as u64;
     }
 
-    pub fn copy_from_ring(&mut self, id: OpId, part: Borrowed, free: Frame) {
+    pub fn copy_from_ring(&mut self, id: OpId, part: Borrowed, window: Window) {
         let (source, (gpu, target)) = (part.span, self.begin_device_copy(id, part.span.len));
-        let then = Then { op: id, action: Action::Unborrow(part, Some(free)) };
+        let then = Then { op: id, action: Action::FreeRingPart(part, window) };
         // SAFETY: by the module's invariant.
         unsafe { self.devices[gpu].copy_on_device(target, source, true, then) };
         self.end_if_all_moved(id);
@@ -152,35 +157,47 @@ impl State {
 
     /// Pulls from, or pushes to, the peer's buffer.
     pub fn copy_borrowed(&mut self, id: OpId) {
-        let op = &self.ops[id];
-        let Some(gpu) = op.buffer.gpu else { return self.stream(id) };
-        let (peer, our_uuid) = (&self.peers[op.peer()], self.devices[usize::from(gpu)].gpu.uuid);
-        let is_same_gpu = op.remote.gpu.and_then(|gpu| peer.gpus.get(&gpu)).is_some_and(|it| it.uuid == our_uuid);
-        // What a peer in this process lends is a bare address, of which nothing is known.
-        let (suits_kernel, peer) = (is_same_gpu && op.buffer.is_solid && !peer.same_process, peer.id);
-        // On a GPU that others are waiting to get, a kernel that lingers would keep them out.
-        let device = &self.devices[usize::from(gpu)];
-        let may_stay =
-            Some(self.settings.resident_time).filter(|time| !time.is_zero() && (device.gpu.mps || device.is_free()));
+        if self.ops[id].buffer.gpu.is_none() {
+            return self.stream(id);
+        }
         while let Some(part) = self.ops[id].borrowed.pop() {
-            let (theirs, (gpu, ours)) = (part.span, self.begin_device_copy(id, part.span.len));
-            let (target, source) = if self.ops[id].role == Role::Send { (theirs, ours) } else { (ours, theirs) };
-            let then = Then { op: id, action: Action::Unborrow(part, None) };
-            let device = &mut self.devices[gpu];
-            // SAFETY: by the module's invariant; the peer keeps its buffer until our last word.
-            unsafe {
-                if suits_kernel {
-                    device.copy_within_gpu(target, source, may_stay, then)
-                } else {
-                    device.copy_on_device(target, source, false, then)
-                }
-            }
-            self.time_copy(peer, gpu, source.len);
+            self.copy_part(id, part);
         }
         self.end_if_all_moved(id);
     }
 
+    /// Copies between the next bytes of our buffer, which is on a GPU, and a part of the peer's.
+    #[inline]
+    pub fn copy_part(&mut self, id: OpId, part: Borrowed) {
+        let (theirs, (gpu, ours)) = (part.span, self.begin_device_copy(id, part.span.len));
+        let op = &self.ops[id];
+        let (peer, device) = (&mut self.peers[op.peer()], &mut self.devices[gpu]);
+        let is_same_gpu = op.remote.gpu.and_then(|gpu| peer.gpus.get(gpu)).is_some_and(|it| it.uuid == device.gpu.uuid);
+        // What a peer in this process lends is a bare address, of which nothing is known.
+        let suits_kernel = is_same_gpu && op.buffer.is_solid && !peer.same_process;
+        let company =
+            if suits_kernel && !device.copies_on_device() && self.matcher.receives() >= BURST && peer.has_frame() {
+                Company::Burst
+            } else {
+                // On a GPU that others are waiting to get, a kernel that lingers would keep them out.
+                let may_stay = !self.settings.resident_time.is_zero() && (device.gpu.mps || device.is_free());
+                Company::Unknown { may_stay: may_stay.then_some(self.settings.resident_time) }
+            };
+        let (target, source) = if op.role == Role::Send { (theirs, ours) } else { (ours, theirs) };
+        let then = Then { op: id, action: Action::Unborrow(part) };
+        // SAFETY: by the module's invariant; the peer keeps its buffer until our last word.
+        unsafe {
+            if suits_kernel {
+                device.copy_within_gpu(target, source, company, then)
+            } else {
+                device.copy_on_device(target, source, false, then)
+            }
+        }
+        self.time_copy(op.peer(), gpu, source.len);
+    }
+
     /// Counts a copy of the buffer's next `len` bytes, and returns its GPU and that part.
+    #[inline]
     pub fn begin_device_copy(&mut self, id: OpId, len: usize) -> (usize, Span) {
         let op = &mut self.ops[id];
         let part = op.buffer.span.part(op.moved, len);
@@ -191,13 +208,15 @@ impl State {
 
     /// A receive is decided as soon as its last copy is on a stream, so that a sender who then leaves cannot fail it.
     /// A send is decided only when its last frame has left, and one through the ring by its receiver.
+    #[inline]
     pub fn end_if_all_moved(&mut self, id: OpId) {
-        let op = &self.ops[id];
+        let op = &mut self.ops[id];
         let sender_is_done = op.copies == 0 && (op.route.plan.is_chunked() || op.route.plan == Plan::Push);
-        if op.outcome.is_none() && op.moved == op.len && (op.role == Role::Recv || sender_is_done) {
-            self.decide(id, Ok(()));
-        } else {
-            self.settle(id);
+        if op.moved == op.len && (op.role == Role::Recv || sender_is_done) && !op.has_ended() {
+            op.outcome.get_or_insert(Ok(()));
+        }
+        if op.can_end() {
+            self.end(id);
         }
     }
 
@@ -208,9 +227,13 @@ impl State {
                 self.tell_whether_free(gpu as GpuId);
             }
             while let Some((then, result)) = self.devices[gpu].poll() {
+                self.last_words.gather();
                 self.copy_ended(Some(gpu as GpuId), then, result.map_err(copy_failed));
                 worked = true;
             }
+        }
+        if worked {
+            self.last_words.finish(&mut self.peers);
         }
         worked
     }
@@ -244,15 +267,21 @@ impl State {
             }
             (Action::Release(slot), _) => self.peers[peer].carrier.release(slot),
             (Action::FreeBounce(span), _) => device.into_iter().for_each(|it| it.free_bounce(span)),
-            (Action::Unborrow(part, frame), _) => {
+            (Action::Unborrow(part), _) => drop(part),
+            (Action::FreeRingPart(part, window), _) => {
                 drop(part);
-                frame.into_iter().for_each(|frame| self.peers[peer].send(frame));
+                self.peers[peer].send(ring_free(window));
             }
         }
         self.end_if_all_moved(id);
     }
 }
 
+pub(super) fn ring_free(part: Window) -> Frame {
+    Frame::RingFree { export: part.export.get(), offset: part.offset.get() as usize }
+}
+
+#[cold]
 fn copy_failed(error: CudaError) -> Error {
     Error::new(ErrorKind::Cuda, format_args!("cannot copy the message: {error}"))
 }

@@ -1,5 +1,7 @@
 //! Hands each arriving frame to the code that acts on it.
 
+use std::iter;
+
 use smallvec::SmallVec;
 
 use super::matching::Announcement;
@@ -10,7 +12,7 @@ use super::state::State;
 use crate::config::MAX_EAGER_LIMIT;
 use crate::link::Received;
 use crate::path::cuda_ipc::TrialOffer;
-use crate::protocol::{Envelope, Frame, PeerId, Violation, Window};
+use crate::protocol::{Envelope, Frame, Lent, MessageId, PeerId, Violation, Window};
 use crate::route::{Path, Route};
 
 impl State {
@@ -32,6 +34,7 @@ impl State {
                 Ok(())
             }
             (Frame::Chunk { id }, payload) => self.on_chunk(from, id, payload),
+            (frame, Received::Inline(span)) if span.len == 0 => self.dispatch_control(from, frame, &[]),
             (frame, Received::Inline(span)) => {
                 // Copied, so that a peer who shares the memory cannot change it between a check and its use.
                 // SAFETY: it is readable until the next frame is asked for.
@@ -47,9 +50,13 @@ impl State {
         match frame {
             Frame::Eager { .. } | Frame::Chunk { .. } => unreachable!("these carry message bytes"),
             Frame::Credit { bytes } => self.peers[from].credit.refill(bytes)?,
-            Frame::Announce { id, tag, word, len, gpu, lendable, relayed, address } => {
+            Frame::Announce { id, tag, word, len, gpu, lendable, relayed, lent } => {
                 self.note_gpu(from, gpu)?;
-                let offer = Window::parse_list(payload)?.first().copied();
+                let (address, offer) = match lent {
+                    Lent::No => (None, None),
+                    Lent::ByAddress { address } => (Some(address), None),
+                    Lent::InExport { export, offset } => (None, Some(Window::new(export, offset, len))),
+                };
                 let source = RemoteBuffer { gpu, lendable, relayed, address };
                 let announcement = Announcement { message: id, source, offer };
                 self.on_announce(Envelope { peer: from, tag, word, len }, announcement)?;
@@ -70,7 +77,11 @@ impl State {
             Frame::Helped { id, len } => self.on_helped(from, id, len),
             Frame::Serving { id, route } => self.on_serving(from, id, route)?,
             Frame::Abort { id, no_path } => self.on_abort(from, id, no_path),
-            Frame::Closed { id, ending } => self.on_closed(from, id, ending)?,
+            Frame::Closed { id, ending } => {
+                for id in iter::once(id).chain(MessageId::parse_list(payload)?) {
+                    self.on_closed(from, id, ending)?;
+                }
+            }
             Frame::Gpu { gpu, uuid, mps, trial_seed: seed, trial_slot: slot } => {
                 let trial = payload.try_into().ok().map(|handle| TrialOffer { handle, seed, slot });
                 self.on_gpu(from, gpu, PeerGpu { uuid, mps, trial })?;

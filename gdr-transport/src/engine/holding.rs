@@ -27,6 +27,7 @@ enum Holder {
 
 impl State {
     /// Whether we, and whether the peer, can copy between these two without a switch.
+    #[inline]
     pub fn who_holds(&self, peer: PeerId, ours: Option<GpuId>, theirs: Option<GpuId>) -> (bool, bool) {
         match self.peers[peer].holding.holder {
             Some(Holder::We(gpu)) => (ours == Some(gpu) && self.devices[usize::from(gpu)].is_free(), false),

@@ -105,6 +105,7 @@ impl State {
     }
 
     /// Lends the buffer with its envelope, which saves a round trip, if that costs no export.
+    #[inline]
     pub fn lend_if_mapped(&mut self, id: OpId) -> Option<Window> {
         let op = &self.ops[id];
         let their_gpu = op.buffer.gpu.and(self.peers[op.peer()].recent_gpu);
@@ -114,6 +115,7 @@ impl State {
     }
 
     /// `None` unless the peer can reach the buffer already, in one piece.
+    #[inline]
     fn lend_as_it_is(&mut self, id: OpId, their_gpu: Option<GpuId>) -> Option<Window> {
         let op = &mut self.ops[id];
         let (peer, span) = (&mut self.peers[op.peer()], op.buffer.span.part(0, op.len));
@@ -168,6 +170,7 @@ impl State {
     }
 
     /// With `confirmed`, the operation goes on to wait until the peer has unmapped whatever this evicts.
+    #[inline]
     pub fn return_loans(&mut self, id: OpId, confirmed: bool) {
         let op = &mut self.ops[id];
         if op.loans.is_empty() {

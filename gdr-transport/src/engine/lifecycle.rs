@@ -17,7 +17,7 @@ impl State {
     #[inline]
     pub fn decide(&mut self, id: OpId, outcome: Result<()>) {
         let op = &mut self.ops[id];
-        if matches!(op.stage, Stage::Done | Stage::Relaying) {
+        if op.has_ended() {
             return;
         }
         if !matches!(op.outcome, Some(Err(_))) {
@@ -27,18 +27,20 @@ impl State {
     }
 
     /// Finishes the operation if nothing holds it back any more.
+    #[inline]
     pub fn settle(&mut self, id: OpId) {
-        let op = &mut self.ops[id];
-        if op.outcome.is_none()
-            || op.copies > 0
-            || op.lent
-            || op.pings > 0
-            || matches!(op.stage, Stage::Done | Stage::Relaying)
-        {
-            return;
+        if self.ops[id].can_end() {
+            self.end(id);
         }
+    }
+
+    /// For an operation that [can end](super::op::Op::can_end).
+    pub fn end(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
         // The mappings go before the last word, which lets the peer free what is behind them.
-        op.borrowed.clear();
+        if !op.borrowed.is_empty() {
+            op.borrowed.clear();
+        }
         op.direct = None;
         self.leave_stage(id);
         self.say_last_word(id);
@@ -68,8 +70,9 @@ impl State {
 
     #[inline]
     pub fn set_timeout(&mut self, id: OpId, timeout: Option<Duration>) {
+        let Some(timeout) = timeout else { return };
         let op = &mut self.ops[id];
-        if let Some(timeout) = timeout.filter(|_| !op.is_done()) {
+        if !op.is_done() {
             op.deadline.map(|earlier| self.deadlines.remove(&(earlier, id)));
             op.deadline = Instant::now().checked_add(timeout);
             self.deadlines.extend(op.deadline.map(|deadline| (deadline, id)));
@@ -110,11 +113,15 @@ impl State {
     /// Gives back what an operation holds only because of where it stood.
     fn leave_stage(&mut self, id: OpId) {
         let op = &mut self.ops[id];
-        if matches!(op.stage, Stage::Moving) && op.backlog == 0 {
-            return;
+        if op.backlog > 0
+            && let Some(peer) = self.peers.get_mut(op.peer())
+        {
+            peer.backlog -= mem::take(&mut op.backlog);
         }
-        let (stage, backlog) = (mem::replace(&mut op.stage, Stage::Moving), mem::take(&mut op.backlog));
-        match (stage, self.peers.get_mut(op.peer())) {
+        if !matches!(op.stage, Stage::Posted(_) | Stage::Queued(_)) {
+            return op.stage = Stage::Moving;
+        }
+        match (mem::replace(&mut op.stage, Stage::Moving), self.peers.get_mut(op.peer())) {
             (Stage::Posted(key), _) => drop(self.matcher.take_receive(key)),
             (Stage::Queued(Cargo::Envelope), Some(peer)) => drop(op.message.take().map(|it| peer.outbox.close(it))),
             (Stage::Queued(cargo), Some(peer)) => {
@@ -123,8 +130,7 @@ impl State {
                     peer.carrier.unreserve(slot);
                 }
             }
-            (_, Some(peer)) => peer.backlog -= backlog,
-            (_, None) => {}
+            _ => {}
         }
     }
 
@@ -137,7 +143,8 @@ impl State {
                 let failure = |error: &Error| error.reason().map_or(Ending::Failed, |reason| Ending::NoPath { reason });
                 let ending = outcome.as_ref().map_or_else(failure, |()| Ending::Delivered { route: op.route });
                 peer.inbox.close(message);
-                Frame::Closed { id: message, ending }
+                let to = peer.id;
+                return self.last_words.close(&mut self.peers, to, message, ending);
             }
             (_, Err(error)) => Frame::Abort { id: message, no_path: error.reason() },
             (_, Ok(())) if op.route.plan == Plan::Push => Frame::Pushed { id: message },
@@ -172,7 +179,9 @@ impl State {
         }
         let op = &mut self.ops[id];
         self.failures += u64::from(matches!(op.outcome, Some(Err(_))));
-        op.buffer.gates.clear();
+        if !op.buffer.gates.is_empty() {
+            op.buffer.gates.clear();
+        }
         if let Some(deadline) = op.deadline {
             self.deadlines.remove(&(deadline, id));
         }

@@ -122,22 +122,36 @@ impl Engine {
 }
 
 impl State {
+    #[inline(always)]
     pub fn locate(&mut self, Described { span, known_host, streams }: Described) -> Result<Located> {
-        let mut located = Located { span, ..Located::default() };
         if span.len == 0 {
-            return Ok(located);
+            return Ok(span.into());
         }
-        if !known_host && let Some(pointer) = query(span)? {
-            let context = pointer.context.or(streams[0].and_then(|stream| stream.context));
-            located.gpu = Some(self.device(pointer.ordinal, context)?);
-            located.buffer_id = pointer.buffer_id;
-            (located.exportable, located.is_solid) = (pointer.sharing.is_some(), pointer.is_solid);
-        }
+        let pointer = if known_host { None } else { query(span)? };
+        let gpu = pointer.map(|pointer| self.device_of(&pointer, streams[0])).transpose()?;
+        let gates = if matches!(streams, [None, None]) { Gates::new() } else { self.gates_after(streams, gpu)? };
+        let (buffer_id, exportable, is_solid) =
+            pointer.map_or((0, false, false), |it| (it.buffer_id, it.sharing.is_some(), it.is_solid));
+        Ok(Located { span, gpu, exportable, buffer_id, is_solid, gates, relay: None, relayed: false })
+    }
+
+    fn gates_after(&self, streams: [Option<RawStream>; 2], gpu: Option<GpuId>) -> Result<Gates> {
+        let (gpu, mut gates) = (gpu.map(|gpu| &*self.devices[usize::from(gpu)].gpu), Gates::new());
         for stream in streams.into_iter().flatten() {
-            let gpu = located.gpu.map(|gpu| &*self.devices[usize::from(gpu)].gpu);
-            located.gates.extend(Gate::after(stream, gpu).map_err(cannot_order)?);
+            gates.extend(Gate::after(stream, gpu).map_err(cannot_order)?);
         }
-        Ok(located)
+        Ok(gates)
+    }
+
+    /// An allocation that belongs to a CUDA context goes with it, so meeting its id again proves that context alive.
+    #[inline]
+    fn device_of(&mut self, pointer: &DevicePointer, stream: Option<RawStream>) -> Result<GpuId> {
+        if let Some((_, gpu)) = self.last_allocation.filter(|(id, _)| *id == pointer.buffer_id) {
+            return Ok(gpu);
+        }
+        let gpu = self.device(pointer.ordinal, pointer.context.or(stream.and_then(|stream| stream.context)))?;
+        self.last_allocation = pointer.context.map(|_| (pointer.buffer_id, gpu));
+        Ok(gpu)
     }
 
     /// Our number for a GPU, which is set up now if this is its first use.
@@ -163,19 +177,22 @@ pub(super) fn cannot_order(error: CudaError) -> Error {
     Error::new(ErrorKind::Cuda, format_args!("cannot order after the stream: {error}"))
 }
 
-pub(super) fn query(span: Span) -> Result<Option<DevicePointer>> {
-    let Span { address, len } = span;
-    let invalid = |problem: &dyn std::fmt::Display| {
-        Error::new(ErrorKind::InvalidArgument, format_args!("the buffer of {len} bytes at {address:#x} {problem}"))
-    };
+#[cold]
+fn invalid(Span { address, len }: Span, problem: &dyn std::fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidArgument, format_args!("the buffer of {len} bytes at {address:#x} {problem}"))
+}
+
+#[inline(always)]
+pub(super) fn query(span @ Span { address, len }: Span) -> Result<Option<DevicePointer>> {
     if address == 0 || len > isize::MAX as usize || address.checked_add(len).is_none() {
-        return Err(invalid(&"is null, or longer than the address space"));
+        return Err(invalid(span, &"is null, or longer than the address space"));
     }
     match DevicePointer::query(address) {
-        Ok(Some(pointer)) if span.end() > pointer.range.end() => {
-            Err(invalid(&format_args!("runs {} bytes past its device allocation", span.end() - pointer.range.end())))
-        }
-        Err(CudaError::Unmapped) => Err(invalid(&"is in reserved device addresses with no memory mapped")),
+        Ok(Some(pointer)) if span.end() > pointer.range.end() => Err(invalid(
+            span,
+            &format_args!("runs {} bytes past its device allocation", span.end() - pointer.range.end()),
+        )),
+        Err(CudaError::Unmapped) => Err(invalid(span, &"is in reserved device addresses with no memory mapped")),
         other => Ok(other?),
     }
 }

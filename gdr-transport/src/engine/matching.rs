@@ -42,8 +42,9 @@ impl State {
         match waiting {
             Some((envelope, arrival)) => self.receive_arrival(id, envelope, arrival),
             None => {
-                self.ops[id].envelope.tag = filter.tag;
-                self.ops[id].stage = Stage::Posted(self.matcher.post(filter, id));
+                let key = self.matcher.post(filter, id);
+                let op = &mut self.ops[id];
+                (op.envelope.tag, op.stage) = (filter.tag, Stage::Posted(key));
             }
         }
         Ok(id)
@@ -106,6 +107,7 @@ impl State {
         }
     }
 
+    #[inline]
     pub fn on_announce(&mut self, envelope: Envelope, announcement: Announcement) -> Result<(), Violation> {
         let (from, message) = (envelope.peer, announcement.message);
         self.peers[from].inbox.admit(message)?;
@@ -145,8 +147,17 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_waiting(&mut self, filter: Filter) -> Result<Option<(Envelope, Arrival)>> {
+        if self.matcher.has_messages()
+            && let Some(found) = self.take_message(filter)
+        {
+            return Ok(Some(found));
+        }
+        self.check_worth_waiting(filter).map(|()| None)
+    }
+
+    fn take_message(&mut self, filter: Filter) -> Option<(Envelope, Arrival)> {
         while let Some(key) = self.matcher.find_message(filter) {
             let (envelope, arrival) = self.matcher.take_message(key);
             match &arrival {
@@ -154,9 +165,9 @@ impl State {
                 Arrival::Announced(_) => {}
                 Arrival::Eager { .. } => self.return_credit(envelope),
             }
-            return Ok(Some((envelope, arrival)));
+            return Some((envelope, arrival));
         }
-        self.check_worth_waiting(filter).map(|()| None)
+        None
     }
 
     /// An error if no message can come. The peer that one may come from is watched closely from now on.
@@ -170,6 +181,7 @@ impl State {
     }
 
     /// Makes a match final. False if the sender has withdrawn the message first.
+    #[inline]
     fn secure(&mut self, from: PeerId, message: MessageId) -> bool {
         let secured = self.peers[from].claim(Direction::Incoming, message).unwrap_or(true);
         if !secured {

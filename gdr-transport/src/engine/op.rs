@@ -160,6 +160,17 @@ impl Op {
     pub fn is_done(&self) -> bool {
         matches!(self.stage, Stage::Done)
     }
+
+    /// Whether it is done, or waits only for its relay.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.stage, Stage::Done | Stage::Relaying)
+    }
+
+    /// Whether its outcome is known, and nothing holds it back any more.
+    #[inline]
+    pub fn can_end(&self) -> bool {
+        self.copies == 0 && !self.lent && self.pings == 0 && self.outcome.is_some() && !self.has_ended()
+    }
 }
 
 /// Not a `Slab`, which would copy each operation on its way in and out. They are large, and short-lived.
@@ -209,7 +220,7 @@ impl Ops {
         self.get_mut(id).filter(|op| op.outcome.is_none())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn mark_done(&mut self, id: OpId) {
         self[id].stage = Stage::Done;
         self.unfinished -= 1;

@@ -10,7 +10,9 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::holding::Holding;
+use super::locating::MAX_GPUS;
 use super::op::OpId;
+use super::precedent::Precedents;
 use super::rota::Rota;
 use crate::config::Settings;
 use crate::cuda::Imported;
@@ -59,6 +61,39 @@ pub(super) struct PeerGpu {
     pub trial: Option<TrialOffer>,
 }
 
+/// By the peer's own numbers for them.
+#[derive(Debug, Default)]
+pub(super) struct PeerGpus(Vec<Option<PeerGpu>>);
+
+impl PeerGpus {
+    /// False if that number is taken, or past the limit.
+    pub fn add(&mut self, id: GpuId, gpu: PeerGpu) -> bool {
+        let (index, is_new) = (usize::from(id), self.get(id).is_none() && usize::from(id) < MAX_GPUS);
+        if is_new {
+            self.0.resize(self.0.len().max(index + 1), None);
+            self.0[index] = Some(gpu);
+        }
+        is_new
+    }
+
+    #[inline]
+    pub fn get(&self, id: GpuId) -> Option<&PeerGpu> {
+        self.0.get(usize::from(id))?.as_ref()
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = GpuId> {
+        (0..self.0.len() as GpuId).filter(|id| self.get(*id).is_some())
+    }
+}
+
+impl Index<GpuId> for PeerGpus {
+    type Output = PeerGpu;
+
+    fn index(&self, id: GpuId) -> &PeerGpu {
+        self.get(id).expect("the GPU has been introduced")
+    }
+}
+
 /// A part of our device ring that the peer has yet to copy out.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct RingPart {
@@ -94,13 +129,14 @@ pub(super) struct Peer {
     /// In the order of their answers, each with the GPU of ours that it is about.
     pub pings: VecDeque<(OpId, Option<GpuId>)>,
 
-    pub gpus: FxHashMap<GpuId, PeerGpu>,
+    pub gpus: PeerGpus,
     /// The GPU that the peer named last.
     pub recent_gpu: Option<GpuId>,
     /// Our GPUs that the peer has been told of.
     pub introduced: Vec<GpuId>,
     /// By our GPU and the peer's. A trial that passed keeps its mapping.
     pub trials: FxHashMap<(GpuId, GpuId), Result<Option<Imported>, Reason>>,
+    pub precedents: Precedents,
     pub holding: Holding,
     pub exports: Exports,
     pub imports: Imports,
@@ -146,6 +182,11 @@ impl Peer {
     #[inline]
     pub fn is_flushed(&mut self) -> bool {
         self.carrier.flush() && self.queued.is_empty() && self.streaming.is_empty() && self.pieces.is_empty()
+    }
+
+    /// Whether another frame has come. False if the link cannot tell at little cost.
+    pub fn has_frame(&mut self) -> bool {
+        self.carrier.neighbour().is_some_and(|neighbour| neighbour.has_frame())
     }
 
     /// Whether we are first to match or withdraw the message. `None` if the link cannot tell, and the peer must be asked.
@@ -210,10 +251,11 @@ impl Peers {
             pieces: VecDeque::new(),
             backlog: 0,
             pings: VecDeque::new(),
-            gpus: FxHashMap::default(),
+            gpus: PeerGpus::default(),
             recent_gpu: None,
             introduced: Vec::new(),
             trials: FxHashMap::default(),
+            precedents: Precedents::default(),
             holding: Holding::default(),
             exports: Exports::new(settings.ipc_cache),
             imports: Imports::default(),
@@ -281,9 +323,14 @@ impl Peers {
     pub fn live(&mut self, id: PeerId) -> Result<&mut Peer> {
         match self.connected.get_mut(id.index as usize) {
             Some(peer) if peer.id.serial == id.serial && peer.ended.is_none() => Ok(peer),
-            _ => Err(self.standings.get(&id).and_then(|it| it.ended.clone()).unwrap_or_else(|| closed(id))),
+            _ => Err(why_ended(&self.standings, id)),
         }
     }
+}
+
+#[cold]
+fn why_ended(standings: &FxHashMap<PeerId, Standing>, id: PeerId) -> Error {
+    standings.get(&id).and_then(|it| it.ended.clone()).unwrap_or_else(|| closed(id))
 }
 
 pub(super) fn closed(peer: PeerId) -> Error {

@@ -4,15 +4,16 @@ use std::mem;
 
 use zerocopy::IntoBytes;
 
+use super::copies::ring_free;
 use super::matching::Announcement;
-use super::op::{Op, OpId, Stage};
+use super::op::{Op, OpId, Role, Stage};
 use super::peer::Place;
 use super::state::State;
 use crate::error::{Error, ErrorKind};
 use crate::link::Received;
 use crate::os::Span;
 use crate::protocol::{Envelope, Frame, MessageId, PeerId, Violation, Window};
-use crate::route::{self, Link, Path, Plan, Reason, Route};
+use crate::route::{self, Failures, Link, Path, Plan, Reason, Route};
 
 impl State {
     /// `route` is the sender's, which did not know this buffer.
@@ -68,32 +69,65 @@ impl State {
             Ok(peer) => peer,
             Err(error) => return self.decide(id, Err(error)),
         };
-        (op.message, op.remote, op.link) = (Some(announcement.message), announcement.source, peer.carrier.link());
+        (op.message, op.remote, op.link) = (Some(announcement.message), announcement.source, peer.link);
         peer.inbox.place(announcement.message, Place::Op(id));
         if op.len == 0 {
             self.decide(id, Ok(()));
         } else if op.buffer.is_ready() {
-            self.choose_route(id, announcement.offer);
+            if !announcement.offer.is_some_and(|offer| self.pull_by_precedent(id, offer)) {
+                self.choose_route(id, announcement.offer);
+            }
         } else {
             self.when_buffer_is_ready(id);
         }
     }
 
+    /// False unless a message like this one has just been pulled, and this one now is.
+    fn pull_by_precedent(&mut self, id: OpId, offer: Window) -> bool {
+        let op = &self.ops[id];
+        let (peer, case) = (&self.peers[op.peer()], self.case(op.peer(), &op.buffer, &op.remote));
+        let Some(route) = peer.precedents.route(Role::Recv, case, op.len.saturating_add(peer.backlog)) else {
+            return false;
+        };
+        debug_assert_eq!(route::choose(&self.facts_of(id), &self.model), Ok(route));
+        self.adopt_route(id, route);
+        self.pull_offer(id, offer)
+    }
+
+    #[inline]
+    fn adopt_route(&mut self, id: OpId, route: Route) {
+        let op = &mut self.ops[id];
+        (op.route, op.moved) = (route, 0);
+        if op.buffer.is_on_device() && op.remote.is_on_device() && op.backlog == 0 {
+            op.backlog = op.len.min(u32::MAX as usize);
+            self.peers[op.peer()].backlog += op.backlog;
+        }
+    }
+
+    /// False if the offer does not suit: it was made for another of our GPUs, or that could not map it.
+    fn pull_offer(&mut self, id: OpId, offer: Window) -> bool {
+        let op = &mut self.ops[id];
+        let (peer, wanted) = (&self.peers[op.peer()], Window { len: (op.len as u64).into(), ..offer });
+        let Ok(Some(part)) = peer.imports.borrow(wanted, op.buffer.gpu, peer.same_process) else { return false };
+        if op.buffer.gpu.is_some() {
+            self.copy_part(id, part);
+            self.end_if_all_moved(id);
+        } else {
+            op.borrowed.push(part);
+            self.stream(id);
+        }
+        true
+    }
+
     /// Takes the best route that has not failed, trying the next for as long as one fails at this end.
     pub fn choose_route(&mut self, id: OpId, offer: Option<Window>) {
-        let from = self.ops[id].peer();
         loop {
             let facts = self.facts_of(id);
             let route = match route::choose(&facts, &self.model) {
                 Ok(route) => route,
                 Err(reason) => return self.fail_for_no_path(id, reason),
             };
-            let op = &mut self.ops[id];
-            (op.route, op.moved) = (route, 0);
-            if facts.source.on_device && facts.target.on_device && op.backlog == 0 {
-                op.backlog = op.len.min(u32::MAX as usize);
-                self.peers[from].backlog += op.backlog;
-            }
+            self.adopt_route(id, route);
             match self.start_route(id, offer) {
                 Ok(()) => return,
                 Err(reason) => self.ops[id].failures.note(route.plan, reason),
@@ -118,11 +152,14 @@ impl State {
         if matches!(route.plan, Plan::Pull | Plan::Ring) {
             self.check_ipc(from, gpu, op.remote.gpu).map_or(Ok(()), Err)?;
         }
-        // An offer that does not suit was made for another of our GPUs; we then ask for one that does.
-        let offer = offer.filter(|it| route.plan == Plan::Pull && it.len.get() >= len as u64);
-        if offer.is_some_and(|it| self.borrow(id, &[Window { len: (len as u64).into(), ..it }]) == Ok(Ok(()))) {
-            self.copy_borrowed(id);
-            return Ok(());
+        if let Some(offer) = offer.filter(|_| route.plan == Plan::Pull) {
+            let op = &self.ops[id];
+            let case = self.case(from, &op.buffer, &op.remote).filter(|_| op.failures == Failures::default());
+            let peer = &mut self.peers[from];
+            peer.precedents.set(Role::Recv, case, len.saturating_add(peer.backlog - op.backlog), route);
+            if self.pull_offer(id, offer) {
+                return Ok(());
+            }
         }
         self.introduce(from, gpu);
         let windows = if route.plan == Plan::Push { self.lend(id)? } else { Default::default() };
@@ -187,14 +224,14 @@ impl State {
     }
 
     pub fn on_ring_chunk(&mut self, from: PeerId, message: MessageId, window: Window) -> Result<(), Violation> {
-        let free = Frame::RingFree { export: window.export.get(), offset: window.offset.get() as usize };
+        let free = ring_free(window);
         let Some((id, op)) = self.receive_of(from, message, Some(Plan::Ring)) else {
             self.peers[from].send(free);
             return Ok(());
         };
         let (gpu, left) = (op.buffer.gpu, op.len - op.moved);
         match self.peers[from].imports.borrow(window, gpu, false)? {
-            Some(part) if part.span.len <= left => self.copy_from_ring(id, part, free),
+            Some(part) if part.span.len <= left => self.copy_from_ring(id, part, window),
             Some(_) => return Err(Violation("a chunk runs past its message")),
             None => {
                 self.peers[from].send(free);

@@ -1,8 +1,9 @@
 //! Gathers the facts that `route` decides on, and learns them from peers and trials.
 
-use super::locating::{Located, MAX_GPUS};
+use super::locating::Located;
 use super::op::{OpId, RemoteBuffer, Role};
 use super::peer::{Peer, PeerGpu};
+use super::precedent::Precedents;
 use super::state::State;
 use crate::error::Error;
 use crate::path::Setback;
@@ -10,6 +11,7 @@ use crate::protocol::{Frame, GpuId, PeerId, Violation};
 use crate::route::{self, Facts, Failures, Link, Path, Plan, Reason, Route, Side};
 
 impl State {
+    #[inline]
     pub fn is_lendable(&self, peer: PeerId, buffer: &Located) -> bool {
         let is_shared_host = || buffer.gpu.is_none() && self.shared_host.containing(buffer.span).is_some();
         !buffer.relayed && (self.peers[peer].same_process || buffer.exportable || is_shared_host())
@@ -21,7 +23,7 @@ impl State {
         let source = Side { on_device: ours.is_on_device(), lendable: self.is_lendable(id, ours), holds_gpu: we_hold };
         let peer = &mut self.peers[id];
         let our_gpu = ours.gpu.map(|gpu| &self.devices[usize::from(gpu)].gpu);
-        let their_gpu = theirs.gpu.and_then(|gpu| peer.gpus.get(&gpu));
+        let their_gpu = theirs.gpu.and_then(|gpu| peer.gpus.get(gpu));
         let (same_gpu, any_mps, both_mps) = our_gpu.zip(their_gpu).map_or((false, false, false), |(ours, theirs)| {
             (ours.uuid == theirs.uuid, ours.mps || theirs.mps, ours.mps && theirs.mps)
         });
@@ -72,6 +74,7 @@ impl State {
     ///
     /// Device memory goes eagerly only if it would be staged whichever of the peer's GPUs receives it. The first
     /// message, which finds those out, so takes the same path as the second.
+    #[inline]
     pub fn eager_route(&mut self, to: PeerId, buffer: &Located) -> Option<Route> {
         let len = buffer.span.len;
         if !buffer.is_on_device() {
@@ -80,16 +83,27 @@ impl State {
         if buffer.relayed || len > self.settings.eager_limit.0.min(self.settings.staging_size.0) {
             return None;
         }
-        let mut gpus: smallvec::SmallVec<[GpuId; 4]> = self.peers[to].gpus.keys().copied().collect();
+        let peer = &self.peers[to];
+        let case = self.case(to, buffer, &lendable_on(peer.recent_gpu));
+        if peer.precedents.route(Role::Send, case, len).is_some() { None } else { self.staged_route(to, buffer) }
+    }
+
+    fn staged_route(&mut self, to: PeerId, buffer: &Located) -> Option<Route> {
+        let mut gpus: smallvec::SmallVec<[GpuId; 4]> = self.peers[to].gpus.ids().collect();
         if gpus.is_empty() {
             gpus.push(UNSEEN_GPU);
         }
         let mut eager = None;
-        for gpu in gpus {
-            let facts = self.facts(to, buffer, RemoteBuffer { gpu: Some(gpu), lendable: true, ..Default::default() });
+        for theirs in gpus.into_iter().map(Some).map(lendable_on) {
             // Whether it may be written is the receiver's to say.
-            let route = route::choose(&Facts { may_push: true, ..facts }, &self.model).ok()?;
-            eager = Some(Some(Route { plan: Plan::Eager, ..route }).filter(|route| route.path == Path::Staged)?);
+            let facts = Facts { may_push: true, ..self.facts(to, buffer, theirs) };
+            let route = route::choose(&facts, &self.model).ok()?;
+            if route.path != Path::Staged {
+                let case = self.case(to, buffer, &theirs);
+                self.peers[to].precedents.set(Role::Send, case, facts.len, route);
+                return None;
+            }
+            eager = Some(Route { plan: Plan::Eager, ..route });
         }
         eager
     }
@@ -113,9 +127,16 @@ impl State {
     }
 
     /// Tells the peer of one of our GPUs, ahead of the first frame that names it.
+    #[inline]
     pub fn introduce(&mut self, to: PeerId, gpu: Option<GpuId>) {
+        if let Some(gpu) = gpu.filter(|gpu| self.peers[to].introduced.iter().all(|known| known != gpu)) {
+            self.send_introduction(to, gpu);
+        }
+    }
+
+    #[cold]
+    fn send_introduction(&mut self, to: PeerId, gpu: GpuId) {
         let peer = &mut self.peers[to];
-        let Some(gpu) = gpu.filter(|gpu| !peer.introduced.contains(gpu)) else { return };
         peer.introduced.push(gpu);
         let device = &mut self.devices[usize::from(gpu)];
         let needs_trial = peer.paths.contains(Path::CudaIpc) && peer.carrier.neighbour().is_some();
@@ -126,13 +147,13 @@ impl State {
     }
 
     pub fn on_gpu(&mut self, from: PeerId, id: GpuId, gpu: PeerGpu) -> Result<(), Violation> {
-        if usize::from(id) >= MAX_GPUS || self.peers[from].gpus.insert(id, gpu).is_some() {
+        if !self.peers[from].gpus.add(id, gpu) {
             return Err(Violation("a GPU was introduced twice, or past the limit"));
         }
         // A GPU comes again after a reset. Its new trial buffer may have the old one's address, and cannot then be
         // opened while that is mapped.
         let Peer { gpus, trials, .. } = &mut self.peers[from];
-        let stale = trials.iter_mut().filter(|((_, theirs), _)| gpus[theirs].uuid == gpu.uuid);
+        let stale = trials.iter_mut().filter(|((_, theirs), _)| gpus[*theirs].uuid == gpu.uuid);
         stale.filter_map(|(_, trial)| trial.as_mut().ok()).for_each(|mapping| *mapping = None);
         self.note_gpu(from, Some(id))
     }
@@ -140,7 +161,7 @@ impl State {
     /// Checks a GPU that a frame names.
     pub fn note_gpu(&mut self, from: PeerId, gpu: Option<GpuId>) -> Result<(), Violation> {
         let peer = &mut self.peers[from];
-        if gpu.is_some_and(|gpu| !peer.gpus.contains_key(&gpu)) {
+        if gpu.is_some_and(|gpu| peer.gpus.get(gpu).is_none()) {
             return Err(Violation("a GPU was named that had not been introduced"));
         }
         peer.recent_gpu = gpu.or(peer.recent_gpu);
@@ -161,6 +182,7 @@ impl State {
             ours.zip(theirs).zip(reason.filter(|reason| is_local && reason.holds_for_gpu_pair()))
         {
             self.peers[from].trials.entry(pair).or_insert(Err(reason));
+            self.peers[from].precedents = Precedents::default();
         }
         Ok(())
     }
@@ -177,7 +199,7 @@ impl State {
     #[cold]
     fn run_trial(&mut self, with: PeerId, pair @ (ours, theirs): (GpuId, GpuId)) -> Option<Reason> {
         let peer = &mut self.peers[with];
-        let (device, theirs) = (&mut self.devices[usize::from(ours)], peer.gpus[&theirs]);
+        let (device, theirs) = (&mut self.devices[usize::from(ours)], peer.gpus[theirs]);
         let same_gpu = device.gpu.uuid == theirs.uuid;
         if same_gpu && peer.same_process {
             return None;
@@ -187,8 +209,13 @@ impl State {
             theirs.trial.ok_or(no_buffer).and_then(|offer| device.run_trial(&offer, same_gpu, peer.same_process));
         tracing::debug!(peer = with.serial, same_gpu, works = verdict.is_ok(), "CUDA IPC trial");
         let verdict = verdict.map_err(|setback| peer.note(setback));
+        peer.precedents = Precedents::default();
         peer.trials.entry(pair).or_insert(verdict).as_ref().err().copied()
     }
+}
+
+fn lendable_on(gpu: Option<GpuId>) -> RemoteBuffer {
+    RemoteBuffer { gpu, lendable: true, ..Default::default() }
 }
 
 /// Stands for a GPU of a peer that has not named one: taken to be another than ours.

@@ -8,11 +8,11 @@ use zerocopy::IntoBytes;
 use super::copies::{Action, Then};
 use super::locating::Located;
 use super::op::{Cargo, Op, OpId, Role, Stage};
-use super::peer::closed;
+use super::peer::{Peer, closed};
 use super::state::State;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Direction, INLINE_LIMIT, Payload};
-use crate::protocol::{Ending, Envelope, Frame, GpuId, MAX_OPEN_MESSAGES, MessageId, PeerId, Violation, Window};
+use crate::protocol::{Ending, Envelope, Frame, GpuId, Lent, MAX_OPEN_MESSAGES, MessageId, PeerId, Violation, Window};
 use crate::route::{Link, Plan, Reason, Route};
 
 /// What a caller can say about a send.
@@ -39,17 +39,22 @@ impl State {
         let id = self.ops.insert(|| Op { envelope, link, len, ..Op::new(Role::Send, buffer) });
 
         if !eager.is_some_and(|route| self.load_eager(id, route)) {
-            self.ops[id].message = self.peers[to].outbox.open(id);
-            self.ops[id].stage = Stage::Queued(Cargo::Envelope);
-            if self.ops[id].message.is_none() {
+            let op = &mut self.ops[id];
+            (op.message, op.stage) = (self.peers[to].outbox.open(id), Stage::Queued(Cargo::Envelope));
+            if op.message.is_none() {
                 let text =
                     format!("{MAX_OPEN_MESSAGES} sends to {to} are waiting for their receives, which is the limit");
                 self.decide(id, Err(Error::new(ErrorKind::Limit, text).about(to)));
                 return Ok(id);
             }
         }
-        self.peers[to].queued.push_back(id);
-        if !self.peers[to].gathers_sends() {
+        let peer = &mut self.peers[to];
+        if peer.gathers_sends() {
+            peer.queued.push_back(id);
+        } else if peer.queued.is_empty() && can_leave(&self.ops[id], peer) {
+            self.put_on_link(id);
+        } else {
+            peer.queued.push_back(id);
             self.send_queued(to);
         }
         self.set_timeout(id, terms.timeout);
@@ -83,9 +88,7 @@ impl State {
         let mut worked = false;
         while let Some(&id) = self.peers[to].queued.front() {
             if let Some(op) = self.ops.undecided(id) {
-                let inline_len =
-                    if matches!(op.stage, Stage::Queued(Cargo::Inline)) { op.len } else { size_of::<Window>() };
-                if op.copies > 0 || !self.peers[to].carrier.has_room(inline_len) {
+                if !can_leave(op, &mut self.peers[to]) {
                     break;
                 }
                 self.put_on_link(id);
@@ -96,7 +99,16 @@ impl State {
         worked
     }
 
+    #[inline]
     fn put_on_link(&mut self, id: OpId) {
+        if matches!(self.ops[id].stage, Stage::Queued(Cargo::Envelope)) {
+            self.announce(id)
+        } else {
+            self.send_eager(id)
+        }
+    }
+
+    fn send_eager(&mut self, id: OpId) {
         let op = &mut self.ops[id];
         let Envelope { peer, tag, word, .. } = op.envelope;
         let frame = Frame::Eager { tag, word, on_device: op.buffer.gpu.is_some(), staged: op.route.reason };
@@ -104,21 +116,24 @@ impl State {
             // SAFETY: a queued send's buffer is valid, and only host buffers go inline.
             Stage::Queued(Cargo::Inline) => self.peers.send_quietly(peer, &frame, unsafe { op.buffer.span.bytes() }),
             Stage::Queued(Cargo::Slot(slot)) => self.peers[peer].carrier.send(&frame, Payload::Slot(slot)),
-            _ => return self.announce(id),
+            _ => unreachable!("its bytes are queued"),
         }
         self.decide(id, Ok(()));
     }
 
     fn announce(&mut self, id: OpId) {
         let op = &self.ops[id];
-        let (Envelope { peer, tag, word, len }, Located { gpu, relayed, .. }) = (op.envelope, op.buffer.place());
+        let (Envelope { peer, tag, word, len }, &Located { gpu, relayed, .. }) = (op.envelope, &op.buffer);
         let (message, lendable) = (op.message.expect("opened when queued"), self.is_lendable(peer, &op.buffer));
         self.introduce(peer, gpu);
-        let offer = if lendable { self.lend_if_mapped(id) } else { None };
-        let address = if lendable { None } else { self.lend_address(id) };
+        let lent = if lendable {
+            let in_export = |it: Window| Lent::InExport { export: it.export.get(), offset: it.offset.get() as usize };
+            self.lend_if_mapped(id).map_or(Lent::No, in_export)
+        } else {
+            self.lend_address(id).map_or(Lent::No, |address| Lent::ByAddress { address })
+        };
         self.ops[id].stage = Stage::Announced { withdrawing: None };
-        let frame = Frame::Announce { id: message, tag, word, len, gpu, lendable, relayed, address };
-        self.peers[peer].send_with(frame, offer.as_slice().as_bytes());
+        self.peers[peer].send(Frame::Announce { id: message, tag, word, len, gpu, lendable, relayed, lent });
     }
 
     /// Takes an announced send back, unless the receiver has matched it.
@@ -238,6 +253,13 @@ impl State {
         }
         Ok(())
     }
+}
+
+/// Whether a queued send has its cargo ready, and the link has room for it.
+#[inline]
+fn can_leave(op: &Op, peer: &mut Peer) -> bool {
+    let inline_len = if matches!(op.stage, Stage::Queued(Cargo::Inline)) { op.len } else { 0 };
+    op.outcome.is_none() && op.copies == 0 && peer.carrier.has_room(inline_len)
 }
 
 /// The fields of [`Frame::Accept`].

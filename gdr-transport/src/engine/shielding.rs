@@ -55,6 +55,7 @@ impl Engine {
 }
 
 impl State {
+    #[inline]
     pub fn is_shielded(&mut self) -> bool {
         let Shields { shield, steps } = &mut self.shields;
         let has_passed =

@@ -6,6 +6,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use super::copies::Then;
+use super::last_words::LastWords;
 use super::matching::Arrival;
 use super::op::{OpId, Ops};
 use super::peer::Peers;
@@ -19,7 +20,7 @@ use crate::link::rdma::Nics;
 use crate::path::Device;
 use crate::path::gdr::Gdr;
 use crate::path::host::SharedHostMemory;
-use crate::protocol::{Frame, Matcher, PeerId};
+use crate::protocol::{Frame, GpuId, Matcher, PeerId};
 use crate::report::Counters;
 use crate::route::CostModel;
 
@@ -31,6 +32,8 @@ pub(super) struct State {
     pub model: CostModel,
     /// Indexed by `GpuId`. Dropped before the peers, since that waits for copies into their staging memory.
     pub devices: Vec<Device<Then>>,
+    /// The buffer id of the device memory that was located last, and its GPU.
+    pub last_allocation: Option<(u64, GpuId)>,
     pub ops: Ops,
     pub peers: Peers,
     pub gdr: Gdr,
@@ -38,6 +41,7 @@ pub(super) struct State {
     pub matcher: Matcher<OpId, Arrival>,
     pub blocked: Blocked,
     pub spares: Spares,
+    pub last_words: LastWords,
     /// Operations that wait for one of the application's streams, or for room to bounce through.
     pub gated: Vec<OpId>,
     /// Operations that wait only for their relays' kernels.
@@ -79,10 +83,12 @@ impl State {
             spares: Spares::new(settings.eager_credit.0),
             settings,
             devices: Vec::new(),
+            last_allocation: None,
             ops: Ops::default(),
             peers: Peers::default(),
             matcher: Matcher::new(),
             blocked: Blocked::Nobody,
+            last_words: LastWords::default(),
             gated: Vec::new(),
             relaying: Vec::new(),
             shields: Shields::default(),

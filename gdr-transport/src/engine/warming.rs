@@ -213,7 +213,7 @@ impl State {
                 format!("on GPU {}, if the peer, which uses none yet, takes another GPU", ours.ordinal)
             }
             (Some(ours), Some(theirs)) => {
-                let which = if peer.gpus[&theirs].uuid == ours.uuid { "the same" } else { "another" };
+                let which = if peer.gpus[theirs].uuid == ours.uuid { "the same" } else { "another" };
                 format!("on GPU {} to a like buffer on {which} GPU", ours.ordinal)
             }
         };

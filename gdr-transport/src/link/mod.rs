@@ -169,6 +169,8 @@ pub(crate) trait Neighbour {
     fn is_same_process(&self) -> bool;
     /// Whether the end of the peer's process can be told apart from the closing of its socket.
     fn sees_exit(&self) -> bool;
+    /// Whether a frame is waiting to be received.
+    fn has_frame(&self) -> bool;
     /// Passes a descriptor, which arrives no later than the next frame.
     fn send_descriptor(&mut self, descriptor: BorrowedFd<'_>) -> io::Result<()>;
     fn take_descriptor(&mut self) -> io::Result<OwnedFd>;

@@ -65,6 +65,7 @@ impl<A> Device<A> {
     }
 
     /// A copy that is over, and how it went.
+    #[inline]
     pub fn poll(&mut self) -> Option<(A, CudaResult<()>)> {
         self.resident
             .as_mut()

@@ -13,6 +13,9 @@ const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(1);
 
 const SHORT_COPY: usize = 256 << 10;
 const COPIES_PER_FLAG: u64 = 8;
+/// An idle stream waits for no more copies than this, nor after one that is longer than that.
+const FIRST_BATCH: usize = 32;
+const WORTH_A_LAUNCH: usize = 64 << 10;
 /// How long a report may be left out in the hope of a later copy's.
 const REPORT_PATIENCE: Duration = Duration::from_micros(200);
 
@@ -39,7 +42,7 @@ pub(super) struct Lane<A> {
     issued: u64,
     /// The last ticket that the stream has been told to write.
     flagged: u64,
-    /// The last ticket that the driver has said is over.
+    /// The last ticket that is known to be over.
     drained: u64,
     /// Until then, polling does not ask for a report.
     patient_until: Option<Instant>,
@@ -73,6 +76,7 @@ impl<A> Lane<A> {
 
     /// Notes work that was just put on the stream. An error too is reported only once the stream has drained, since
     /// a part of the work may have started.
+    #[inline]
     pub fn track(&mut self, result: CudaResult<()>, then: A) {
         (self.issued, self.patient_until) = (self.issued + 1, None);
         self.pending.push_back(Copy { ticket: self.issued, result, then });
@@ -87,13 +91,17 @@ impl<A> Lane<A> {
         self.batch.is_some()
     }
 
-    /// A lone copy is launched at once. Those that follow it share a launch, at the next poll.
+    /// Copies share a launch, at the next poll. An idle stream gets its work sooner, so that the GPU does the first part
+    /// of a burst while the rest is gathered, and the rest while the first is finished.
     ///
     /// # Safety
     /// As for [`Stream::copy_batch`]. Nothing else may be put on the stream before [`launch`](Self::launch).
+    #[inline]
     pub unsafe fn gather(&mut self, copy: Move, then: A) {
         self.track(Ok(()), then);
-        if self.batch.as_mut().expect("batches are enabled").batch.push(copy) || self.pending.len() == 1 {
+        let batch = &mut self.batch.as_mut().expect("batches are enabled").batch;
+        let (is_full, is_idle) = (batch.push(copy), batch.len() == self.pending.len());
+        if is_full || (is_idle && (batch.len() == FIRST_BATCH || copy.len > WORTH_A_LAUNCH)) {
             self.launch();
         }
     }
@@ -145,7 +153,11 @@ impl<A> Lane<A> {
     }
 
     pub fn has_passed(&self, ticket: u64) -> bool {
-        ticket <= self.drained.max(self.flags.word(self.flag_offset).load(Acquire))
+        ticket <= self.passed()
+    }
+
+    fn passed(&self) -> u64 {
+        self.drained.max(self.flags.word(self.flag_offset).load(Acquire))
     }
 
     pub fn unfinished(&self) -> usize {
@@ -157,8 +169,17 @@ impl<A> Lane<A> {
     }
 
     /// The oldest copy, if it is over.
+    #[inline]
     pub fn poll(&mut self) -> Option<(A, CudaResult<()>)> {
         let ticket = self.pending.front()?.ticket;
+        if ticket > self.drained && !self.look_for(ticket) {
+            return None;
+        }
+        self.pending.pop_front().map(|copy| (copy.then, copy.result))
+    }
+
+    /// Sees to it that the stream will report `ticket`, and tells whether it has.
+    fn look_for(&mut self, ticket: u64) -> bool {
         self.launch();
         self.patient_until.take_if(|until| *until <= Instant::now());
         let is_patient = self.patient_until.is_some();
@@ -169,10 +190,10 @@ impl<A> Lane<A> {
             if (ticket > self.flagged && !is_patient) || self.health_check_is_due() {
                 self.ask_driver();
             }
-            return None;
+            return false;
         }
-        self.next_check = None;
-        self.pending.pop_front().map(|copy| (copy.then, copy.result))
+        (self.drained, self.next_check) = (self.passed(), None);
+        true
     }
 
     fn health_check_is_due(&mut self) -> bool {

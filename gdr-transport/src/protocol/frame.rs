@@ -51,6 +51,17 @@ wire_enum! {
 }
 
 wire_enum! {
+    /// Whether a send buffer is ready and lent with its envelope, which saves a round trip.
+    Lent {
+        0 No,
+        /// Ordinary host memory, if the receiver can read there.
+        1 ByAddress { address: usize },
+        /// Memory that is already shared, in one [`Window`] as long as the message.
+        2 InExport { export: ExportId, offset: usize },
+    }
+}
+
+wire_enum! {
     /// How an announced message ended for its receiver.
     Ending {
         0 Delivered { route: Route },
@@ -67,12 +78,10 @@ wire_enum! {
         0 Eager { tag: u64, word: u64, on_device: bool, staged: Option<Reason> },
         /// R. Returns the credit of eager messages that have been matched.
         1 Credit { bytes: usize },
-        /// S. An envelope. If the buffer is ready and already shared, its windows are the payload, as in `Offer`.
-        /// A buffer that is `relayed` is on a GPU, names none, and can only be staged. Ordinary host memory is lent
-        /// by its `address`, if the receiver can read there.
+        /// S. An envelope. A buffer that is `relayed` is on a GPU, names none, and can only be staged.
         2 Announce {
             id: MessageId, tag: u64, word: u64, len: usize, gpu: Option<GpuId>, lendable: bool, relayed: bool,
-            address: Option<usize>
+            lent: Lent
         },
         /// S. Takes an announced message back, unless it has been matched.
         3 Withdraw { id: MessageId },
@@ -92,7 +101,8 @@ wire_enum! {
         10 Pushed { id: MessageId },
         /// S. The send has failed; nothing lent for it is in use.
         11 Abort { id: MessageId, no_path: Option<Reason> },
-        /// R. The last word on an announced message; nothing lent for it is in use.
+        /// R. The last word on an announced message; nothing lent for it is in use. The payload lists more messages
+        /// that have ended in the same way.
         12 Closed { id: MessageId, ending: Ending },
         /// Introduces a GPU. The payload, if any, is the legacy handle of a buffer for the IPC trial.
         13 Gpu { gpu: GpuId, uuid: [u8; 16], mps: bool, trial_seed: u64, trial_slot: u32 },
@@ -149,6 +159,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::protocol::Outbox;
     use crate::protocol::simulation::seeded;
 
     proptest! {
@@ -165,6 +176,13 @@ mod tests {
                 prop_assert!(Frame::decode(&header[..header.len() - 1]).is_err());
             }
         }
+    }
+
+    #[test]
+    fn an_announcement_shares_a_cache_line_with_the_word_before_it() {
+        let (id, lent) = (Outbox::new().open(()).unwrap(), Lent::InExport { export: 1, offset: 0 });
+        let frame = Frame::Announce { id, tag: 0, word: 0, len: 8, gpu: Some(0), lendable: true, relayed: false, lent };
+        assert!(frame.encode().len() <= 64 - 8);
     }
 
     #[test]

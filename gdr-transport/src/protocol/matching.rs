@@ -127,6 +127,10 @@ impl<R, M> Matcher<R, M> {
         self.posted.len()
     }
 
+    pub fn has_messages(&self) -> bool {
+        self.unexpected.len() > 0
+    }
+
     /// The posted receives that name `peer`, or with `None`, that name nobody.
     pub fn receives_from(&self, peer: Option<PeerId>) -> impl Iterator<Item = &R> {
         self.posted.iter().filter(move |(_, (filter, _))| filter.peer == peer).map(|(_, (_, receive))| receive)

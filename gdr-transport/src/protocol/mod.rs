@@ -18,7 +18,7 @@ mod wire;
 use std::fmt;
 
 pub(crate) use credit::{CreditOwed, SendCredit};
-pub(crate) use frame::{Ending, ExportId, Frame, GpuId, HandleKind, MAX_WINDOWS, Window};
+pub(crate) use frame::{Ending, ExportId, Frame, GpuId, HandleKind, Lent, MAX_WINDOWS, Window};
 pub(crate) use matching::{Filter, Matcher, PostedKey, UnexpectedKey};
 pub(crate) use rendezvous::{Inbox, MAX_OPEN_MESSAGES, MessageId, Outbox};
 pub(crate) use wire::MAX_HEADER_LEN;

@@ -21,6 +21,12 @@ impl MessageId {
     pub fn bits(self) -> u64 {
         self.0
     }
+
+    /// A frame's payload, made of each id's [`bits`](Self::bits) in little-endian order.
+    pub fn parse_list(payload: &[u8]) -> Result<impl Iterator<Item = Self>, Violation> {
+        let (ids, []) = payload.as_chunks() else { return Err(Violation("a malformed list of messages")) };
+        Ok(ids.iter().map(|id| Self(u64::from_le_bytes(*id))))
+    }
 }
 
 impl Field for MessageId {

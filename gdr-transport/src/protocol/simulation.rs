@@ -156,7 +156,7 @@ impl World {
         } else {
             let id = connection.outbox.open(word).unwrap();
             connection.open.push(id);
-            Frame::Announce { id, tag, word, len, gpu: None, lendable: false, relayed: false, address: None }
+            Frame::Announce { id, tag, word, len, gpu: None, lendable: false, relayed: false, lent: Lent::No }
         };
         connection.forward.push_back((frame.encode().to_vec(), len));
         self.sent.insert(word);

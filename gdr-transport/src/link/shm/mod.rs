@@ -297,6 +297,10 @@ impl Neighbour for Shm {
         self.same_process || self.bell.sees_exit()
     }
 
+    fn has_frame(&self) -> bool {
+        !self.reader.is_empty()
+    }
+
     fn send_descriptor(&mut self, descriptor: BorrowedFd<'_>) -> io::Result<()> {
         self.bell.send_descriptor(descriptor)
     }

@@ -22,7 +22,21 @@ use crate::os::Span;
 /// A longer copy gains nothing from sharing a launch.
 const BATCH_LIMIT: usize = 8 << 20;
 
+/// What is expected to follow a copy.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Company {
+    /// More copies, before the next poll.
+    Burst,
+    /// With `may_stay`, the [resident] kernel may do the copy, and wait that long for the next.
+    Unknown { may_stay: Option<Duration> },
+}
+
 impl<A> Device<A> {
+    /// Whether a device copy has been launched or gathered, and is not over.
+    pub fn copies_on_device(&self) -> bool {
+        self.on_device.is_busy()
+    }
+
     /// With `urgent` its end is reported by itself, rather than together with the copies that follow at once.
     ///
     /// # Safety
@@ -37,12 +51,12 @@ impl<A> Device<A> {
     }
 
     /// By a kernel if possible, which reports its own end and can do many copies at once. Within one GPU the driver's
-    /// copy runs on the compute engine too, so this takes nothing more from the application. With `may_stay`, the
-    /// [resident] kernel may do it, and wait that long for the next.
+    /// copy runs on the compute engine too, so this takes nothing more from the application.
     ///
     /// # Safety
     /// As for [`copy_on_device`](Self::copy_on_device), and every byte must be mapped in this GPU's own memory.
-    pub unsafe fn copy_within_gpu(&mut self, target: Span, source: Span, may_stay: Option<Duration>, then: A) {
+    #[inline]
+    pub unsafe fn copy_within_gpu(&mut self, target: Span, source: Span, company: Company, then: A) {
         if !self.on_device.has_batches()
             && let Some((kernels, trial)) = Kernels::if_loaded(&self.gpu).zip(self.trial.as_ref())
         {
@@ -53,15 +67,27 @@ impl<A> Device<A> {
             return unsafe { self.copy_on_device(target, source, false, then) };
         }
         let copy = Move { to: target.address, from: source.address, len: source.len };
-        let is_alone = !self.on_device.is_busy();
         // SAFETY: passed on to the caller; `copy_on_device` launches what was gathered first.
         unsafe {
-            let refused = match may_stay.filter(|_| is_alone).and_then(|linger| self.resident(linger)) {
+            match company {
+                Company::Unknown { may_stay } if !self.on_device.is_busy() => self.copy_alone(copy, may_stay, then),
+                _ => self.on_device.gather(copy, then),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`copy_within_gpu`](Self::copy_within_gpu).
+    unsafe fn copy_alone(&mut self, copy: Move, may_stay: Option<Duration>, then: A) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let refused = match may_stay.and_then(|linger| self.resident(linger)) {
                 Some(resident) => resident.copy(copy, then).err(),
                 None => Some(then),
             };
             refused.into_iter().for_each(|then| self.on_device.gather(copy, then));
         }
+        self.on_device.launch();
     }
 
     fn resident(&mut self, linger: Duration) -> Option<&mut Resident<A>> {

@@ -1,5 +1,6 @@
 //! The owner's half: which of our allocations one peer has mapped.
 
+use std::hash::{Hash, Hasher};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -54,11 +55,18 @@ impl Shareable {
 }
 
 /// Never the address, which comes back after a free.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 struct Key {
     block: u64,
     on_device: bool,
     their_gpu: Option<GpuId>,
+}
+
+/// Keys hardly ever differ in anything else.
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.block.hash(hasher);
+    }
 }
 
 #[derive(Debug)]
