@@ -212,7 +212,9 @@ unsafe extern "C" fn cancel(endpoint: Fid, context: UserContext) -> isize {
         let endpoint = unsafe { body::<Endpoint>(endpoint) }?;
         let cancel = |binding: &Binding| binding.queue.ledger.lock().accounts[binding.account].cancel(context);
         // Injected messages have no context, and cannot be taken back.
-        if context != 0 && endpoint.bindings().any(cancel) { Ok(0) } else { Err(Errno(FI_ENOENT)) }
+        _ = context != 0 && endpoint.bindings().any(cancel);
+        // Finding nothing is no error: after one, Open MPI forgets that an earlier cancel succeeded.
+        Ok(0)
     })
 }
 

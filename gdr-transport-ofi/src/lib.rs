@@ -23,6 +23,7 @@ mod messages;
 mod object;
 mod operation;
 mod queue;
+mod stall;
 mod transfers;
 mod unsupported;
 

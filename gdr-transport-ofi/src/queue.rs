@@ -132,12 +132,13 @@ unsafe extern "C" fn read_error(queue: Fid, out: Option<&mut fi_cq_err_entry>, _
 
         let text = failure.cause.map(|cause| cause.to_string()).unwrap_or_default();
         let mut own = queue.error_text.lock();
-        // A caller that uses its entry again still has our buffer in it, with the length of the last text.
-        let brought_none = out.err_data_size == 0 || out.err_data.is_null() || out.err_data == own.as_mut_ptr();
+        let brought_none = out.err_data_size == 0 || out.err_data.is_null();
         let (err_data, room) =
             if brought_none { (own.as_mut_ptr(), own.len()) } else { (out.err_data, out.err_data_size) };
         // SAFETY: the buffer is ours, or the caller's by the C contract.
-        let err_data_size = unsafe { write_text(text.as_bytes(), err_data, room.min(ERROR_TEXT_SIZE)) };
+        let written = unsafe { write_text(text.as_bytes(), err_data, room.min(ERROR_TEXT_SIZE)) };
+        // With a size, an entry that is used again would offer our buffer back, even once this queue is closed.
+        let err_data_size = if brought_none { 0 } else { written };
 
         let fi_cq_tagged_entry { op_context, flags, len, buf, data, tag } = entry;
         let (olen, Errno(err)) = (failure.overflow, failure.number);

@@ -53,8 +53,7 @@ impl Endpoint {
             None => self.context.any_source().tag(tag).mask(mask).recv_owned(operation.buffer()),
         };
         let reports = desk.reports(flags);
-        desk.account().add(Running { request: Request::InPlace(request), operation, direction: FI_RECV, reports });
-        Ok(())
+        desk.account().add(Running { request: Request::InPlace(request), operation, direction: FI_RECV, reports })
     }
 
     fn start_send(&self, operation: Operation, flags: u64, may_report: bool) -> Result {
@@ -73,7 +72,7 @@ impl Endpoint {
             None => Request::InPlace(options.send_owned(operation.buffer())),
         };
         let reports = may_report && desk.reports(flags);
-        desk.account().add(Running { request, operation, direction: FI_SEND, reports });
+        desk.account().add(Running { request, operation, direction: FI_SEND, reports })?;
         // A program that expects no report may never read this queue.
         if reports { Ok(()) } else { desk.ledger.collect() }
     }
@@ -107,7 +106,7 @@ impl Endpoint {
             desk.report_peek(&operation, flags, Some(message.envelope()));
         } else {
             let (request, reports) = (Request::InPlace(message.recv_owned(operation.buffer())), desk.reports(flags));
-            desk.account().add(Running { request, operation, direction: FI_RECV, reports });
+            desk.account().add(Running { request, operation, direction: FI_RECV, reports })?;
         }
         Ok(())
     }

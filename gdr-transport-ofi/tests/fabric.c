@@ -1,9 +1,13 @@
-// Calls the provider through libfabric, for what MPI does not reach. Both endpoints are in this process.
+// Calls the provider through libfabric, for what MPI does not reach.
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_collective.h>
 #include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
+#include <signal.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "check.h"
 
@@ -27,6 +31,9 @@ static struct side a, b;
 static char large[LARGE], inbox[LARGE];
 // Only their addresses matter.
 static char first, second;
+// The only endpoint in another process.
+static pid_t child;
+static int child_socket;
 
 static struct fi_info *hints_for(uint64_t caps) {
     struct fi_info *hints = fi_allocinfo();
@@ -207,14 +214,43 @@ static void errors_come_with_their_cause(void) {
     CHECK(error.len == 3 && error.olen == 5 && error.tag == 4 && error.data == 6);
     CHECK(strstr(fi_cq_strerror(b.received, error.prov_errno, error.err_data, text, sizeof text), "8 bytes"));
 
-    OK(fi_tsend(a.ep, NULL, 8, NULL, b.address, 4, &first));
-    error = next_error(a.sent, &first, FI_EINVAL);
-    CHECK(strstr(fi_cq_strerror(a.sent, error.prov_errno, error.err_data, NULL, 0), "is null"));
+    CHECK(fi_tsend(a.ep, NULL, 8, NULL, b.address, 4, &first) == -FI_EINVAL && is_empty(a.sent));
+}
 
+static void cancel_into(struct side side, struct fi_cq_err_entry *error) {
+    struct fi_cq_tagged_entry entry;
+    OK(fi_recv(side.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, &first));
+    OK(fi_cancel(&side.ep->fid, &first));
+    CHECK(wait_for(side.received, &entry) == -FI_EAVAIL && fi_cq_readerr(side.received, error, 0) == 1);
+}
+
+static void an_error_entry_can_be_used_again(void) {
+    struct side gone = open_side(0);
+    struct fi_cq_err_entry error = {0};
+    cancel_into(gone, &error);
+    uintptr_t lent = (uintptr_t)error.err_data;
+    close_side(gone);
+    cancel_into(b, &error);
+    CHECK((uintptr_t)error.err_data != lent && strstr(error.err_data, "cancelled"));
+
+    char own[8];
+    error.err_data = own, error.err_data_size = sizeof own;
+    cancel_into(b, &error);
+    CHECK(error.err_data == own && error.err_data_size == sizeof own && strlen(own) == sizeof own - 1);
+}
+
+static void each_cancel_ends_one_operation(void) {
     OK(fi_tsend(a.ep, large, LARGE, NULL, b.address, 4, &first));
     OK(fi_cancel(&a.ep->fid, &first));
     next_error(a.sent, &first, FI_ECANCELED);
-    CHECK(fi_cancel(&a.ep->fid, &first) == -FI_ENOENT);
+
+    for (int i = 0; i < 2; i++) OK(recv_with(0, 8, &first));
+    for (int i = 0; i < 3; i++) OK(fi_cancel(&b.ep->fid, &first));
+    for (int i = 0; i < 2; i++) {
+        CHECK(!is_empty(b.received));
+        next_error(b.received, &first, FI_ECANCELED);
+    }
+    CHECK(is_empty(b.received));
 }
 
 static void completions_are_selective_and_can_await_the_receiver(void) {
@@ -251,6 +287,42 @@ static void a_reused_index_leads_to_its_new_owner(void) {
     CHECK(new.address == old.address);
     exchange_with(new);
     close_side(new);
+}
+
+static void a_message_outlives_the_endpoint_that_sent_it(void) {
+    struct side sender = open_side(0);
+    fi_addr_t address;
+    CHECK(fi_av_insert(av, sender.name, 1, &address, 0, NULL) == 1);
+    OK(fi_inject(sender.ep, "last", 5, b.address));
+    close_side(sender);
+    OK(fi_recv(b.ep, inbox, 8, NULL, address, &first));
+    CHECK(next(b.received, &first).len == 5 && !strcmp(inbox, "last"));
+    OK(fi_av_remove(av, &address, 1, 0));
+}
+
+static void a_forked_child_is_refused_and_does_no_harm(void) {
+    int status;
+    exchange_with(b);
+    pid_t copy = fork();
+    if (copy == 0) _Exit(fi_send(a.ep, NULL, 0, NULL, b.address, &first) != -FI_EOPBADSTATE);
+    CHECK(waitpid(copy, &status, 0) == copy && status == 0);
+    exchange_with(b);
+}
+
+static void a_death_fails_what_waits_and_what_follows(void) {
+    struct side survivor = open_side(0);
+    char name[NAME_SIZE];
+    fi_addr_t doomed;
+    CHECK(recv(child_socket, name, NAME_SIZE, MSG_WAITALL) == NAME_SIZE);
+    CHECK(fi_av_insert(av, name, 1, &doomed, 0, NULL) == 1);
+    OK(fi_send(survivor.ep, large, LARGE, NULL, doomed, &first));
+    OK(fi_recv(survivor.ep, inbox, 8, NULL, doomed, &second));
+    CHECK(kill(child, SIGKILL) == 0 && waitpid(child, NULL, 0) == child);
+    next_error(survivor.sent, &first, FI_ECONNRESET);
+    next_error(survivor.received, &second, FI_ECONNRESET);
+    // Its error entry would have no context, which Open MPI follows unchecked.
+    CHECK(fi_inject(survivor.ep, NULL, 0, doomed) == -FI_ECONNRESET && is_empty(survivor.sent));
+    close_side(survivor);
 }
 
 static void addresses_are_checked_and_shown_without_their_secret(void) {
@@ -290,6 +362,19 @@ static void unsupported_calls_say_so(void) {
     CHECK(fi_ep_bind(a.ep, &domain->fid, 0) == -FI_EINVAL);
 }
 
+// Tells its parent its address, and lives until it is killed or the parent ends.
+static void start_child(void) {
+    int sockets[2];
+    OK(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
+    CHECK((child = fork()) >= 0);
+    child_socket = sockets[child != 0];
+    OK(close(sockets[child == 0]));
+    if (child != 0) return;
+    struct side side = open_side(0);
+    CHECK(write(child_socket, side.name, NAME_SIZE) == NAME_SIZE);
+    _Exit(read(child_socket, inbox, 1));
+}
+
 int main(void) {
     struct fi_info *hints = hints_for(FI_MSG | FI_TAGGED | FI_DIRECTED_RECV);
     struct fi_av_attr table = {.type = FI_AV_TABLE};
@@ -297,6 +382,8 @@ int main(void) {
     OK(fi_fabric(info->fabric_attr, &fabric, NULL));
     OK(fi_domain(fabric, info, &domain, NULL));
     OK(fi_av_open(domain, &table, &av, NULL));
+    // Before the first endpoint, while there are no other threads.
+    start_child();
     a = open_side(0), b = open_side(0);
 
 #define RUN(test) (printf("%s\n", #test), fflush(stdout), test())
@@ -307,8 +394,13 @@ int main(void) {
     RUN(a_full_queue_of_sends_says_to_try_again);
     RUN(peeks_find_claim_and_discard);
     RUN(errors_come_with_their_cause);
+    RUN(an_error_entry_can_be_used_again);
+    RUN(each_cancel_ends_one_operation);
     RUN(completions_are_selective_and_can_await_the_receiver);
     RUN(a_reused_index_leads_to_its_new_owner);
+    RUN(a_message_outlives_the_endpoint_that_sent_it);
+    RUN(a_forked_child_is_refused_and_does_no_harm);
+    RUN(a_death_fails_what_waits_and_what_follows);
     RUN(addresses_are_checked_and_shown_without_their_secret);
     RUN(unsupported_calls_say_so);
 

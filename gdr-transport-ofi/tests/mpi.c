@@ -1,4 +1,5 @@
-// An MPI program that knows nothing of the provider: mpi host|device, on an even number of ranks.
+// An MPI program that knows nothing of the provider: mpi host|device eager|rendezvous, on an even number of ranks.
+// With eager, it counts on short sends not waiting for their receives.
 // Each rank ends by printing how many bytes it sent from its buffers, to hold the provider's counters against.
 #include <mpi.h>
 #include <pthread.h>
@@ -94,6 +95,12 @@ static void every_pair_exchanges(int count) {
     }
 }
 
+static void a_short_send_needs_no_receive(int count) {
+    if (count != SMALL) return;
+    finish(start_send(count, rank, partner, 13));
+    expect(count, partner, partner, 13);
+}
+
 static void wildcards_tell_source_and_tag(int count) {
     struct send send = start_send(count, 7 * rank, 0, 100 + rank);
     int *inbox = blank(count), seen = 0;
@@ -162,13 +169,28 @@ static void a_cancelled_receive_takes_nothing(int count) {
     MPI_Request request;
     MPI_Status status;
     OK(MPI_Irecv(inbox, count, MPI_INT, partner, 8, WORLD, &request));
-    OK(MPI_Cancel(&request));
+    // The second finds nothing left to cancel, which must not undo the first.
+    for (int i = 0; i < 2; i++) OK(MPI_Cancel(&request));
     OK(MPI_Wait(&request, &status));
     OK(MPI_Test_cancelled(&status, &cancelled));
     OK(MPI_Barrier(WORLD));
     struct send send = start_send(count, 3, partner, 8);
     expect(count, 3, partner, 8);
     CHECK(cancelled && holds(inbox, count, -1, 0));
+    finish(send), release(inbox);
+}
+
+static void a_matched_receive_is_not_cancelled(int count) {
+    struct send send = start_send(count, 6, partner, 12);
+    int *inbox = blank(count), cancelled;
+    MPI_Request request;
+    MPI_Status status;
+    OK(MPI_Probe(partner, 12, WORLD, MPI_STATUS_IGNORE));
+    OK(MPI_Irecv(inbox, count, MPI_INT, partner, 12, WORLD, &request));
+    OK(MPI_Cancel(&request));
+    OK(MPI_Wait(&request, &status));
+    OK(MPI_Test_cancelled(&status, &cancelled));
+    CHECK(!cancelled && holds(inbox, count, 6, 1));
     finish(send), release(inbox);
 }
 
@@ -252,7 +274,7 @@ static void run(const char *name, void (*test)(int count)) {
 }
 
 int main(int argc, char **argv) {
-    CHECK(argc == 2 && (strcmp(argv[1], "host") == 0 || strcmp(argv[1], "device") == 0));
+    CHECK(argc == 3 && (strcmp(argv[1], "host") == 0 || strcmp(argv[1], "device") == 0));
     on_device = strcmp(argv[1], "device") == 0;
     if (on_device) {
         use_gpu(0);
@@ -267,6 +289,7 @@ int main(int argc, char **argv) {
     partner = rank ^ 1;
 
 #define RUN(test) run(#test, test)
+    if (strcmp(argv[2], "eager") == 0) RUN(a_short_send_needs_no_receive);
     RUN(every_pair_exchanges);
     RUN(wildcards_tell_source_and_tag);
     RUN(messages_keep_their_order);
@@ -274,6 +297,7 @@ int main(int argc, char **argv) {
     RUN(a_matched_probe_takes_the_message);
     RUN(a_synchronous_send_waits_for_its_receive);
     RUN(a_cancelled_receive_takes_nothing);
+    RUN(a_matched_receive_is_not_cancelled);
     RUN(truncation_is_an_error_and_stays_in_the_buffer);
     RUN(derived_datatypes_are_gathered_and_scattered);
     RUN(threads_converse_at_once);

@@ -89,7 +89,6 @@ constants! {
         FI_EMSGSIZE = libc::EMSGSIZE,
         FI_ENOBUFS = libc::ENOBUFS,
         FI_ENODATA = libc::ENODATA,
-        FI_ENOENT = libc::ENOENT,
         FI_ENOMEM = libc::ENOMEM,
         FI_ENOMSG = libc::ENOMSG,
         FI_ENOPROTOOPT = libc::ENOPROTOOPT,
