@@ -174,7 +174,11 @@ impl State {
     #[inline]
     pub fn check_worth_waiting(&mut self, filter: Filter) -> Result<()> {
         match filter.peer {
-            Some(peer) => self.peers.live(peer).map(drop).inspect(|()| self.peers.rota.rouse(peer)),
+            Some(peer) => {
+                self.peers.live(peer)?.carrier.expect_frames();
+                self.peers.rota.rouse(peer);
+                Ok(())
+            }
             None if self.closed => Err(context_closed()),
             None => self.losses.pop_front().map_or(Ok(()), Err),
         }

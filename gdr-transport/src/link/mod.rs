@@ -100,6 +100,8 @@ pub(crate) trait Carrier: Send {
     fn flush(&mut self) -> bool;
     /// The next frame. An error means that there will be no more, and comes only after all that did arrive.
     fn receive(&mut self) -> Result<Option<(Frame, Received)>, Error>;
+    /// A hint for a link that looks less often while it is quiet.
+    fn expect_frames(&mut self) {}
 
     /// The longest slot that [`reserve`](Self::reserve) is sure to give sooner or later.
     fn max_slot(&self) -> usize;

@@ -74,7 +74,7 @@ impl Carrier for Tcp {
     }
 
     fn send(&mut self, frame: &Frame, payload: Payload<'_>) {
-        self.reader.on_sent();
+        self.reader.expect_frames();
         match payload {
             Payload::Inline(bytes) => self.writer.send_inline(&self.socket, &mut self.slots, frame, bytes),
             Payload::Slot(slot) => self.writer.send_part(&self.socket, &mut self.slots, frame, Part::Slot(slot)),
@@ -82,7 +82,7 @@ impl Carrier for Tcp {
     }
 
     fn send_quietly(&mut self, frame: &Frame, payload: &[u8]) {
-        self.reader.on_sent();
+        self.reader.expect_frames();
         self.writer.enqueue_inline(frame, payload);
     }
 
@@ -97,6 +97,10 @@ impl Carrier for Tcp {
     fn receive(&mut self) -> Result<Option<(Frame, Received)>, Error> {
         self.writer.check_backlog()?;
         self.reader.receive(&self.socket, &mut self.slots)
+    }
+
+    fn expect_frames(&mut self) {
+        self.reader.expect_frames();
     }
 
     fn max_slot(&self) -> usize {

@@ -18,10 +18,10 @@ use crate::os::{Socket, Span};
 use crate::protocol::{Frame, MessageId, Violation};
 
 const BUFFER_LEN: usize = 2 * INLINE_LIMIT;
-/// A link that has had a frame this lately, in either direction, is asked in every round.
+/// A link that has had or expected a frame this lately is asked in every round.
 const RECENT: Duration = Duration::from_millis(1);
 /// Any other is asked once in this time for each link there is, so idle peers take a fixed share of a waiting thread.
-const IDLE_INTERVAL_PER_LINK: Duration = Duration::from_micros(4);
+const IDLE_INTERVAL_PER_LINK: Duration = Duration::from_micros(8);
 
 /// A long payload that is being read.
 struct Body {
@@ -42,8 +42,8 @@ pub(super) struct Reader {
     may_be_readable: bool,
     /// The buffer holds no whole frame.
     needs_bytes: bool,
-    /// We have sent since the socket was last asked, so an answer may follow.
-    has_spoken: bool,
+    /// Since the socket was last asked, we have sent or begun to wait for a message.
+    is_expected: bool,
     last_bytes: Instant,
     last_asked: Instant,
     census: Arc<()>,
@@ -58,7 +58,7 @@ impl Reader {
             expected: FxHashMap::default(),
             may_be_readable: true,
             needs_bytes: true,
-            has_spoken: false,
+            is_expected: false,
             last_bytes: Instant::now(),
             last_asked: Instant::now(),
             census,
@@ -73,8 +73,8 @@ impl Reader {
         self.may_be_readable = true;
     }
 
-    pub fn on_sent(&mut self) {
-        self.has_spoken = true;
+    pub fn expect_frames(&mut self) {
+        self.is_expected = true;
     }
 
     pub fn lacks_slot(&self) -> bool {
@@ -138,7 +138,7 @@ impl Reader {
     /// False if there was nothing to read.
     fn fill(&mut self, socket: &Socket) -> Result<bool, Error> {
         let now = Instant::now();
-        if std::mem::take(&mut self.has_spoken) {
+        if std::mem::take(&mut self.is_expected) {
             self.last_bytes = now;
         }
         let interval = IDLE_INTERVAL_PER_LINK * Arc::strong_count(&self.census) as u32;
