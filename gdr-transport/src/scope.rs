@@ -73,6 +73,7 @@ impl Context {
 }
 
 impl<'scope> Scope<'scope, '_> {
+    #[inline]
     pub(crate) fn adopt(&'scope self, owner: Owner, op: Result<OpId>) -> Pending<'scope> {
         Pending { requests: &self.requests, key: self.requests.0.lock().insert((owner, op)) }
     }

@@ -42,7 +42,7 @@ pub(crate) struct Block {
 
 impl DevicePointer {
     /// `None` for host memory, pinned or not. The query costs so little that a cache would only add a way to be wrong.
-    #[inline]
+    #[inline(always)]
     pub fn query(address: usize) -> CudaResult<Option<Self>> {
         const NAMES: [c_uint; 10] = [1, 2, 7, 8, 9, 10, 11, 12, 14, 17];
         const NOT_INITIALIZED: i32 = 3;
@@ -60,13 +60,15 @@ impl DevicePointer {
             other => other?,
         }
         let [context, memory_type, buffer_id, managed, ordinal, legacy, start, len, handle_types, pool] = values;
+        // Read no wider than they were written, which would stall.
+        let [memory_type, managed, ordinal, legacy] = [memory_type, managed, ordinal, legacy].map(|it| it as u32);
         if memory_type == 0 && len != 0 {
             return Err(CudaError::Unmapped);
         }
         let has_descriptor = pool == 0 && handle_types & HANDLE_TYPE_DESCRIPTOR as usize != 0;
         let sharing = (legacy != 0).then_some(Sharing::Legacy).or(has_descriptor.then_some(Sharing::Descriptor));
-        Ok((memory_type == MEMORY_TYPE_DEVICE as usize || managed != 0).then(|| Self {
-            ordinal,
+        Ok((memory_type == MEMORY_TYPE_DEVICE || managed != 0).then_some(Self {
+            ordinal: ordinal as usize,
             context: (context != 0).then_some(context),
             buffer_id: buffer_id as u64,
             range: Span { address: start, len },

@@ -134,7 +134,8 @@ impl Engine {
 
     #[inline]
     pub fn wait(&self, id: OpId) -> Result<Transfer> {
-        self.lock()?.wait(id)
+        let mut state = self.lock()?;
+        state.take_result(id).unwrap_or_else(|| state.wait(id))
     }
 
     /// Waits until all have finished, or one has failed, which is then returned. It takes no result.
@@ -208,6 +209,7 @@ impl Engine {
 }
 
 impl Locked<'_> {
+    #[inline(never)]
     fn wait(self, id: OpId) -> Result<Transfer> {
         self.wait_until(None, |state| state.take_result(id)).expect("there is no deadline")
     }

@@ -208,7 +208,7 @@ impl State {
 
     /// A receive is decided as soon as its last copy is on a stream, so that a sender who then leaves cannot fail it.
     /// A send is decided only when its last frame has left, and one through the ring by its receiver.
-    #[inline]
+    #[inline(always)]
     pub fn end_if_all_moved(&mut self, id: OpId) {
         let op = &mut self.ops[id];
         let sender_is_done = op.copies == 0 && (op.route.plan.is_chunked() || op.route.plan == Plan::Push);

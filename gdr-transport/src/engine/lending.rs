@@ -105,7 +105,7 @@ impl State {
     }
 
     /// Lends the buffer with its envelope, which saves a round trip, if that costs no export.
-    #[inline]
+    #[inline(always)]
     pub fn lend_if_mapped(&mut self, id: OpId) -> Option<Window> {
         let op = &self.ops[id];
         let their_gpu = op.buffer.gpu.and(self.peers[op.peer()].recent_gpu);
@@ -115,7 +115,7 @@ impl State {
     }
 
     /// `None` unless the peer can reach the buffer already, in one piece.
-    #[inline]
+    #[inline(always)]
     fn lend_as_it_is(&mut self, id: OpId, their_gpu: Option<GpuId>) -> Option<Window> {
         let op = &mut self.ops[id];
         let (peer, span) = (&mut self.peers[op.peer()], op.buffer.span.part(0, op.len));

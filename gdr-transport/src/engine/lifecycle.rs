@@ -42,9 +42,12 @@ impl State {
             op.borrowed.clear();
         }
         op.direct = None;
+        let has_loans = !op.loans.is_empty();
         self.leave_stage(id);
         self.say_last_word(id);
-        self.return_loans(id, self.settings.ipc_cache == 0);
+        if has_loans {
+            self.return_loans(id, self.settings.ipc_cache == 0);
+        }
         match &self.ops[id] {
             op if op.pings > 0 => {}
             op if op.buffer.relay.is_some() => self.end_relay(id),
@@ -68,9 +71,14 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn set_timeout(&mut self, id: OpId, timeout: Option<Duration>) {
-        let Some(timeout) = timeout else { return };
+        if let Some(timeout) = timeout {
+            self.set_deadline(id, timeout);
+        }
+    }
+
+    fn set_deadline(&mut self, id: OpId, timeout: Duration) {
         let op = &mut self.ops[id];
         if !op.is_done() {
             op.deadline.map(|earlier| self.deadlines.remove(&(earlier, id)));
@@ -155,14 +163,14 @@ impl State {
         self.peers.send_quietly(to, &last_word, &[]);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn count(&mut self, role: Role, transfer: &Transfer) {
         let totals = if role == Role::Send { &mut self.counters.sent } else { &mut self.counters.received };
         totals[transfer.path() as usize].add(transfer.len());
         transfer.copier.into_iter().for_each(|copier| self.counters.copied[copier as usize].add(transfer.len()));
         self.counters.fallbacks += u64::from(transfer.reason().is_some_and(Reason::is_failure));
         if LevelFilter::current() == LevelFilter::TRACE {
-            trace(role, transfer);
+            trace(role, *transfer);
         }
     }
 
@@ -198,7 +206,7 @@ impl State {
 
 /// Apart, so that a message that is not traced does not pay for setting the fields up.
 #[cold]
-fn trace(role: Role, transfer: &Transfer) {
+fn trace(role: Role, transfer: Transfer) {
     tracing::trace!(
         ?role, peer = transfer.peer().serial, tag = transfer.tag(), bytes = transfer.len(), path = %transfer.path(),
         method = %transfer.method(), reason = transfer.reason().map(Reason::name), "transfer"

@@ -112,7 +112,8 @@ impl Engine {
             return Ok((state, span.into()));
         }
         if !state.is_shielded() {
-            return state.locate(buffer).map(|buffer| (state, buffer));
+            let buffer = state.locate(buffer)?;
+            return Ok((state, buffer));
         }
         drop(state);
         // SAFETY: passed on to the caller.
@@ -128,7 +129,7 @@ impl State {
             return Ok(span.into());
         }
         let pointer = if known_host { None } else { query(span)? };
-        let gpu = pointer.map(|pointer| self.device_of(&pointer, streams[0])).transpose()?;
+        let gpu = if let Some(pointer) = &pointer { Some(self.device_of(pointer, streams[0])?) } else { None };
         let gates = if matches!(streams, [None, None]) { Gates::new() } else { self.gates_after(streams, gpu)? };
         let (buffer_id, exportable, is_solid) =
             pointer.map_or((0, false, false), |it| (it.buffer_id, it.sharing.is_some(), it.is_solid));
@@ -144,7 +145,7 @@ impl State {
     }
 
     /// An allocation that belongs to a CUDA context goes with it, so meeting its id again proves that context alive.
-    #[inline]
+    #[inline(always)]
     fn device_of(&mut self, pointer: &DevicePointer, stream: Option<RawStream>) -> Result<GpuId> {
         if let Some((_, gpu)) = self.last_allocation.filter(|(id, _)| *id == pointer.buffer_id) {
             return Ok(gpu);

@@ -32,6 +32,7 @@ pub(super) struct Announcement {
 }
 
 impl State {
+    #[inline(always)]
     pub fn post_recv(&mut self, filter: Filter, buffer: Located) -> Result<OpId> {
         self.post_blocked();
         let waiting = match self.take_waiting(filter) {
@@ -171,7 +172,7 @@ impl State {
     }
 
     /// An error if no message can come. The peer that one may come from is watched closely from now on.
-    #[inline]
+    #[inline(always)]
     pub fn check_worth_waiting(&mut self, filter: Filter) -> Result<()> {
         match filter.peer {
             Some(peer) => {
@@ -185,7 +186,7 @@ impl State {
     }
 
     /// Makes a match final. False if the sender has withdrawn the message first.
-    #[inline]
+    #[inline(always)]
     fn secure(&mut self, from: PeerId, message: MessageId) -> bool {
         let secured = self.peers[from].claim(Direction::Incoming, message).unwrap_or(true);
         if !secured {

@@ -34,7 +34,7 @@ impl Precedents {
         self.0[role as usize] = case.map(|case| Precedent { case, bytes, route });
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn route(&self, role: Role, case: Option<Case>, bytes: usize) -> Option<Route> {
         self.0[role as usize].as_ref().filter(|it| Some(it.case) == case && it.bytes <= bytes).map(|it| it.route)
     }
@@ -42,7 +42,7 @@ impl Precedents {
 
 impl State {
     /// `None` unless both buffers are on GPUs, and neither is relayed.
-    #[inline]
+    #[inline(always)]
     pub fn case(&self, peer: PeerId, ours: &Located, theirs: &RemoteBuffer) -> Option<Case> {
         let gpus = ours.gpu.zip(theirs.gpu).filter(|_| !ours.relayed && !theirs.relayed)?;
         let holds_gpu = self.who_holds(peer, ours.gpu, theirs.gpu);

@@ -74,7 +74,7 @@ impl State {
     ///
     /// Device memory goes eagerly only if it would be staged whichever of the peer's GPUs receives it. The first
     /// message, which finds those out, so takes the same path as the second.
-    #[inline]
+    #[inline(always)]
     pub fn eager_route(&mut self, to: PeerId, buffer: &Located) -> Option<Route> {
         let len = buffer.span.len;
         if !buffer.is_on_device() {

@@ -36,7 +36,9 @@ impl State {
         // A buffer that is not ready is announced, so that later messages need not wait for its kernel.
         let eager = if terms.synchronous || !buffer.is_ready() { None } else { self.eager_route(to, &buffer) };
         let envelope = Envelope { peer: to, tag: terms.tag, word: terms.word, len };
-        let id = self.ops.insert(|| Op { envelope, link, len, ..Op::new(Role::Send, buffer) });
+        let id = self.ops.insert(|| Op::new(Role::Send, buffer));
+        let op = &mut self.ops[id];
+        (op.envelope, op.link, op.len) = (envelope, link, len);
 
         if !eager.is_some_and(|route| self.load_eager(id, route)) {
             let op = &mut self.ops[id];

@@ -130,13 +130,18 @@ impl State {
     }
 
     /// Posts the blocked receive, if one is waiting.
-    #[inline]
+    #[inline(always)]
     pub fn post_blocked(&mut self) {
         if let Blocked::Waiting { filter, target } = self.blocked {
-            let id = self.ops.insert(|| Op::new(Role::Recv, target.into()));
-            self.ops[id].envelope.tag = filter.tag;
-            self.ops[id].stage = Stage::Posted(self.matcher.post(filter, id));
-            (self.blocked, self.news) = (Blocked::Posted(id), true);
+            self.post_as_blocked(filter, target);
         }
+    }
+
+    #[cold]
+    fn post_as_blocked(&mut self, filter: Filter, target: Span) {
+        let id = self.ops.insert(|| Op::new(Role::Recv, target.into()));
+        self.ops[id].envelope.tag = filter.tag;
+        self.ops[id].stage = Stage::Posted(self.matcher.post(filter, id));
+        (self.blocked, self.news) = (Blocked::Posted(id), true);
     }
 }

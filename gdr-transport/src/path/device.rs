@@ -65,7 +65,7 @@ impl<A> Device<A> {
     }
 
     /// A copy that is over, and how it went.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Option<(A, CudaResult<()>)> {
         self.resident
             .as_mut()

@@ -76,7 +76,7 @@ impl<A> Lane<A> {
 
     /// Notes work that was just put on the stream. An error too is reported only once the stream has drained, since
     /// a part of the work may have started.
-    #[inline]
+    #[inline(always)]
     pub fn track(&mut self, result: CudaResult<()>, then: A) {
         (self.issued, self.patient_until) = (self.issued + 1, None);
         self.pending.push_back(Copy { ticket: self.issued, result, then });
@@ -96,7 +96,7 @@ impl<A> Lane<A> {
     ///
     /// # Safety
     /// As for [`Stream::copy_batch`]. Nothing else may be put on the stream before [`launch`](Self::launch).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn gather(&mut self, copy: Move, then: A) {
         self.track(Ok(()), then);
         let batch = &mut self.batch.as_mut().expect("batches are enabled").batch;
@@ -169,7 +169,7 @@ impl<A> Lane<A> {
     }
 
     /// The oldest copy, if it is over.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Option<(A, CudaResult<()>)> {
         let ticket = self.pending.front()?.ticket;
         if ticket > self.drained && !self.look_for(ticket) {
@@ -179,6 +179,7 @@ impl<A> Lane<A> {
     }
 
     /// Sees to it that the stream will report `ticket`, and tells whether it has.
+    #[inline(never)]
     fn look_for(&mut self, ticket: u64) -> bool {
         self.launch();
         self.patient_until.take_if(|until| *until <= Instant::now());

@@ -27,12 +27,12 @@ pub(super) trait Field: Sized {
 }
 
 impl<const N: usize> Field for [u8; N] {
-    #[inline]
+    #[inline(always)]
     fn put(&self, room: &mut &mut [u8]) {
         room.split_off_mut(..N).expect("no frame is longer than the limit").copy_from_slice(self);
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
         let (field, rest) = bytes.split_first_chunk().ok_or(Violation("a frame is cut short"))?;
         *bytes = rest;
@@ -43,12 +43,12 @@ impl<const N: usize> Field for [u8; N] {
 macro_rules! integers {
     ($($type:ty),*) => {$(
         impl Field for $type {
-            #[inline]
+            #[inline(always)]
             fn put(&self, room: &mut &mut [u8]) {
                 self.to_le_bytes().put(room);
             }
 
-            #[inline]
+            #[inline(always)]
             fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
                 Field::take(bytes).map(Self::from_le_bytes)
             }
@@ -60,24 +60,24 @@ integers!(u8, u16, u32, u64);
 
 /// A length or an offset. None exceeds `isize::MAX`, so adding two cannot overflow.
 impl Field for usize {
-    #[inline]
+    #[inline(always)]
     fn put(&self, room: &mut &mut [u8]) {
         (*self as u64).put(room);
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
         isize::try_from(u64::take(bytes)?).map(isize::cast_unsigned).map_err(|_| Violation("a length is too large"))
     }
 }
 
 impl Field for bool {
-    #[inline]
+    #[inline(always)]
     fn put(&self, room: &mut &mut [u8]) {
         u8::from(*self).put(room);
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
         Ok(u8::take(bytes)? != 0)
     }
@@ -90,33 +90,33 @@ impl<T: Field> Field for Option<T> {
         self.iter().for_each(|value| value.put(room));
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
         bool::take(bytes)?.then(|| T::take(bytes)).transpose()
     }
 }
 
 impl<T: Named> Field for T {
-    #[inline]
+    #[inline(always)]
     fn put(&self, room: &mut &mut [u8]) {
         self.number().put(room);
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
         Self::from_number(u8::take(bytes)?).ok_or(Violation("a frame names an unknown choice"))
     }
 }
 
 impl Field for Route {
-    #[inline]
+    #[inline(always)]
     fn put(&self, room: &mut &mut [u8]) {
         self.path.put(room);
         self.plan.put(room);
         self.reason.put(room);
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
         Ok(Self { path: Field::take(bytes)?, plan: Field::take(bytes)?, reason: Field::take(bytes)? })
     }

@@ -58,7 +58,9 @@ impl Named for Plan {
     }
 }
 
+/// Aligned so that it moves as one word. Reading back what was stored in pieces stalls the processor.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(align(4))]
 pub(crate) struct Route {
     pub path: Path,
     pub plan: Plan,
