@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use crate::context::Context;
-use crate::engine::OpId;
+use crate::engine::{Engine, OpId};
 use crate::error::{Error, Result};
 use crate::report::Transfer;
 use crate::request::Owner;
@@ -26,7 +26,31 @@ pub struct Scope<'scope, 'env: 'scope> {
 #[derive(Debug)]
 struct Requests(Mutex<List>);
 
-type List = Slab<(Owner, Result<OpId>)>;
+type List = Slab<Entry>;
+
+#[derive(Debug)]
+struct Entry {
+    owner: Owner,
+    standing: Standing,
+    /// Its handle may be using the operation, which therefore stays in the engine.
+    is_watched: bool,
+}
+
+#[derive(Debug)]
+enum Standing {
+    Started(OpId),
+    /// It could not start, or its result has been collected.
+    Over(Result<Transfer>),
+}
+
+impl Entry {
+    fn op(&self) -> Option<OpId> {
+        if let Standing::Started(op) = self.standing { Some(op) } else { None }
+    }
+}
+
+/// Fewer results are not worth collecting ahead.
+const MANY: usize = 4;
 
 thread_local! {
     /// The emptied list of this thread's last scope, so that the next allocates nothing.
@@ -75,24 +99,51 @@ impl Context {
 impl<'scope> Scope<'scope, '_> {
     #[inline]
     pub(crate) fn adopt(&'scope self, owner: Owner, op: Result<OpId>) -> Pending<'scope> {
-        Pending { requests: &self.requests, key: self.requests.0.lock().insert((owner, op)) }
+        let standing = op.map_or_else(|error| Standing::Over(Err(error)), Standing::Started);
+        let key = self.requests.0.lock().insert(Entry { owner, standing, is_watched: false });
+        Pending { requests: &self.requests, key }
     }
 }
 
 impl Requests {
     fn wait(&self, key: usize) -> Result<Transfer> {
-        let (owner, op) = self.0.lock().remove(key);
-        owner.engine().wait(op?)
+        let mut list = self.0.lock();
+        let (Entry { owner, standing, .. }, others) = (list.remove(key), list.len());
+        drop(list);
+        match standing {
+            Standing::Over(result) => result,
+            Standing::Started(op) => {
+                let (result, finished) = owner.engine().wait_and_count(op);
+                if finished.min(others) >= MANY {
+                    self.collect(key + 1, owner.engine());
+                }
+                result
+            }
+        }
+    }
+
+    /// Requests that finish together are mostly waited for in turn. This takes their results with one visit to the engine.
+    fn collect(&self, first: usize, engine: &Engine) {
+        let (mut list, mut key) = (self.0.lock(), first);
+        let Ok(mut results) = engine.results() else { return };
+        while let Some(entry) = list.get_mut(key).filter(|it| !it.is_watched && ptr::eq(it.owner.engine(), engine))
+            && let Some(result) = entry.op().and_then(|op| results.take(op))
+        {
+            (entry.standing, key) = (Standing::Over(result), key + 1);
+        }
     }
 
     /// For when the body has returned, and no handle can want the lock any more.
     fn wait_all(&self) -> Result<()> {
         let mut list = self.0.lock();
-        list.iter().try_for_each(|(_, (_, op))| op.clone().map(drop))?;
-        while let Some(first) = list.iter().next().map(|(_, (owner, _))| owner.clone()) {
+        for (_, entry) in &*list {
+            if let Standing::Over(Err(error)) = &entry.standing {
+                return Err(error.clone());
+            }
+        }
+        while let Some(first) = list.iter().find_map(|(_, entry)| entry.op().map(|_| entry.owner.clone())) {
             let engine = first.engine();
-            let op_here =
-                |(owner, op): &(Owner, Result<OpId>)| op.clone().ok().filter(|_| ptr::eq(owner.engine(), engine));
+            let op_here = |entry: &Entry| entry.op().filter(|_| ptr::eq(entry.owner.engine(), engine));
             // One that has failed may be what the others are waiting for.
             let failed = engine.wait_for_all(list.iter().filter_map(|(_, entry)| op_here(entry)))?;
             let mut outcome = Ok(());
@@ -109,7 +160,7 @@ impl Requests {
 impl Drop for Requests {
     fn drop(&mut self) {
         let mut list = mem::take(self.0.get_mut());
-        let started = || list.iter().filter_map(|(_, (owner, op))| Some((owner.engine(), op.clone().ok()?)));
+        let started = || list.iter().filter_map(|(_, entry)| Some((entry.owner.engine(), entry.op()?)));
         // All are cancelled before any is waited for, so that none matches in the meantime.
         started().for_each(|(engine, op)| engine.cancel(op));
         started().for_each(|(engine, op)| engine.abandon(op));
@@ -144,7 +195,8 @@ impl Pending<'_> {
     }
 
     fn running(&self) -> Option<(Owner, OpId)> {
-        let (owner, op) = self.requests.0.lock()[self.key].clone();
-        Some((owner, op.ok()?))
+        let entry = &mut self.requests.0.lock()[self.key];
+        entry.is_watched = true;
+        entry.op().map(|op| (entry.owner.clone(), op))
     }
 }

@@ -138,6 +138,17 @@ impl Engine {
         state.take_result(id).unwrap_or_else(|| state.wait(id))
     }
 
+    /// As [`wait`](Self::wait), and tells how many other results are there to be taken.
+    #[inline]
+    pub fn wait_and_count(&self, id: OpId) -> (Result<Transfer>, usize) {
+        let take = |state: &mut State| state.take_result(id).map(|result| (result, state.ops.finished()));
+        self.wait_until(None, take).map_or_else(|error| (Err(error), 0), |it| it.expect("there is no deadline"))
+    }
+
+    pub fn results(&self) -> Result<Results<'_>> {
+        self.lock().map(Results)
+    }
+
     /// Waits until all have finished, or one has failed, which is then returned. It takes no result.
     pub fn wait_for_all(&self, ids: impl Iterator<Item = OpId> + Clone) -> Result<Option<OpId>> {
         let (mut unfinished, mut failures_seen) = (ids.clone().peekable(), None);
@@ -205,6 +216,17 @@ impl Engine {
 
     pub fn counters(&self) -> Counters {
         self.lock().map(|state| state.counters.clone()).unwrap_or_default()
+    }
+}
+
+/// The engine, locked for taking many results.
+pub(crate) struct Results<'a>(Locked<'a>);
+
+impl Results<'_> {
+    /// As [`Engine::wait`], if the operation has finished.
+    #[inline]
+    pub fn take(&mut self, id: OpId) -> Option<Result<Transfer>> {
+        self.0.take_result(id)
     }
 }
 

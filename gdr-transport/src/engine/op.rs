@@ -232,6 +232,10 @@ impl Ops {
         self.vacant.push(id.index);
     }
 
+    pub fn finished(&self) -> usize {
+        self.all.len() - self.vacant.len() - self.unfinished
+    }
+
     pub fn unfinished(&self) -> usize {
         self.unfinished
     }
