@@ -200,3 +200,33 @@ impl Pending<'_> {
         entry.op().map(|op| (entry.owner.clone(), op))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    #[test]
+    fn results_that_are_collected_together_reach_their_own_handles_or_the_scope() {
+        const TOO_LONG: u64 = 5;
+        let context = Context::new().unwrap();
+        let itself = context.connect_to(&context.address().unwrap()).unwrap();
+        for waits_for_failure in [true, false] {
+            (0..16).for_each(|tag| _ = itself.tag(tag).send(&[0u8; 2][..1 + usize::from(tag == TOO_LONG)]).unwrap());
+            itself.tag(15).probe().unwrap();
+            let mut slots = [[0u8; 1]; 16];
+            let outcome = context.scope(|scope| {
+                let requests: Vec<_> =
+                    (0..).zip(&mut slots).map(|(tag, it)| itself.tag(tag).start_recv(scope, it)).collect();
+                assert!(requests[9].is_finished());
+                for (tag, request) in (0..).zip(requests).filter(|(tag, _)| waits_for_failure || *tag != TOO_LONG) {
+                    assert!(tag == 0 || request.is_finished());
+                    let expected = if tag == TOO_LONG { Err(ErrorKind::Truncated) } else { Ok(tag) };
+                    assert_eq!(request.wait().map(|it| it.tag()).map_err(|it| it.kind()), expected);
+                }
+                Ok(())
+            });
+            assert_eq!(outcome.map_err(|it| it.kind()).err(), (!waits_for_failure).then_some(ErrorKind::Truncated));
+        }
+    }
+}

@@ -108,7 +108,7 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn on_announce(&mut self, envelope: Envelope, announcement: Announcement) -> Result<(), Violation> {
         let (from, message) = (envelope.peer, announcement.message);
         self.peers[from].inbox.admit(message)?;

@@ -137,8 +137,8 @@ impl Op {
             backlog: 0,
             direct: None,
             copier: None,
-            loans: SmallVec::new_const(),
-            borrowed: SmallVec::new_const(),
+            loans: SmallVec::new(),
+            borrowed: SmallVec::new(),
             outcome: None,
             copies: 0,
             lent: false,
@@ -193,7 +193,10 @@ impl Ops {
         });
         self.serial += 1;
         self.unfinished += 1;
-        self.all[index].get_or_insert_with(|| (self.serial, op()));
+        match &mut self.all[index] {
+            place @ None => *place = Some((self.serial, op())),
+            Some(_) => unreachable!("the place is vacant"),
+        }
         OpId { serial: self.serial, index }
     }
 

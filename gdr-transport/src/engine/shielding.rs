@@ -55,7 +55,7 @@ impl Engine {
 }
 
 impl State {
-    #[inline]
+    #[inline(always)]
     pub fn is_shielded(&mut self) -> bool {
         let Shields { shield, steps } = &mut self.shields;
         let has_passed =

@@ -117,6 +117,13 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_list_is_of_whole_ids() {
+        let bytes = [7u64, 1 << 40].map(u64::to_le_bytes).concat();
+        assert!(MessageId::parse_list(&bytes).unwrap().eq([MessageId(7), MessageId(1 << 40)]));
+        assert!(MessageId::parse_list(&bytes[1..]).is_err());
+    }
+
+    #[test]
     fn a_reused_slot_does_not_answer_to_the_old_id() {
         for serial in [0, u64::from(u32::MAX) - 1, (u64::MAX >> SLOT_BITS) - 1] {
             let mut outbox = Outbox { open: Slab::new(), serial };
