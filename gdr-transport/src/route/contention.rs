@@ -13,7 +13,7 @@ const MEMORY: u32 = 8;
 const PROBE_INTERVAL: Duration = Duration::from_micros(250);
 /// A busy process's own time slice looks idle, so quick probes have to outlast one.
 const PROBES_TO_PASS: u32 = 12;
-/// A late probe costs the others two switches. Pauses double, until that is 1% of their time.
+/// A late probe costs the others two switches. Pauses double, until that is 2% of their time.
 const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(32)];
 /// They cost less where they have to wait out a time slice.
 const LONGEST_PAUSE_WHILE_SLICED: Duration = Duration::from_millis(8);
@@ -28,6 +28,8 @@ pub(crate) struct Contention {
     streak: u32,
     /// Quick copies since the GPU became free.
     gain: u32,
+    /// Whether a probe has ended since the last pause. The first fetches the GPU from whoever had it, however idle.
+    has_probed: bool,
     pause: Duration,
     next_probe: Duration,
 }
@@ -50,12 +52,12 @@ impl Contention {
         self.streak = self.streak.saturating_add(1);
         self.gain = self.gain.saturating_add(self.is_free.into());
         self.is_free |= self.streak >= PROBES_TO_PASS;
-        self.next_probe = now + PROBE_INTERVAL;
+        (self.has_probed, self.next_probe) = (true, now + PROBE_INTERVAL);
     }
 
     pub fn note_late(&mut self, now: Duration, delay: Duration) {
-        let is_forgiven = self.is_free && self.streak >= MEMORY && delay < TIME_SLICE;
-        self.streak = 0;
+        let is_forgiven = delay < TIME_SLICE && if self.is_free { self.streak >= MEMORY } else { !self.has_probed };
+        (self.streak, self.has_probed, self.next_probe) = (0, is_forgiven, now + PROBE_INTERVAL);
         if !is_forgiven {
             let pause = if self.gain >= COPIES_TO_REPAY { Duration::ZERO } else { 2 * self.pause };
             self.pause =
@@ -102,6 +104,16 @@ mod tests {
     }
 
     #[test]
+    fn the_first_probe_after_a_pause_may_take_a_switch() {
+        let mut contention = after_quick(100);
+        contention.note_late(NOW, TIME_SLICE);
+        contention.note_late(NOW, SWITCH);
+        assert!(contention.wants_probe(NOW + PROBE_INTERVAL));
+        contention.note_late(NOW, SWITCH);
+        assert!(!contention.wants_probe(NOW + PAUSES[0]));
+    }
+
+    #[test]
     fn pauses_double_until_a_long_free_spell() {
         let pause_after = |contention: &mut Contention, quick: u32, delay| {
             (0..quick).for_each(|_| contention.note_quick(NOW));
@@ -109,7 +121,7 @@ mod tests {
             (contention.next_probe - NOW).as_millis()
         };
         let contention = &mut Contention::default();
-        assert_eq!([(); 6].map(|()| pause_after(contention, 0, SWITCH)), [2, 4, 8, 16, 32, 32]);
+        assert_eq!([(); 6].map(|()| pause_after(contention, 1, SWITCH)), [2, 4, 8, 16, 32, 32]);
         assert_eq!(pause_after(contention, PROBES_TO_PASS + COPIES_TO_REPAY - 1, TIME_SLICE), 8);
         assert_eq!(pause_after(contention, PROBES_TO_PASS + COPIES_TO_REPAY, TIME_SLICE), 2);
     }
