@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +12,9 @@ from .targets import RIVALS, Target
 
 STEPS_PER_LAP = {SMALL_GRID: 40, LARGE_GRID: 20}
 # The solver's time counts only with the verdict of its check, on the next line.
-SOLVED = re.compile(r"^(\d+) x \d+ on .* steps, (\w+): ([\d.]+) us a step.*\nall \d+ values match", re.MULTILINE)
+# Neither is tied to the start of a line, where a library may have left some output of its own.
+SOLVED = re.compile(r"(\d+) x \1 on .* steps, (\w+): ([\d.]+) us a step.*\nall \d+ values match")
+ROW = re.compile(r'\{"bytes".*\}$', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -99,19 +101,13 @@ class Job:
             for side, mode, micros in SOLVED.findall(output):
                 record.add(f"{mode}_us", int(side), float(micros))
             return
-        for row in _objects(output):
+        for row in map(json.loads, ROW.findall(output)):
             for name in sorted(self.fields):
                 if row.get(name) is not None:
                     record.add(name, int(row["bytes"]), float(row[name]))
             if "path" in row:
                 paths = dict.fromkeys(row[key] for key in ("path", "window_path") if row[key])
                 record.paths[str(row["bytes"])] = "/".join(paths)
-
-
-def _objects(output: str) -> Iterator[dict[str, str]]:
-    for line in output.splitlines():
-        if line.startswith('{"bytes"') and line.endswith("}"):
-            yield json.loads(line)
 
 
 def plan(targets: Iterable[Target], skipped_stacks: Iterable[str]) -> list[Job]:

@@ -50,6 +50,6 @@ class Table(unittest.TestCase):
 
     def test_a_solver_time_without_its_check_is_dropped(self) -> None:
         record, line = Record("", "", ""), "256 x 256 on 2 ranks, 5 laps of 40 steps, {}: 12.50 us a step\n"
-        output = line.format("plain") + "all 65536 values match the one-rank run\n" + line.format("graph")
+        output = "warning 1" + line.format("plain") + "all 65536 values match the one-rank run\n" + line.format("graph")
         Job(setups.JACOBI[0], "gdrt").read(output, record)
         assert record.figures == {"plain_us": {"256": [12.5]}}
