@@ -4,6 +4,7 @@
 //! cargo run -p conformance                          # on this machine's GPU, or without one
 //! scripts/with-stand-in cargo run -p conformance    # on the stand-in driver
 //! conformance matching:: --skip device              # filters and --list work as in `cargo test`
+//! conformance --ignored --nocapture                 # the long scenarios, with what their ranks print
 //! ```
 //!
 //! The binary needs no other file. For each scenario it starts itself once per rank, with a private `HOME`. A scenario
@@ -16,6 +17,7 @@
 //! | `TEST_HAS` | | What works here, with commas: `gdr`, `gdrcopy`; and what ranks may create: `namespaces`, `softroce` devices. |
 //! | `TEST_ONLY` | | `gpu`: leave out the scenarios that use no GPU. |
 //! | `TEST_SCALE` | `full` | `brief`: shorter messages and fewer rounds, for an emulated machine. |
+//! | `TEST_SEED` | `0` | Seeds the scenarios that make random choices. |
 //! | `TEST_MAX_BYTES` | | Leave out the scenarios and cases with longer messages. At least 4194304. |
 //! | `TEST_SLOWDOWN` | `1` | Multiplies every time limit, for an emulated machine. |
 //! | `TEST_PREFIXES` | | Commands to start ranks under, dealt out in turn: `ip netns exec a, ip netns exec b`. |

@@ -22,13 +22,14 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 const GRACE: Duration = Duration::from_secs(5);
 const LOG_TAIL: usize = 4000;
 
-/// The error says what went wrong and what each rank printed.
-pub fn run(scenario: &Scenario) -> Result<(), String> {
+/// Gives what each rank printed. An error first says what went wrong.
+pub fn run(scenario: &Scenario) -> Result<String, String> {
     let folder = tempfile::tempdir().map_err(|error| format!("cannot make a temporary folder: {error}"))?;
     let mut ranks = Ranks::start(scenario, folder.path()).map_err(|error| format!("cannot start a rank: {error}"))?;
     let outcome = ranks.watch(scenario);
     drop(ranks);
-    outcome.map_err(|problem| (0..scenario.ranks).fold(problem, |text, rank| text + &output(folder.path(), rank)))
+    let printed: String = (0..scenario.ranks).map(|rank| output(folder.path(), rank)).collect();
+    outcome.map_err(|problem| problem + &printed).map(|()| printed)
 }
 
 struct Ranks(Vec<Child>);

@@ -34,17 +34,24 @@ pub fn main(scenarios: Vec<Scenario>) -> ExitCode {
     let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
     arguments.test_threads.get_or_insert(cores.min(MOST_AT_ONCE));
     let trials = scenarios.into_iter().filter(|it| RIG.includes(it));
-    let trials = trials.map(|it| Trial::ignorable_test(it.name.clone(), move || run(&it)));
+    let (takes_long_ones, shows_output) = (arguments.ignored || arguments.include_ignored, arguments.nocapture);
+    let trials = trials.filter(|it| takes_long_ones || !it.on_request_only).map(|it| {
+        let is_long = it.on_request_only;
+        Trial::ignorable_test(it.name.clone(), move || run(&it, shows_output)).with_ignored_flag(is_long)
+    });
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }
 
-fn run(scenario: &Scenario) -> Result<Completion, Failed> {
+fn run(scenario: &Scenario, shows_output: bool) -> Result<Completion, Failed> {
     static MACHINE: RwLock<()> = RwLock::new(());
     if let Some(reason) = RIG.reason_to_skip(scenario)? {
         return Ok(Completion::ignored_with(reason));
     }
     let _whole = scenario.is_huge().then(|| MACHINE.write().unwrap_or_else(PoisonError::into_inner));
     let _share = (!scenario.is_huge()).then(|| MACHINE.read().unwrap_or_else(PoisonError::into_inner));
-    launch::run(scenario)?;
+    let output = launch::run(scenario)?;
+    if shows_output && !output.is_empty() {
+        println!("{}:{output}", scenario.name);
+    }
     Ok(Completion::Completed)
 }

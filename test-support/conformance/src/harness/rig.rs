@@ -22,6 +22,7 @@ pub static RIG: LazyLock<Rig> = LazyLock::new(|| Rig {
     .unwrap_or(usize::MAX),
     slowdown: variable("TEST_SLOWDOWN", "a whole number above 0", |text| text.parse().ok().filter(|it| *it > 0))
         .unwrap_or(1),
+    seed: variable("TEST_SEED", "a whole number", |text| text.parse().ok()).unwrap_or(0),
     brief: variable("TEST_SCALE", "full or brief", |text| ["full", "brief"].contains(&text).then_some(text == "brief"))
         .unwrap_or(false),
     features: variable("TEST_HAS", "a list of gdr, gdrcopy, namespaces and softroce", |text| {
@@ -62,6 +63,7 @@ impl Feature {
 pub struct Rig {
     pub link: Link,
     pub max_bytes: usize,
+    pub seed: u64,
     slowdown: u32,
     brief: bool,
     features: Vec<Feature>,

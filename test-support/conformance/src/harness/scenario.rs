@@ -26,6 +26,7 @@ pub struct Scenario {
     pub(super) features: Vec<Feature>,
     pub(super) prefix: Option<&'static str>,
     pub(super) full_scale_only: bool,
+    pub(super) on_request_only: bool,
     pub(super) sends_signals: bool,
     pub(super) victims: Range<usize>,
     pub(super) longest_message: usize,
@@ -64,6 +65,7 @@ impl Scenario {
             features: Vec::new(),
             prefix: None,
             full_scale_only: false,
+            on_request_only: false,
             sends_signals: false,
             victims: 0..0,
             longest_message: 0,
@@ -116,6 +118,11 @@ impl Scenario {
     /// Shows nothing with fewer rounds.
     pub fn at_full_scale(self) -> Self {
         Self { full_scale_only: true, ..self }
+    }
+
+    /// Takes so long that it runs only with `--ignored` or `--include-ignored`, as `scripts/soak` gives.
+    pub fn on_request(self) -> Self {
+        Self { on_request_only: true, ..self.many_rounds() }
     }
 
     /// One rank stops another, which is not safe under MPS.
