@@ -1,10 +1,12 @@
 //! What goes to standard error.
 
-use std::fmt;
 use std::io::{self, Write};
 use std::sync::{Mutex, PoisonError};
+use std::{env, fmt};
 
-use tracing::{Event, Level, Subscriber};
+use anyhow::{Result, anyhow};
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Subscriber};
 use tracing_subscriber::fmt::format::{Format, Full, Writer};
 use tracing_subscriber::fmt::time::Uptime;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
@@ -17,12 +19,12 @@ pub fn note(text: impl fmt::Display) {
     let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
 }
 
-/// Logs warnings, or more for each `-v`. `process` tells apart the processes that share a terminal.
-pub fn start(verbosity: u8, process: &'static str) {
+/// Logs as `-v` or else `GDRT_LOG` says. `process` tells apart the processes that share a terminal.
+pub fn start(verbosity: u8, process: &'static str) -> Result<()> {
     let level = match verbosity {
-        0 => Level::WARN,
-        1 => Level::DEBUG,
-        _ => Level::TRACE,
+        0 => level_in_environment()?,
+        1 => LevelFilter::DEBUG,
+        _ => LevelFilter::TRACE,
     };
     rename(process);
     let format = Labelled { format: Format::default().with_timer(Uptime::default()) };
@@ -32,6 +34,17 @@ pub fn start(verbosity: u8, process: &'static str) {
         .log_internal_errors(false)
         .event_format(format)
         .init();
+    Ok(())
+}
+
+fn level_in_environment() -> Result<LevelFilter> {
+    let text = env::var_os("GDRT_LOG").unwrap_or_default().to_string_lossy().into_owned();
+    match text.trim().trim_matches(['"', '\'']).trim() {
+        "" => Ok(LevelFilter::WARN),
+        word => {
+            word.parse().map_err(|_| anyhow!("GDRT_LOG is {text:?}; expected off, error, warn, info, debug or trace"))
+        }
+    }
 }
 
 /// For a process that learns late which it is.

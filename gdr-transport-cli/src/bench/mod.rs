@@ -27,7 +27,7 @@ use crate::log::{self, note};
 use crate::second_process::{self, SecondProcess};
 
 pub fn run(args: &Args, verbosity: u8) -> Result<ExitCode> {
-    log::start(verbosity, if args.second_process || args.listen.is_some() { "DST" } else { "SRC" });
+    log::start(verbosity, if args.second_process || args.listen.is_some() { "DST" } else { "SRC" })?;
     if args.second_process {
         return Ok(second_process::serve(|peer| roles::follow(Control { peer, rank: Rank::Destination }, |_| ())));
     }

@@ -47,7 +47,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, verbosity: u8) -> Result<ExitCode> {
-    log::start(verbosity, if args.second_process { "second" } else { "doctor" });
+    log::start(verbosity, if args.second_process { "second" } else { "doctor" })?;
     // Having no GPU is a finding, but lacking the one that was asked for is a mistake.
     let gpu = args.device.map_or_else(|| Ok(Gpu::open(0).ok()), |ordinal| Gpu::open(ordinal).map(Some));
     if args.second_process {

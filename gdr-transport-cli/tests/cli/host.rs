@@ -108,7 +108,11 @@ fn settings_reach_the_library() {
 #[test]
 fn verbose_logs_both_processes_to_standard_error() {
     let _turn = turn();
-    let outcome = run(&mut bench("-v --mem H --sizes 8 --format json"));
-    assert_eq!(outcome.rows().len(), 1);
-    assert!(outcome.stderr.contains("[SRC]") && outcome.stderr.contains("[DST]"), "{outcome:#?}");
+    for (flag, level) in [("-v", "off"), ("", " Debug")] {
+        let outcome =
+            run(bench(&format!("{flag} --mem H --sizes 8 --figures first --format json")).env("GDRT_LOG", level));
+        assert_eq!(outcome.rows().len(), 1);
+        assert!(outcome.stderr.contains("[SRC]") && outcome.stderr.contains("[DST]"), "{outcome:#?}");
+    }
+    run(bench("--mem H --sizes 8").env("GDRT_LOG", "loud")).failed_with("GDRT_LOG");
 }
