@@ -1,5 +1,7 @@
 //! The part of libibverbs that gdr-transport uses, opened at run time.
 //!
+//! It serves that crate alone, and may change in any version.
+//!
 //! Nothing is linked and no header is needed to build. [`Library::get`] opens `libibverbs.so.1` and resolves each
 //! function at the symbol version whose ABI is declared here. The data-path verbs are inline in the C header and have
 //! no symbol, so [`ibv_post_send`] and its kin call through the context's table, as the header does.
