@@ -728,7 +728,10 @@ uint32_t gdrt_version(void);
 const char *gdrt_version_string(void);
 
 /**
- * Makes a context from the defaults, then the `GDRT_*` variables, then `config`. It does not touch CUDA.
+ * Makes a context from the defaults, then the `GDRT_*` variables, then `config`.
+ *
+ * It does not start CUDA. If this thread has a CUDA context, it loads the library's kernels into that, and the driver
+ * may first wait for running ones.
  */
 gdrt_status gdrt_context_create(const struct gdrt_config *config, struct gdrt_context **out);
 

@@ -114,7 +114,10 @@ impl gdrt_config {
     }
 }
 
-/// Makes a context from the defaults, then the `GDRT_*` variables, then `config`. It does not touch CUDA.
+/// Makes a context from the defaults, then the `GDRT_*` variables, then `config`.
+///
+/// It does not start CUDA. If this thread has a CUDA context, it loads the library's kernels into that, and the driver
+/// may first wait for running ones.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrt_context_create(
     config: *const gdrt_config,

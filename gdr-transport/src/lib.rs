@@ -1,7 +1,7 @@
 //! CUDA-aware point-to-point messaging.
 //!
-//! [`Endpoint::send`] picks CUDA IPC or a pipeline through pinned host memory from the pointer, the size and the
-//! topology. Every [`Transfer`] reports the path it took, and [`Endpoint::explain`] says why not another.
+//! [`Endpoint::send`] picks CUDA IPC, GPUDirect RDMA or a pipeline through pinned host memory from the pointer, the
+//! size and the topology. Every [`Transfer`] reports the path it took, and [`Endpoint::explain`] says why not another.
 //!
 //! ```
 //! # fn main() -> gdr_transport::Result<()> {
@@ -25,6 +25,9 @@
 //! | wait for any of many | [`CompletionQueue`] |
 //! | look before receiving | [`Options::probe`], [`Options::claim`] |
 //! | talk to the ranks of a job | [`World`] |
+//!
+//! The default feature `cudarc-0-19` lets cudarc 0.19's slices, views and streams be passed directly. Without it, device
+//! memory comes as a [`Buffer`] or a [`RawBuffer`].
 
 #![warn(missing_docs, missing_debug_implementations)]
 

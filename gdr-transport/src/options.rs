@@ -147,6 +147,8 @@ impl<'a, P: Party> Options<'a, P> {
     }
 
     /// A matched probe: waits for a matching message and takes it, so that no other thread can.
+    ///
+    /// It has no buffer, so a [`stream`](Self::stream) has no effect. Name that in [`Message::recv_owned_after`].
     pub fn claim(self) -> Result<Message> {
         let claimed = self.party.context().engine().claim(self.filter(), self.terms.timeout)?;
         Ok(self.message(claimed))
@@ -295,7 +297,8 @@ impl Message {
         self.start(buffer, None)
     }
 
-    /// The same, ordered after `stream` as by [`Options::stream`].
+    /// Like [`recv_owned`](Self::recv_owned), but leaves the buffer alone until the work now queued on `stream` has
+    /// finished. A cudarc buffer is ordered after its own stream without this.
     pub fn recv_owned_after<'a, B: RecvBuffer + 'static>(self, buffer: B, stream: impl Into<Stream<'a>>) -> Request<B> {
         self.start(buffer, Some(stream.into()))
     }

@@ -95,7 +95,9 @@ impl<B> Request<B> {
         self.running().is_none_or(|(engine, op)| engine.test(op, None))
     }
 
-    /// Why it could not start, if so. [`wait`](Self::wait) gives the same error, but a peer knows nothing of it.
+    /// Why it could not start, if so. [`wait`](Self::wait) gives the same error.
+    ///
+    /// The peer knows nothing of such a request, so look here before waiting for an answer to it.
     pub fn start_error(&self) -> Option<&Error> {
         self.op.as_ref()?.as_ref().err()
     }

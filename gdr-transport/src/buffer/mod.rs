@@ -18,11 +18,12 @@ use crate::engine::Described;
 /// Memory that can be sent: slices, arrays and `Vec`s of plain data, `str`, `Bytes`, cudarc's slices and views,
 /// [`Buffer`], [`RawBuffer`], and a `Box` or `Arc` of any of them.
 ///
-/// Plain data is what zerocopy's `FromBytes + IntoBytes + Immutable` describe: no padding, and valid for any bytes.
+/// Plain data has no padding and is valid for any bytes, as numbers are. For a struct of your own, derive `FromBytes`,
+/// `IntoBytes` and `Immutable` from zerocopy 0.8. This trait is sealed.
 pub trait SendBuffer: sealed::Source {}
 
 /// Memory that can be received into: what can be sent, if it is also mutable. Its present length is the capacity; a
-/// `Vec` does not grow.
+/// `Vec` does not grow. This trait is sealed.
 pub trait RecvBuffer: sealed::Target {}
 
 impl<B: sealed::Source + ?Sized> SendBuffer for B {}
@@ -33,10 +34,12 @@ pub(crate) mod sealed {
 
     pub trait Source {
         /// A callback, because cudarc hands out an address only together with a guard.
+        #[doc(hidden)]
         fn describe<R>(&self, with: impl FnOnce(Described) -> R) -> R;
     }
 
     pub trait Target {
+        #[doc(hidden)]
         fn describe_mut<R>(&mut self, with: impl FnOnce(Described) -> R) -> R;
     }
 }

@@ -155,7 +155,7 @@ fn fits(path: Path, facts: &Facts) -> Result<(), Reason> {
     let on_device = u8::from(facts.source.on_device) + u8::from(facts.target.on_device);
     match path {
         Path::CudaIpc if on_device < 2 => Err(Reason::HostMemory),
-        Path::CudaIpc if facts.link != Link::Shm => Err(Reason::NotSharedMemory),
+        Path::CudaIpc if facts.link != Link::Shm => Err(Reason::NotShm),
         Path::Gdr | Path::Staged if on_device == 0 => Err(Reason::HostMemory),
         Path::Gdr if facts.link != Link::Rdma => Err(Reason::NotRdma),
         Path::Host if on_device > 0 => Err(Reason::DeviceMemory),

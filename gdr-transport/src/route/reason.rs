@@ -56,7 +56,7 @@ reasons! {
     Slower, "slower", "a faster path is available", None;
     HostMemory, "host-memory", "a buffer is in host memory", None;
     DeviceMemory, "device-memory", "a buffer is in device memory", None;
-    NotSharedMemory, "not-shm", "the link to this peer is not shm",
+    NotShm, "not-shm", "the link to this peer is not shm",
         Some("run both on one host, in one network namespace, with shm in GDRT_LINKS");
     NotRdma, "not-rdma", "the link to this peer is not rdma", None;
     SharedGpu, "shared-gpu", "both processes share one GPU that has not proved idle, and staging this much is quicker than its switch between them",
