@@ -1,0 +1,107 @@
+//! What `gdrt` takes and prints, and the settings that it lists, found by running it on the stand-in driver.
+
+use std::process::Command;
+
+use anyhow::{Context as _, Result};
+use serde_json::Value;
+
+use crate::output_of;
+use crate::record::Promises;
+
+/// Every figure, so that no field is null.
+const BENCH: &str = "bench --mem D --allocator pool --sizes 8 --figure-ms 1 \
+                     --figures latency,busy,alternating,window,copy,step,step-stream,step-graph,step-enqueued";
+
+pub struct Gdrt<'a>(pub &'a str);
+
+impl Gdrt<'_> {
+    /// Each subcommand and option, whether that takes a value, and the words that it can be.
+    pub fn options(&self) -> Result<Promises> {
+        let mut promises = Promises::new();
+        let overview = output_of(&mut self.command("-h"))?;
+        let subcommands = section(&overview, "Commands:").filter_map(|line| line.split(' ').next());
+        for subcommand in subcommands.filter(|name| *name != "help").chain([""]) {
+            let help = output_of(&mut self.command(&format!("{subcommand} -h")))?;
+            let command = format!("gdrt {subcommand}").trim().to_owned();
+            for usage in section(&help, "Options:").filter_map(|line| line.split("  ").next()) {
+                let (names, takes_value) = usage.split_once(" <").map_or((usage, false), |(names, _)| (names, true));
+                for name in names.trim_end_matches('.').split(", ").filter(|name| name.starts_with('-')) {
+                    promises.insert(format!("{command} {name}{}", if takes_value { " VALUE" } else { "" }));
+                    let words = if takes_value { self.words(subcommand, name)? } else { Vec::new() };
+                    promises.extend(words.iter().map(|word| format!("{command} {name} {word}")));
+                }
+            }
+        }
+        Ok(promises)
+    }
+
+    /// The name and type of each JSON field, and the place of each CSV column.
+    pub fn fields(&self, doctor: &Value) -> Result<Promises> {
+        let mut promises = Promises::new();
+        let row = serde_json::from_str(&output_of(&mut self.command(&format!("{BENCH} --format json")))?)?;
+        describe("bench json: ", &row, &mut promises);
+        describe("doctor json: ", doctor, &mut promises);
+        let csv = output_of(&mut self.command("bench --mem H --sizes 8 --figures first --format csv"))?;
+        let columns = csv.lines().take(1).flat_map(|header| header.split(','));
+        promises.extend((1..).zip(columns).map(|(place, name)| format!("bench csv: column {place:02} is {name}")));
+        Ok(promises)
+    }
+
+    /// With no card in use, so that the report has the same fields on every machine.
+    pub fn doctor(&self) -> Result<Value> {
+        let mut report: Value =
+            serde_json::from_str(&output_of(self.command("doctor --json").env("GDRT_RDMA_DEVICES", "none"))?)?;
+        report["nics"].as_array_mut().into_iter().for_each(Vec::clear);
+        report["distances"].as_array_mut().into_iter().for_each(Vec::clear);
+        Ok(report)
+    }
+
+    /// An option that takes one of some words lists them when it is given another. `--help` keeps any other from running.
+    fn words(&self, subcommand: &str, option: &str) -> Result<Vec<String>> {
+        let complaint = String::from_utf8(self.command(&format!("{subcommand} {option} ? --help")).output()?.stderr)?;
+        let list = ["possible values: ", "is not one of "].iter().find_map(|lead| complaint.split(lead).nth(1));
+        let list = list.and_then(|list| list.split([']', '\n']).next());
+        Ok(list.iter().flat_map(|list| list.split(", ")).map(str::to_owned).collect())
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(self.0);
+        command.args(arguments.split_whitespace());
+        command
+    }
+}
+
+pub fn settings(doctor: &Value) -> Result<Promises> {
+    Ok(doctor["settings"].as_object().context("the doctor lists no settings")?.keys().cloned().collect())
+}
+
+/// The lines of a help text from a heading to the next empty line.
+fn section<'a>(help: &'a str, heading: &'a str) -> impl Iterator<Item = &'a str> {
+    help.lines().skip_while(move |line| *line != heading).skip(1).take_while(|line| !line.is_empty()).map(str::trim)
+}
+
+fn describe(path: &str, value: &Value, promises: &mut Promises) {
+    let kind = match value {
+        Value::Null => return,
+        Value::Bool(_) => "a boolean",
+        Value::Number(number) if number.is_f64() => "a number",
+        Value::Number(_) => "a whole number",
+        Value::String(_) => "text",
+        Value::Array(items) => {
+            items.iter().for_each(|item| describe(&format!("{path}[]"), item, promises));
+            "an array"
+        }
+        Value::Object(fields) => {
+            // Which of these has a reason depends on the machine, so they are described together.
+            let are_alike = [".features", ".checks", ".settings"].iter().any(|name| path.ends_with(name));
+            for (name, field) in fields {
+                if !path.ends_with(".settings") {
+                    promises.insert(format!("{path}.{name}"));
+                }
+                describe(&format!("{path}.{}", if are_alike { "*" } else { name }), field, promises);
+            }
+            "an object"
+        }
+    };
+    promises.insert(format!("{} is {kind}", path.trim_end()));
+}
