@@ -1,22 +1,35 @@
-//! Measures the costs that must not grow, in a few seconds and on host memory. It takes no arguments.
+//! Measures the costs that must not grow, in a few seconds and on host memory. With arguments, see [`scale`].
 
 mod matching;
 mod partner;
 mod peers;
+mod scale;
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use gdr_transport::{Context, Link};
 use partner::Partner;
+use rustix::time::{ClockId, clock_gettime};
 
 fn main() -> Result<()> {
-    let mut partner = Partner::start_or_join()?;
-    if partner.leads() {
-        matching::report()?;
+    let (mut partner, arguments) = Partner::start_or_join()?;
+    match &arguments[..] {
+        [] => {
+            if partner.leads() {
+                matching::report()?;
+            }
+            peers::report(&mut partner)?;
+        }
+        [link, peers, messages] => scale::report(&mut partner, link, peers, messages)?,
+        _ => bail!(scale::USAGE),
     }
-    peers::report(&mut partner)?;
     partner.finish()
+}
+
+/// Of all this process's threads.
+fn cpu_time() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default()
 }
 
 fn context(link: Link) -> Result<Context> {

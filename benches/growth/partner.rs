@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 use gdr_transport::{Address, Context};
 
 const AS_PARTNER: &str = "--as-partner";
@@ -16,18 +16,20 @@ pub struct Partner {
 }
 
 impl Partner {
-    pub fn start_or_join() -> Result<Self> {
-        match std::env::args_os().nth(1) {
-            None => {}
-            Some(argument) if argument == AS_PARTNER => {
-                return Ok(Self { child: None, from: Box::new(io::stdin().lock()), to: Box::new(io::stdout()) });
-            }
-            Some(_) => bail!("growth takes no arguments"),
+    /// Also gives the user's arguments, which are the same for both.
+    pub fn start_or_join() -> Result<(Self, Vec<String>)> {
+        let mut arguments: Vec<_> = std::env::args_os().skip(1).map(|it| it.to_string_lossy().into_owned()).collect();
+        if arguments.pop_if(|last| last == AS_PARTNER).is_some() {
+            return Ok((
+                Self { child: None, from: Box::new(io::stdin().lock()), to: Box::new(io::stdout()) },
+                arguments,
+            ));
         }
         let mut command = Command::new(std::env::current_exe()?);
-        let mut child = command.arg(AS_PARTNER).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut child =
+            command.args(&arguments).arg(AS_PARTNER).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (from, to) = child.stdout.take().zip(child.stdin.take()).context("the partner has no pipes")?;
-        Ok(Self { child: Some(child), from: Box::new(BufReader::new(from)), to: Box::new(to) })
+        Ok((Self { child: Some(child), from: Box::new(BufReader::new(from)), to: Box::new(to) }, arguments))
     }
 
     pub fn leads(&self) -> bool {
@@ -51,7 +53,7 @@ impl Partner {
         Ok(())
     }
 
-    fn swap(&mut self, ours: &str) -> Result<String> {
+    pub fn swap(&mut self, ours: &str) -> Result<String> {
         writeln!(self.to, "{ours}")?;
         let mut theirs = String::new();
         ensure!(self.from.read_line(&mut theirs)? > 0, "the partner has gone");

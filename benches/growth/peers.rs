@@ -5,9 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result};
 use gdr_transport::{Endpoint, Link};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use rustix::time::{ClockId, clock_gettime};
 
-use crate::{Partner, compare, context, print_comparison};
+use crate::{Partner, compare, context, cpu_time, print_comparison};
 
 const IDLE_PEERS: usize = 63;
 
@@ -61,7 +60,6 @@ fn round_trip(peer: &Endpoint, leads: bool) -> Result<()> {
 /// Of the whole process, from the moment that the traffic stops.
 fn idle_share_of_a_core() -> f64 {
     const PERIOD: Duration = Duration::from_millis(500);
-    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
     let before = cpu_time();
     std::thread::sleep(PERIOD);
     (cpu_time() - before).div_duration_f64(PERIOD)
