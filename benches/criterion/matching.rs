@@ -8,7 +8,7 @@ use crate::protocol::{Envelope, Filter, Matcher, PeerId};
 
 const WAITING: [u64; 4] = [0, 10, 1000, 100_000];
 const MASKS: u64 = 8;
-const PEER: PeerId = PeerId { serial: 1, index: 0 };
+const PEER: PeerId = PeerId::new(1, 0);
 
 /// Each mask ignores some of the tag's low bits, so only the message of the same number matches.
 fn filter(number: u64) -> Filter {

@@ -50,8 +50,8 @@ pub extern "C" fn gdrt_queue_add(queue: Option<&gdrt_queue>, request: gdrt_reque
         }
         let mut state = pending.state.lock();
         state.appoint(Collector::Queue { address: ptr::from_ref(queue).addr(), user_context }, request)?;
-        state.request.iter().for_each(|it| queue.queue.watch(it, request));
-        Ok(())
+        let watched = state.request.iter().try_for_each(|it| queue.queue.watch(it, request));
+        Ok(watched.inspect_err(|_| state.collector = None)?)
     })
 }
 

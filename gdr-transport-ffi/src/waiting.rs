@@ -88,7 +88,7 @@ pub(crate) fn first_to_finish(awaited: &[Awaited]) -> Result<&Awaited> {
 
 fn wait_on<'a>(queue: &CompletionQueue, awaited: &'a [Awaited]) -> Result<&'a Awaited> {
     for it in awaited {
-        it.pending.state.lock().request.iter().for_each(|request| queue.watch(request, it.value));
+        it.pending.state.lock().request.iter().try_for_each(|request| queue.watch(request, it.value))?;
     }
     loop {
         // Requests that lost an earlier wait on this queue still report to it.

@@ -87,7 +87,7 @@ impl Account {
         match &running.request {
             Request::InPlace(request) => self.finished.watch(request, place.key() as u64),
             Request::Injected(request) => self.finished.watch(request, place.key() as u64),
-        }
+        }?;
         self.sends += usize::from(running.direction == FI_SEND);
         place.insert(running);
         self.note_movement();

@@ -25,14 +25,16 @@ pub struct CompletionQueue {
 impl CompletionQueue {
     pub(crate) fn new(context: Context) -> Result<Self> {
         context.engine().check_process()?;
-        let completions = Arc::new(Completions::new()?);
+        let completions = Arc::new(Completions::new(2 * context.engine().settings().max_requests)?);
         context.add_dependent(&completions);
         Ok(Self { context, completions })
     }
 
     /// Queues `user_context` when `request` finishes, however it does, or now if it has. The request stays with the
     /// caller, who takes its outcome with [`Request::wait`]. Watching an unfinished request again replaces this.
-    pub fn watch<B>(&self, request: &Request<B>, user_context: u64) {
+    ///
+    /// It fails, and leaves the request as it was, if the queue holds or awaits twice `GDRT_MAX_REQUESTS` values.
+    pub fn watch<B>(&self, request: &Request<B>, user_context: u64) -> Result<()> {
         match request.running() {
             Some((engine, op)) => engine.watch(op, &self.completions, user_context),
             None => self.completions.push(user_context),

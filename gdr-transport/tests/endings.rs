@@ -29,7 +29,7 @@ fn a_close_wakes_every_thread_that_waits_on_a_queue() {
     let peer = looped();
     let queue = peer.context().completion_queue().unwrap();
     let receive = peer.options().recv_owned([0u8]);
-    queue.watch(&receive, 7);
+    queue.watch(&receive, 7).unwrap();
     let mut outcomes = thread::scope(|scope| {
         let waiters = [(); 3].map(|()| scope.spawn(|| queue.wait(None).map_err(|error| error.kind())));
         thread::sleep(Duration::from_millis(20));
@@ -45,8 +45,8 @@ fn a_close_wakes_every_thread_that_waits_on_a_queue() {
 fn a_closed_queue_does_not_end_before_its_requests() {
     let (closed, peer) = (Context::new().unwrap(), looped());
     let (queue, receive) = (closed.completion_queue().unwrap(), peer.options().recv_owned([0u8]));
-    queue.watch(&receive, 6);
-    queue.watch(&receive, 7);
+    queue.watch(&receive, 6).unwrap();
+    queue.watch(&receive, 7).unwrap();
     closed.close().unwrap();
     assert!(queue.poll().unwrap().is_none() && !is_readable(&queue));
     peer.send(&[1u8]).unwrap();

@@ -24,7 +24,17 @@ pub(super) struct Directory {
     entries: Mutex<HashMap<ContextId, Entry>>,
     changed: Condvar,
     /// Outlasts the connections, since a peer's messages do. Locked after `entries`.
-    contexts: Mutex<HashMap<PeerId, ContextId>>,
+    contexts: Mutex<Contexts>,
+}
+
+#[derive(Default)]
+struct Contexts {
+    by_peer: HashMap<PeerId, ContextId>,
+    /// The peers that the engine had forgotten at the last pruning. An error or a report may still name them, so they
+    /// go only at the next.
+    forgotten: Vec<PeerId>,
+    /// To connect, since the last pruning.
+    attempts: usize,
 }
 
 pub(super) enum Turn {
@@ -49,7 +59,7 @@ impl Directory {
         {
             return Turn::Connected(attachment);
         }
-        entries.insert(other, Entry::Calling);
+        self.begin(engine, &mut entries, other, Entry::Calling);
         Turn::Call
     }
 
@@ -63,14 +73,14 @@ impl Directory {
             Some(Entry::Connected(peer)) => !engine.is_connected(*peer),
         };
         if takes_it {
-            entries.insert(other, Entry::Answering);
+            self.begin(engine, &mut entries, other, Entry::Answering);
         }
         takes_it
     }
 
     /// A peer's first message can be received just before its handshake ends, so this may wait for those under way.
     pub fn context_of(&self, peer: PeerId) -> Option<ContextId> {
-        let known = || self.contexts.lock().get(&peer).copied();
+        let known = || self.contexts.lock().by_peer.get(&peer).copied();
         known().or_else(|| {
             let is_under_way = |entry: &Entry| !matches!(entry, Entry::Connected(_));
             let may_be_coming = |entries: &mut HashMap<_, _>| known().is_none() && entries.values().any(is_under_way);
@@ -83,7 +93,7 @@ impl Directory {
     pub fn end(&self, other: ContextId, attempt: Entry, peer: Option<PeerId>) -> bool {
         let mut entries = self.entries.lock();
         let is_current = entries.get(&other) == Some(&attempt);
-        self.contexts.lock().extend(peer.map(|peer| (peer, other)));
+        self.contexts.lock().by_peer.extend(peer.map(|peer| (peer, other)));
         match peer {
             Some(peer) => drop(entries.insert(other, Entry::Connected(peer))),
             None if is_current => drop(entries.remove(&other)),
@@ -91,5 +101,17 @@ impl Directory {
         }
         self.changed.notify_all();
         is_current || peer.is_some()
+    }
+
+    /// Once in every `GDRT_MAX_PEERS` attempts, this also drops the records of peers that are long gone.
+    fn begin(&self, engine: &Engine, entries: &mut HashMap<ContextId, Entry>, other: ContextId, attempt: Entry) {
+        entries.insert(other, attempt);
+        let Contexts { by_peer, forgotten, attempts } = &mut *self.contexts.lock();
+        *attempts = (*attempts + 1) % engine.settings().max_peers;
+        if *attempts == 0 {
+            forgotten.drain(..).for_each(|peer| _ = by_peer.remove(&peer));
+            forgotten.extend(by_peer.keys().filter(|peer| !engine.remembers(**peer)));
+            entries.retain(|_, entry| !matches!(entry, Entry::Connected(peer) if !by_peer.contains_key(peer)));
+        }
     }
 }

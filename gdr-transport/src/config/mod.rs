@@ -8,6 +8,7 @@ use values::{Hidden, Names, Value, tidy};
 pub(crate) use values::{LauncherChoice, Size};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::MAX_PEERS;
 use crate::route::{Allowed, Copier, CostModel, Link, Path};
 use crate::topology::Distance;
 
@@ -77,7 +78,8 @@ settings! {
     "GDRT_CLOSE_TIMEOUT" close_timeout: Duration = "5 s", Duration::ZERO..=DAY;
     "GDRT_PEER_TIMEOUT" peer_timeout: Duration = "30 s", Duration::from_secs(1)..=DAY;
     "GDRT_SPIN_TIME" spin_time: Duration = "500 us", Duration::ZERO..=DAY;
-    "GDRT_MAX_PEERS" max_peers: usize = "16384", 1..=1 << 24;
+    "GDRT_MAX_PEERS" max_peers: usize = "16384", 1..=MAX_PEERS;
+    "GDRT_MAX_REQUESTS" max_requests: usize = "1048576", 1024..=1 << 30;
     "GDRT_EAGER_LIMIT" eager_limit: Size = "32 KiB", Size(0)..=Size(MAX_EAGER_LIMIT);
     "GDRT_EAGER_CREDIT" eager_credit: Size = "4 MiB", Size(0)..=Size(1 << 32);
     "GDRT_STAGING_SIZE" staging_size: Size = "12 MiB", Size(8 << 10)..=Size(MAX_STAGING_SIZE);

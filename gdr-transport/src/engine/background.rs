@@ -51,7 +51,7 @@ impl Poller {
     /// Edge-triggered, since a dead peer's descriptors stay readable. Closing them ends the watch.
     pub fn watch(&self, peer: PeerId, descriptors: &[(BorrowedFd<'_>, Watch)]) -> io::Result<()> {
         let (token, flags) =
-            (epoll::EventData::new_u64(peer.index.into()), epoll::EventFlags::IN | epoll::EventFlags::ET);
+            (epoll::EventData::new_u64(peer.index() as u64), epoll::EventFlags::IN | epoll::EventFlags::ET);
         descriptors.iter().try_for_each(|(descriptor, watch)| {
             Ok(epoll::add(&self.epolls[*watch as usize], descriptor, token, flags)?)
         })

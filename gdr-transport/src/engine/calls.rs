@@ -22,6 +22,9 @@ impl Engine {
     pub unsafe fn send(&self, to: PeerId, buffer: Described, terms: Terms) -> Result<OpId> {
         // SAFETY: passed on to the caller.
         let (mut state, buffer) = unsafe { self.lock_and_locate(buffer, Role::Send) }?;
+        if let Err(error) = state.check_room_for_request() {
+            return state.refuse(Role::Send, buffer, error);
+        }
         let is_gathered = state.peers.get_mut(to).is_some_and(|peer| {
             peer.burst += 1;
             peer.gathers_sends()
@@ -90,6 +93,9 @@ impl Engine {
     pub unsafe fn recv(&self, filter: Filter, buffer: Described, timeout: Option<Duration>) -> Result<OpId> {
         // SAFETY: passed on to the caller.
         let (mut state, buffer) = unsafe { self.lock_and_locate(buffer, Role::Recv) }?;
+        if let Err(error) = state.check_room_for_request() {
+            return state.refuse(Role::Recv, buffer, error);
+        }
         let id = state.post_recv(filter, buffer)?;
         state.set_timeout(id, timeout);
         Ok(id)
@@ -188,10 +194,10 @@ impl Engine {
         _ = self.wait(id);
     }
 
-    pub fn watch(&self, id: OpId, queue: &Arc<Completions>, user_context: u64) {
-        let Ok(mut state) = self.lock() else { return };
+    pub fn watch(&self, id: OpId, queue: &Arc<Completions>, user_context: u64) -> Result<()> {
+        let mut state = self.lock()?;
         let op = &mut state.ops[id];
-        if op.is_done() { queue.push(user_context) } else { op.queue = Some(queue.promise(user_context)) }
+        if op.is_done() { queue.push(user_context) } else { queue.promise(user_context).map(|it| op.queue = Some(it)) }
     }
 
     pub fn poll_queue(&self, queue: &Completions) -> Result<Option<u64>> {

@@ -4,6 +4,7 @@
 //! get their errors. Each side goes *quiet* once its own copies have drained. Buffers that were lent are released, and
 //! the link is dropped, only when the other side is quiet or its process has exited.
 
+use std::collections::BTreeSet;
 use std::mem;
 use std::time::Instant;
 
@@ -14,6 +15,7 @@ use super::peer::{Attachment, PeerTerms, Standing, closed};
 use super::state::State;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Carrier;
+use crate::path::Device;
 use crate::protocol::{Frame, PeerId};
 
 impl Engine {
@@ -29,7 +31,7 @@ impl Engine {
             return Err(Error::system("watch the connection")(error));
         }
         state.peers.standings.insert(id, Standing { link, attachments: 1, kept, ended: None });
-        tracing::debug!(peer = id.serial, %link, "connected");
+        tracing::debug!(peer = id.serial(), %link, "connected");
         state.needs_arming = true;
         self.hand_over(&mut state);
         Ok(Attachment { peer: id, link })
@@ -50,6 +52,11 @@ impl Engine {
     /// Whether it is connected, or has left messages that can still be received.
     pub fn is_of_use(&self, peer: PeerId) -> bool {
         self.lock().is_ok_and(|mut state| state.peers.live(peer).is_ok() || state.has_waiting(peer))
+    }
+
+    /// Whether a handle, a message or a connection may still lead to it.
+    pub fn remembers(&self, peer: PeerId) -> bool {
+        self.lock().is_ok_and(|state| state.peers.standings.contains_key(&peer))
     }
 
     pub fn attach(&self, peer: PeerId) -> Result<Attachment> {
@@ -104,29 +111,24 @@ impl Engine {
 }
 
 impl State {
-    fn check_room_for_peer(&self) -> Result<()> {
-        let limit = self.settings.max_peers;
-        if self.closed {
-            return Err(context_closed());
-        }
-        if self.peers.len() >= limit {
-            return Err(Error::new(
-                ErrorKind::Limit,
-                format_args!("the context has {limit} peers; raise GDRT_MAX_PEERS"),
-            ));
-        }
-        Ok(())
+    /// The operations that need a peer's link, found without a look at those of other peers. One may come twice.
+    fn ops_of(&self, id: PeerId) -> impl Iterator<Item = OpId> {
+        let copying = self.devices.iter().flat_map(Device::reminders).map(|then| then.op);
+        let named = self.peers[id].named_ops().chain(copying);
+        named.filter(move |op| self.ops.get(*op).is_some_and(|op| op.is_bound_to(id)))
     }
 
-    fn has_waiting(&self, peer: PeerId) -> bool {
-        self.matcher.messages_from(peer).next().is_some()
+    /// Each of them once, oldest first.
+    fn bound_to(&self, id: PeerId) -> BTreeSet<OpId> {
+        let bound: BTreeSet<OpId> = self.ops_of(id).collect();
+        debug_assert_eq!(bound.len(), self.ops.iter().filter(|(_, op)| op.is_bound_to(id)).count());
+        bound
     }
 
     /// With room for the goodbye, too.
     fn has_delivered(&mut self, id: PeerId) -> bool {
-        self.peers.live(id).map_or(true, |peer| {
-            peer.is_flushed() && peer.carrier.has_room(0) && self.ops.bound_to(id).next().is_none()
-        })
+        let Ok(peer) = self.peers.live(id) else { return true };
+        peer.is_flushed() && peer.carrier.has_room(0) && self.ops_of(id).next().is_none()
     }
 
     fn say_goodbye(&mut self, id: PeerId, linger_until: Instant) {
@@ -134,8 +136,8 @@ impl State {
             // CUDA calls it undefined to free memory that a peer still maps, and the application may be about to.
             let has_shared = !peer.exports.is_empty() || !peer.introduced.is_empty();
             peer.linger_until = (has_shared || peer.carrier.neighbour().is_none()).then_some(linger_until);
-            let sends = self.ops.bound_to(id).filter(|(_, op)| op.role == Role::Send && op.outcome.is_none());
-            let sends: Vec<OpId> = sends.map(|(send, _)| send).collect();
+            let mut sends = self.bound_to(id);
+            sends.retain(|op| self.ops[*op].role == Role::Send && self.ops[*op].outcome.is_none());
             sends.into_iter().for_each(|send| self.interrupt(send, closed(id)));
             self.peers[id].send(Frame::Goodbye);
             self.end_peer(id, closed(id));
@@ -171,37 +173,37 @@ impl State {
     }
 
     fn end_peer(&mut self, id: PeerId, error: Error) {
-        tracing::debug!(peer = id.serial, %error, "disconnected");
+        tracing::debug!(peer = id.serial(), %error, "disconnected");
         let peer = &mut self.peers[id];
         peer.ended = Some(error.clone());
         peer.carrier.shut();
-        let pings = mem::take(&mut peer.pings);
         self.peers.standings.entry(id).and_modify(|standing| standing.ended = Some(error.clone()));
 
         self.fail_receives(Some(id), &error);
         self.drop_waiting(id, false);
-        let undecided = self.ops.bound_to(id).filter(|(_, op)| op.outcome.is_none());
-        for op in undecided.map(|(op, _)| op).collect::<Vec<_>>() {
+        let mut undecided = self.bound_to(id);
+        undecided.retain(|op| self.ops[*op].outcome.is_none());
+        for op in undecided {
             if matches!(self.ops[op].stage, Stage::Announced { .. }) {
                 // Frees a buffer that was lent with its envelope, without waiting for the peer.
                 self.withdraw(op, error.clone());
             }
             self.decide(op, Err(error.clone()));
         }
-        pings.into_iter().for_each(|(op, _)| self.ping_answered(op));
+        mem::take(&mut self.peers[id].pings).into_iter().for_each(|(op, _)| self.ping_answered(op));
     }
 
     /// Takes an ended peer as far towards its departure as is safe now.
     pub fn wind_down(&mut self, id: PeerId) -> bool {
         self.take_back_pieces(id);
-        if self.ops.bound_to(id).any(|(_, op)| op.copies > 0) {
+        if self.ops_of(id).any(|op| self.ops[op].copies > 0) {
             return false;
         }
+        let lent = self.bound_to(id);
         let peer = &mut self.peers[id];
         self.counters.mappings_closed += peer.imports.close_all() as u64;
         peer.trials.clear();
         peer.carrier.go_quiet();
-        let lent: Vec<OpId> = self.ops.bound_to(id).map(|(op, _)| op).collect();
         let lingers = peer.linger_until.is_some_and(|until| Instant::now() < until);
         if (lingers && !peer.carrier.has_drained()) || (!lent.is_empty() && !peer.carrier.peer_is_quiet()) {
             return false;
@@ -218,12 +220,5 @@ impl State {
         self.forget_if_unreachable(id);
         self.news = true;
         true
-    }
-
-    fn forget_if_unreachable(&mut self, id: PeerId) {
-        let is_held = self.peers.standings.get(&id).is_some_and(|standing| standing.attachments > 0);
-        if !is_held && self.peers.get_mut(id).is_none() && !self.has_waiting(id) {
-            self.peers.standings.remove(&id);
-        }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::os::Signal;
 
 #[derive(Debug)]
@@ -15,6 +15,8 @@ pub(crate) struct Completions {
     inner: Mutex<Inner>,
     filled: Condvar,
     signal: Signal,
+    /// Of values, with those that are promised.
+    limit: usize,
 }
 
 #[derive(Debug, Default)]
@@ -36,18 +38,18 @@ pub(super) struct Promise {
 }
 
 impl Completions {
-    pub fn new() -> Result<Self> {
+    pub fn new(limit: usize) -> Result<Self> {
         let signal = Signal::new().map_err(Error::system("create a completion queue"))?;
-        Ok(Self { inner: Mutex::default(), filled: Condvar::new(), signal })
+        Ok(Self { inner: Mutex::default(), filled: Condvar::new(), signal, limit })
     }
 
-    pub fn push(&self, value: u64) {
-        self.change(|inner| inner.values.push_back(value));
+    pub fn push(&self, value: u64) -> Result<()> {
+        self.add(|inner| inner.values.push_back(value))
     }
 
-    pub(super) fn promise(self: &Arc<Self>, value: u64) -> Promise {
-        self.change(|inner| inner.promised += 1);
-        Promise { queue: Arc::clone(self), value, is_kept: false }
+    pub(super) fn promise(self: &Arc<Self>, value: u64) -> Result<Promise> {
+        self.add(|inner| inner.promised += 1)?;
+        Ok(Promise { queue: Arc::clone(self), value, is_kept: false })
     }
 
     pub fn close(&self) {
@@ -80,6 +82,17 @@ impl Completions {
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.change(|inner| inner.is_polled = true);
         self.signal.as_fd()
+    }
+
+    fn add(&self, add: impl FnOnce(&mut Inner)) -> Result<()> {
+        let (mut inner, limit) = (self.inner.lock(), self.limit);
+        if inner.values.len() + inner.promised >= limit {
+            let text = format!("the completion queue has {limit} entries; poll it, or raise GDRT_MAX_REQUESTS");
+            return Err(Error::new(ErrorKind::Limit, text));
+        }
+        add(&mut inner);
+        self.announce(&mut inner);
+        Ok(())
     }
 
     fn change(&self, change: impl FnOnce(&mut Inner)) {

@@ -66,7 +66,7 @@ impl State {
         let (peer, Some(message)) = (&mut self.peers[op.peer()], op.message) else { return Step::Last };
         let copied = peer.carrier.neighbour().and_then(|neighbour| copy_step(neighbour, message, op));
         if let Some(Err(error)) = &copied {
-            tracing::debug!(peer = peer.id.serial, %error, "cannot copy straight between the two buffers");
+            tracing::debug!(peer = peer.id.serial(), %error, "cannot copy straight between the two buffers");
         }
         match (op.role, copied) {
             (_, Some(Ok(()))) if op.moved < op.len => return Step::More,

@@ -64,7 +64,12 @@ impl State {
                 op.pings = 0;
                 self.decide(id, Err(error));
             }
-            Stage::Queued(_) | Stage::Posted(_) => self.decide(id, Err(error)),
+            Stage::Queued(_) => {
+                let to = op.peer();
+                self.decide(id, Err(error));
+                self.tidy_queue(to);
+            }
+            Stage::Posted(_) => self.decide(id, Err(error)),
             Stage::Announced { withdrawing: None } => self.withdraw(id, error),
             Stage::Claimed(_) => self.receive_claimed(id, Default::default()),
             _ => {}
@@ -208,7 +213,7 @@ impl State {
 #[cold]
 fn trace(role: Role, transfer: Transfer) {
     tracing::trace!(
-        ?role, peer = transfer.peer().serial, tag = transfer.tag(), bytes = transfer.len(), path = %transfer.path(),
+        ?role, peer = transfer.peer().serial(), tag = transfer.tag(), bytes = transfer.len(), path = %transfer.path(),
         method = %transfer.method(), reason = transfer.reason().map(Reason::name), "transfer"
     );
 }

@@ -60,6 +60,7 @@ impl State {
     }
 
     pub fn claim(&mut self, filter: Filter) -> Result<Option<(OpId, Envelope)>> {
+        self.check_room_for_request()?;
         let Some((envelope, arrival)) = self.take_waiting(filter)? else { return Ok(None) };
         let message = if let Arrival::Announced(it) = &arrival { Some(it.message) } else { None };
         let id = self.ops.insert(|| Op {

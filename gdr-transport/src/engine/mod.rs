@@ -15,6 +15,7 @@ mod joint;
 mod last_words;
 mod lending;
 mod lifecycle;
+mod limits;
 mod locating;
 mod matching;
 mod networking;

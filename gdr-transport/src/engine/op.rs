@@ -166,6 +166,11 @@ impl Op {
         matches!(self.stage, Stage::Done | Stage::Relaying)
     }
 
+    /// Whether it needs `peer`'s link: it is an unfinished send to it, or a receive that its message has matched.
+    pub fn is_bound_to(&self, peer: PeerId) -> bool {
+        self.peer() == peer && !self.has_ended() && !matches!(self.stage, Stage::Claimed(_) | Stage::Landing(_))
+    }
+
     /// Whether its outcome is known, and nothing holds it back any more.
     #[inline]
     pub fn can_end(&self) -> bool {
@@ -213,6 +218,10 @@ impl Ops {
         id
     }
 
+    pub fn get(&self, id: OpId) -> Option<&Op> {
+        self.all.get(id.index)?.as_ref().filter(|(serial, _)| *serial == id.serial).map(|(_, op)| op)
+    }
+
     #[inline]
     pub fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
         self.all.get_mut(id.index)?.as_mut().filter(|(serial, _)| *serial == id.serial).map(|(_, op)| op)
@@ -235,21 +244,17 @@ impl Ops {
         self.vacant.push(id.index);
     }
 
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.all.len() - self.vacant.len()
+    }
+
     pub fn finished(&self) -> usize {
-        self.all.len() - self.vacant.len() - self.unfinished
+        self.len() - self.unfinished
     }
 
     pub fn unfinished(&self) -> usize {
         self.unfinished
-    }
-
-    /// The unfinished operations that need `peer`'s link: its sends, and the receives that its messages have matched.
-    pub fn bound_to(&self, peer: PeerId) -> impl Iterator<Item = (OpId, &Op)> {
-        let is_bound = move |op: &Op| {
-            op.peer() == peer
-                && !matches!(op.stage, Stage::Done | Stage::Relaying | Stage::Claimed(_) | Stage::Landing(_))
-        };
-        self.iter().filter(move |(_, op)| is_bound(op))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (OpId, &Op)> {
@@ -272,5 +277,26 @@ impl IndexMut<OpId> for Ops {
     #[inline]
     fn index_mut(&mut self, id: OpId) -> &mut Op {
         self.get_mut(id).expect("the operation is still there")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::BOUNDARIES;
+
+    #[test]
+    fn an_old_id_names_nothing_past_a_boundary() {
+        for boundary in BOUNDARIES {
+            let (mut ops, new) = (Ops::default(), || Op::new(Role::Barrier, Located::default()));
+            let old = ops.insert(new);
+            ops.remove(old);
+            ops.serial = boundary - 2;
+            for _ in 0..4 {
+                let id = ops.insert(new);
+                assert!(id.index == old.index && id > old && ops.get(id).is_some() && ops.get(old).is_none());
+                ops.remove(id);
+            }
+        }
     }
 }

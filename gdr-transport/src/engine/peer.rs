@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 
 use super::holding::Holding;
@@ -184,6 +184,13 @@ impl Peer {
         self.carrier.flush() && self.queued.is_empty() && self.streaming.is_empty() && self.pieces.is_empty()
     }
 
+    /// Every operation that a queue or table here names, some of them twice and some long gone.
+    pub fn named_ops(&self) -> impl Iterator<Item = OpId> {
+        let receives = self.inbox.places().filter_map(|place| if let Place::Op(id) = place { Some(id) } else { None });
+        let waiting = self.queued.iter().chain(&self.pieces).chain(self.pings.iter().map(|(id, _)| id));
+        waiting.copied().chain(self.outbox.sends()).chain(receives)
+    }
+
     /// Whether another frame has come. False if the link cannot tell at little cost.
     pub fn has_frame(&mut self) -> bool {
         self.carrier.neighbour().is_some_and(|neighbour| neighbour.has_frame())
@@ -199,7 +206,7 @@ impl Peer {
         let Setback { reason, detail } = &setback;
         let reason = *reason;
         if reason.is_failure() && self.last_setback.as_ref().is_none_or(|last| last.reason != reason) {
-            tracing::warn!(peer = self.id.serial, %detail, remedy = reason.remedy(), "a faster path failed: {reason}");
+            tracing::warn!(peer = self.id.serial(), %detail, remedy = reason.remedy(), "a faster path failed: {reason}");
         }
         if !detail.is_empty() {
             self.last_setback = Some(setback);
@@ -225,14 +232,17 @@ pub(super) struct Peers {
     /// Has been sent frames quietly, and is to be woken before the lock is released.
     unwoken: Option<PeerId>,
     pub standings: FxHashMap<PeerId, Standing>,
+    /// Those that have gone and left messages, which may have been received since.
+    pub departed: FxHashSet<PeerId>,
+    pub departed_when_checked: usize,
 }
 
 impl Peers {
     pub fn add(&mut self, mut carrier: Box<dyn Carrier>, terms: PeerTerms, settings: &Settings) -> &mut Peer {
         // For the whole process, so that one context's id means nothing in another.
-        static SERIAL: AtomicU32 = AtomicU32::new(1);
+        static SERIAL: AtomicU64 = AtomicU64::new(1);
         let entry = self.connected.vacant_entry();
-        let id = PeerId { serial: SERIAL.fetch_add(1, Relaxed), index: entry.key() as u32 };
+        let id = PeerId::new(SERIAL.fetch_add(1, Relaxed), entry.key());
         self.rota.add(id);
         entry.insert(Peer {
             id,
@@ -272,7 +282,7 @@ impl Peers {
 
     pub fn remove(&mut self, id: PeerId) {
         self.rota.remove(id);
-        self.connected.remove(id.index as usize);
+        self.connected.remove(id.index());
     }
 
     pub fn len(&self) -> usize {
@@ -315,14 +325,14 @@ impl Peers {
 
     #[inline]
     pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
-        self.connected.get_mut(id.index as usize).filter(|peer| peer.id.serial == id.serial)
+        self.connected.get_mut(id.index()).filter(|peer| peer.id == id)
     }
 
     /// The peer, if frames still pass; else why they do not.
     #[inline]
     pub fn live(&mut self, id: PeerId) -> Result<&mut Peer> {
-        match self.connected.get_mut(id.index as usize) {
-            Some(peer) if peer.id.serial == id.serial && peer.ended.is_none() => Ok(peer),
+        match self.connected.get_mut(id.index()) {
+            Some(peer) if peer.id == id && peer.ended.is_none() => Ok(peer),
             _ => Err(why_ended(&self.standings, id)),
         }
     }
@@ -342,7 +352,7 @@ impl Index<PeerId> for Peers {
 
     #[inline]
     fn index(&self, id: PeerId) -> &Peer {
-        self.connected.get(id.index as usize).filter(|peer| peer.id.serial == id.serial).expect("the peer is connected")
+        self.connected.get(id.index()).filter(|peer| peer.id == id).expect("the peer is connected")
     }
 }
 

@@ -169,6 +169,7 @@ impl Engine {
 
     /// A relay that is still to be started, on this queue and after these gates.
     fn relay_on(&self, stream: RawStream, buffer: Described, side: Side) -> Result<(Relay, Queue, Gates)> {
+        self.lock()?.check_room_for_request()?;
         let Placed { site, span, gates } = self.place(buffer, Some(stream))?;
         let queue = Placed::queue(&site, stream)?;
         if queue.capture()?.is_some() {

@@ -52,7 +52,7 @@ impl Rota {
     }
 
     pub fn add(&mut self, peer: PeerId) {
-        self.seats.resize(self.seats.len().max(peer.index as usize + 1), Seat::default());
+        self.seats.resize(self.seats.len().max(peer.index() + 1), Seat::default());
         self.seat(peer).position = self.peers.len();
         self.peers.push(peer);
         self.rouse(peer);
@@ -124,7 +124,7 @@ impl Rota {
     }
 
     fn seat(&mut self, peer: PeerId) -> &mut Seat {
-        &mut self.seats[peer.index as usize]
+        &mut self.seats[peer.index()]
     }
 }
 
@@ -134,17 +134,17 @@ mod tests {
 
     use super::*;
 
-    fn peer(index: u32) -> PeerId {
-        PeerId { serial: index, index }
+    fn peer(index: usize) -> PeerId {
+        PeerId::new(1, index)
     }
 
     /// The peers that are looked at until the resting have had their turn this many times.
-    fn looked_at(rota: &mut Rota, times: u32, now: Instant) -> BTreeSet<u32> {
+    fn looked_at(rota: &mut Rota, times: u32, now: Instant) -> BTreeSet<usize> {
         let mut seen = BTreeSet::new();
         for _ in 0..times * ROUNDS_PER_TURN {
-            seen.extend(rota.active().iter().map(|peer| peer.index));
+            seen.extend(rota.active().iter().map(|peer| peer.index()));
             let turns = rota.turns_due(|| now);
-            seen.extend((0..turns).filter_map(|_| rota.take_turn()).map(|peer| peer.index));
+            seen.extend((0..turns).filter_map(|_| rota.take_turn()).map(|peer| peer.index()));
         }
         seen
     }
@@ -163,7 +163,7 @@ mod tests {
         rota.rouse(peer(20));
         [7, 40].into_iter().for_each(|index| rota.remove(peer(index)));
         assert_eq!(rota.active(), [peer(20)]);
-        let all: BTreeSet<u32> = (0..64).filter(|index| ![7, 40].contains(index)).collect();
+        let all: BTreeSet<usize> = (0..64).filter(|index| ![7, 40].contains(index)).collect();
         assert_eq!(looked_at(&mut rota, 61, now), all);
         assert_eq!(looked_at(&mut rota, 1, now + 61 * TURN), all);
     }

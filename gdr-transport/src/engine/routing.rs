@@ -207,7 +207,7 @@ impl State {
         let no_buffer = Setback::of(Reason::ExportFailed)("the peer could not share a buffer for the trial");
         let verdict =
             theirs.trial.ok_or(no_buffer).and_then(|offer| device.run_trial(&offer, same_gpu, peer.same_process));
-        tracing::debug!(peer = with.serial, same_gpu, works = verdict.is_ok(), "CUDA IPC trial");
+        tracing::debug!(peer = with.serial(), same_gpu, works = verdict.is_ok(), "CUDA IPC trial");
         let verdict = verdict.map_err(|setback| peer.note(setback));
         peer.precedents = Precedents::default();
         peer.trials.entry(pair).or_insert(verdict).as_ref().err().copied()

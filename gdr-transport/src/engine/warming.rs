@@ -106,7 +106,7 @@ impl State {
         self.note_gpu(from, theirs)?;
         let gpu = warm.then(|| self.gpu_in_use()).flatten();
         if warm && let Err(error) = self.prepare(from, gpu) {
-            tracing::warn!(peer = from.serial, %error, "cannot warm up");
+            tracing::warn!(peer = from.serial(), %error, "cannot warm up");
         }
         let ipc = self.try_ipc(from, gpu, theirs);
         self.peers[from].send(Frame::Pong { gpu, ipc });

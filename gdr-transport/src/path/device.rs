@@ -64,6 +64,12 @@ impl<A> Device<A> {
             || self.resident.as_ref().is_some_and(Resident::is_busy)
     }
 
+    /// What [`poll`](Self::poll) has yet to return.
+    pub fn reminders(&self) -> impl Iterator<Item = &A> {
+        let lanes = [&self.to_host, &self.from_host, &self.on_device].into_iter().flat_map(Lane::reminders);
+        lanes.chain(self.resident.as_ref().and_then(Resident::reminder))
+    }
+
     /// A copy that is over, and how it went.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<(A, CudaResult<()>)> {

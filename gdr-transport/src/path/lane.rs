@@ -164,6 +164,10 @@ impl<A> Lane<A> {
         self.pending.len()
     }
 
+    pub fn reminders(&self) -> impl Iterator<Item = &A> {
+        self.pending.iter().map(|copy| &copy.then)
+    }
+
     pub fn is_busy(&self) -> bool {
         !self.pending.is_empty()
     }

@@ -27,6 +27,12 @@ impl<K: Hash + Eq> Buckets<K> {
         self.firsts.get(key).copied()
     }
 
+    /// Oldest first.
+    pub fn list(&self, key: &K) -> impl Iterator<Item = usize> + use<'_, K> {
+        let first = self.first(key);
+        std::iter::successors(first, move |index| Some(self.neighbours[*index].next).filter(|it| Some(*it) != first))
+    }
+
     pub fn push(&mut self, key: K, index: usize) {
         if self.neighbours.len() <= index {
             self.neighbours.resize(index + 1, Neighbours::default());

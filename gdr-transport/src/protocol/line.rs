@@ -71,11 +71,6 @@ impl<T> Line<T> {
         let oldest = backwards.take_while(|(_, place)| place.ticket > ticket).last();
         std::iter::successors(oldest, move |(_, place)| at(place.next)).map(|(index, place)| (index, &place.value))
     }
-
-    /// In no particular order.
-    pub fn iter(&self) -> impl Iterator<Item = (usize, &T)> {
-        self.places.iter().map(|(index, place)| (index, &place.value))
-    }
 }
 
 impl<T> Index<usize> for Line<T> {
@@ -83,5 +78,21 @@ impl<T> Index<usize> for Line<T> {
 
     fn index(&self, index: usize) -> &T {
         &self.places[index].value
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::BOUNDARIES;
+
+    #[test]
+    fn tickets_keep_their_order_across_a_boundary() {
+        for boundary in BOUNDARIES {
+            let mut line = Line { issued: boundary - 3, ..Line::new() };
+            let places = ['a', 'b', 'c', 'd'].map(|value| line.push(value));
+            assert!(places.is_sorted_by(|a, b| line.ticket(*a) < line.ticket(*b)));
+            assert!(line.since(line.ticket(places[0])).map(|(_, value)| *value).eq(['b', 'c', 'd']));
+        }
     }
 }

@@ -32,6 +32,10 @@ struct Shape {
 }
 
 impl Filter {
+    fn all_from(peer: Option<PeerId>) -> Self {
+        Self { peer, tag: 0, mask: 0 }
+    }
+
     #[inline]
     pub fn takes(self, envelope: &Envelope) -> bool {
         (self.tag ^ envelope.tag) & self.mask == 0 && self.peer.is_none_or(|peer| peer == envelope.peer)
@@ -66,6 +70,8 @@ pub(crate) struct Matcher<R, M> {
     posted_index: Index,
     /// How many receives of each shape are in that index.
     posted_shapes: Vec<(Shape, usize)>,
+    /// By the peer alone, for when one leaves.
+    posted_by_peer: Index,
     unexpected: Line<(Envelope, M)>,
     /// The most recently used comes last.
     unexpected_indexes: Vec<(Shape, Index)>,
@@ -89,6 +95,18 @@ impl Index {
             self.up_to = line.last_ticket();
         }
     }
+
+    /// The places of all in `line` that have `wanted` as their key, oldest first.
+    fn all<'a, T>(
+        &'a mut self,
+        line: &'a Line<T>,
+        key: impl Fn(&T) -> Filter,
+        wanted: Filter,
+    ) -> impl Iterator<Item = usize> {
+        self.catch_up(line, &key);
+        let newest = line.since(self.up_to).filter(move |(_, newcomer)| key(newcomer) == wanted);
+        self.buckets.list(&wanted).chain(newest.map(|(place, _)| place))
+    }
 }
 
 impl<R, M> Matcher<R, M> {
@@ -97,6 +115,7 @@ impl<R, M> Matcher<R, M> {
             posted: Line::new(),
             posted_index: Index::new(),
             posted_shapes: Vec::new(),
+            posted_by_peer: Index::new(),
             unexpected: Line::new(),
             unexpected_indexes: Vec::new(),
         }
@@ -120,6 +139,9 @@ impl<R, M> Matcher<R, M> {
         if ticket <= self.posted_index.up_to {
             self.unindex_receive(filter, index);
         }
+        if ticket <= self.posted_by_peer.up_to {
+            self.unindex_by_peer(filter, index);
+        }
         receive
     }
 
@@ -132,8 +154,9 @@ impl<R, M> Matcher<R, M> {
     }
 
     /// The posted receives that name `peer`, or with `None`, that name nobody.
-    pub fn receives_from(&self, peer: Option<PeerId>) -> impl Iterator<Item = &R> {
-        self.posted.iter().filter(move |(_, (filter, _))| filter.peer == peer).map(|(_, (_, receive))| receive)
+    pub fn receives_from(&mut self, peer: Option<PeerId>) -> impl Iterator<Item = &R> {
+        let key = |(filter, _): &(Filter, R)| Filter::all_from(filter.peer);
+        self.posted_by_peer.all(&self.posted, key, Filter::all_from(peer)).map(|place| &self.posted[place].1)
     }
 
     /// The oldest waiting message that `filter` takes.
@@ -159,9 +182,11 @@ impl<R, M> Matcher<R, M> {
         (envelope, message)
     }
 
-    pub fn messages_from(&self, peer: PeerId) -> impl Iterator<Item = (UnexpectedKey, &M)> {
-        let theirs = self.unexpected.iter().filter(move |(_, (envelope, _))| envelope.peer == peer);
-        theirs.map(|(index, (_, message))| (UnexpectedKey(index), message))
+    pub fn messages_from(&mut self, peer: PeerId) -> impl Iterator<Item = (UnexpectedKey, &M)> {
+        let wanted = Filter::all_from(Some(peer));
+        let index = index_for(&mut self.unexpected_indexes, wanted.shape());
+        let theirs = index.all(&self.unexpected, |(envelope, _)| Filter::all_from(Some(envelope.peer)), wanted);
+        theirs.map(|place| (UnexpectedKey(place), &self.unexpected[place].1))
     }
 
     fn look_up_receive(&mut self, envelope: &Envelope) -> Option<usize> {
@@ -186,19 +211,30 @@ impl<R, M> Matcher<R, M> {
         });
     }
 
+    #[cold]
+    fn unindex_by_peer(&mut self, filter: Filter, index: usize) {
+        self.posted_by_peer.buckets.remove(Filter::all_from(filter.peer), index);
+    }
+
     fn look_up_message(&mut self, filter: Filter) -> Option<usize> {
-        let (indexes, shape) = (&mut self.unexpected_indexes, filter.shape());
-        if let Some(position) = indexes.iter().rposition(|(indexed, _)| *indexed == shape) {
-            indexes[position..].rotate_left(1);
-        } else {
-            if indexes.len() == MAX_INDEXED_SHAPES {
-                indexes.remove(0);
-            }
-            indexes.push((shape, Index::new()));
-        }
-        let (_, index) = indexes.last_mut().expect("just placed");
+        let shape = filter.shape();
+        let index = index_for(&mut self.unexpected_indexes, shape);
         index.catch_up(&self.unexpected, |(envelope, _)| shape.key(envelope));
         let newest = || self.unexpected.since(index.up_to).find(|(_, (envelope, _))| filter.takes(envelope));
         index.buckets.first(&filter.key()).or_else(|| newest().map(|(place, _)| place))
     }
+}
+
+/// The index of this shape, which becomes the most recently used.
+#[inline]
+fn index_for(indexes: &mut Vec<(Shape, Index)>, shape: Shape) -> &mut Index {
+    if let Some(position) = indexes.iter().rposition(|(indexed, _)| *indexed == shape) {
+        indexes[position..].rotate_left(1);
+    } else {
+        if indexes.len() == MAX_INDEXED_SHAPES {
+            indexes.remove(0);
+        }
+        indexes.push((shape, Index::new()));
+    }
+    &mut indexes.last_mut().expect("just placed").1
 }

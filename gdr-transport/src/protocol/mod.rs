@@ -10,35 +10,19 @@ mod credit;
 mod frame;
 mod line;
 mod matching;
+mod peer_id;
 mod rendezvous;
 #[cfg(test)]
 mod simulation;
 mod wire;
 
-use std::fmt;
-
 pub(crate) use credit::{CreditOwed, SendCredit};
 pub(crate) use frame::{Ending, ExportId, Frame, GpuId, HandleKind, Lent, MAX_WINDOWS, Window};
 pub(crate) use matching::{Filter, Matcher, PostedKey, UnexpectedKey};
+pub(crate) use peer_id::MAX_PEERS;
+pub use peer_id::PeerId;
 pub(crate) use rendezvous::{Inbox, MAX_OPEN_MESSAGES, MessageId, Outbox};
 pub(crate) use wire::MAX_HEADER_LEN;
-
-/// Names a peer within its context. It is never reused; [`Context::endpoint`](crate::Context::endpoint) looks it up.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct PeerId {
-    pub(crate) serial: u32,
-    pub(crate) index: u32,
-}
-
-impl PeerId {
-    pub(crate) const NOBODY: Self = Self { serial: 0, index: u32::MAX };
-}
-
-impl fmt::Display for PeerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "peer {}", self.serial)
-    }
-}
 
 /// What is known of a message before its bytes are received.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -80,3 +64,7 @@ impl Envelope {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("the peer broke the protocol: {0}")]
 pub(crate) struct Violation(pub &'static str);
+
+/// Where a counter that is too narrow, or is compared with a narrower copy, goes wrong. Tests start just below each.
+#[cfg(test)]
+pub(crate) const BOUNDARIES: [u64; 3] = [1 << 16, 1 << 31, 1 << 32];

@@ -72,6 +72,10 @@ impl<S: Copy> Outbox<S> {
     pub fn close(&mut self, id: MessageId) -> Result<S, Violation> {
         self.get(id).map(|_| self.open.remove(id.slot()).1)
     }
+
+    pub fn sends(&self) -> impl Iterator<Item = S> {
+        self.open.iter().map(|(_, (_, send))| *send)
+    }
 }
 
 /// The receiver's half: where each open message is. Frames about a closed one may still be on their way, so a failed
@@ -110,11 +114,16 @@ impl<P: Copy> Inbox<P> {
             self.by_slot[id.slot()] = None;
         }
     }
+
+    pub fn places(&self) -> impl Iterator<Item = P> {
+        self.by_slot.iter().flatten().map(|(_, place)| *place)
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::BOUNDARIES;
 
     #[test]
     fn a_list_is_of_whole_ids() {
@@ -125,8 +134,10 @@ mod tests {
 
     #[test]
     fn a_reused_slot_does_not_answer_to_the_old_id() {
-        for serial in [0, u64::from(u32::MAX) - 1, (u64::MAX >> SLOT_BITS) - 1] {
-            let mut outbox = Outbox { open: Slab::new(), serial };
+        // The serial number crosses each boundary, then the whole id does, and then both wrap.
+        let ends = BOUNDARIES.into_iter().chain([1 << (31 - SLOT_BITS), 1 << (32 - SLOT_BITS), 1 << (64 - SLOT_BITS)]);
+        for end in ends {
+            let mut outbox = Outbox { open: Slab::new(), serial: end - 2 };
             let old = outbox.open('a').unwrap();
             assert_eq!(outbox.close(old), Ok('a'));
             let new = outbox.open('b').unwrap();

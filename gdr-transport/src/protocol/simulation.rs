@@ -26,7 +26,7 @@ enum Step {
 }
 
 fn peer(index: u32) -> PeerId {
-    PeerId { serial: index, index }
+    PeerId::new(u64::from(index) + 1, index as usize)
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -189,13 +189,14 @@ impl World {
             let key = self.matcher.keep(envelope, id);
             id.into_iter().for_each(|id| connection.inbox.place(id, key));
             let eager = self.matcher.messages_from(peer(from)).filter(|(_, id)| id.is_none());
-            assert!(eager.map(|(key, _)| self.matcher.envelope(key).len).sum::<usize>() <= CREDIT);
+            let keys: Vec<_> = eager.map(|(key, _)| key).collect();
+            assert!(keys.into_iter().map(|key| self.matcher.envelope(key).len).sum::<usize>() <= CREDIT);
         }
     }
 
     fn matched(&mut self, receive: u64, envelope: Envelope, id: Option<MessageId>) {
         self.matches.insert(receive, envelope.word);
-        let connection = &mut self.connections[envelope.peer.index as usize];
+        let connection = &mut self.connections[envelope.peer.index()];
         if let Some(id) = id {
             connection.close(id, Ending::Delivered { route: Route::EAGER_HOST });
         } else if let Some(bytes) = connection.owed.matched(envelope.len) {

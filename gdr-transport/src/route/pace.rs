@@ -32,7 +32,7 @@ impl Pace {
         }
         let admits = is_there || self.run >= self.run_needed;
         if admits {
-            *self.served.get_or_insert(0) += 1;
+            self.served = Some(self.served.unwrap_or(0).saturating_add(1));
         }
         admits
     }
@@ -59,6 +59,13 @@ mod tests {
     #[test]
     fn a_stay_begins_with_the_fifth_close_copy() {
         assert_eq!(taken([1, 4, 4, 100, 100]), [0, 0, 0, 96, 96]);
+    }
+
+    #[test]
+    fn an_endless_run_of_close_copies_still_counts_as_one() {
+        let mut pace = Pace { run: u32::MAX - 1, served: Some(u32::MAX - 1), ..Pace::new(LINGER) };
+        assert!([true, true, true, false].into_iter().all(|is_there| pace.admits(Duration::ZERO, is_there)));
+        assert_eq!(pace.run_needed, RUNS[0]);
     }
 
     #[test]

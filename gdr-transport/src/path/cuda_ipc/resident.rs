@@ -82,6 +82,10 @@ impl<A> Resident<A> {
         self.pending.is_some()
     }
 
+    pub fn reminder(&self) -> Option<&A> {
+        self.pending.as_ref().map(|(_, then)| then)
+    }
+
     pub fn has_finished(&self) -> bool {
         self.word(DONE).load(Acquire) == self.ticket
     }
@@ -91,7 +95,7 @@ impl<A> Resident<A> {
         let len = self.pending.as_ref()?.0.len;
         // Looked at first: whatever the kernel did before it left then shows below.
         let has_left = self.has_left();
-        self.polls += 1;
+        self.polls = self.polls.wrapping_add(1);
         let result = match () {
             () if self.has_finished() => Ok(()),
             () if has_left => Err(self.launch(len).err()?),

@@ -157,8 +157,8 @@ fn a_queue_reports_each_request_once_however_it_ends(rank: &Rank) {
     }
     let queue = pair.context().completion_queue().unwrap();
     let receives = [0, 1, 2, 3].map(|tag| pair.peer.tag(tag).recv_owned(vec![0u8; large()]));
-    (100..).zip(&receives).for_each(|(value, receive)| queue.watch(receive, value));
-    queue.watch(&receives[0], u64::MAX);
+    (100..).zip(&receives).for_each(|(value, receive)| queue.watch(receive, value).unwrap());
+    queue.watch(&receives[0], u64::MAX).unwrap();
     assert_eq!(queue.poll().unwrap(), None);
     assert_eq!(queue.wait(Some(MOMENT)).unwrap(), None);
 
@@ -169,7 +169,7 @@ fn a_queue_reports_each_request_once_however_it_ends(rank: &Rank) {
     }
     receives[3].cancel();
     assert_eq!(queue.wait(None).unwrap(), Some(103));
-    queue.watch(&receives[2], 7);
+    queue.watch(&receives[2], 7).unwrap();
     assert_eq!((queue.poll().unwrap(), queue.poll().unwrap()), (Some(7), None));
 
     let outcomes = receives.map(|receive| receive.wait().0.map(|got| got.len()).map_err(|error| error.kind()));
@@ -189,11 +189,11 @@ fn a_queues_descriptor_is_readable_while_it_holds_a_value(rank: &Rank) {
             continue;
         }
         let receive = pair.peer.options().recv_owned(vec![0u8; len]);
-        queue.watch(&receive, value);
+        queue.watch(&receive, value).unwrap();
         assert!(!readable_within(MOMENT));
         rank.meet();
         assert!(readable_within(RIG.allow(Duration::from_secs(15))));
-        queue.watch(&receive, value + 10);
+        queue.watch(&receive, value + 10).unwrap();
         assert_eq!(queue.poll().unwrap(), Some(value));
         assert!(readable_within(Duration::ZERO));
         assert_eq!((queue.poll().unwrap(), queue.poll().unwrap()), (Some(value + 10), None));
