@@ -8,10 +8,6 @@ use serde_json::Value;
 use crate::output_of;
 use crate::record::Promises;
 
-/// Every figure, so that no field is null.
-const BENCH: &str = "bench --mem D --allocator pool --sizes 8 --figure-ms 1 \
-                     --figures latency,busy,alternating,window,copy,step,step-stream,step-graph,step-enqueued";
-
 pub struct Gdrt<'a>(pub &'a str);
 
 impl Gdrt<'_> {
@@ -35,24 +31,27 @@ impl Gdrt<'_> {
         Ok(promises)
     }
 
-    /// The name and type of each JSON field, and the place of each CSV column.
+    /// The name of each JSON field, its type unless it is null, and the place of each CSV column.
     pub fn fields(&self, doctor: &Value) -> Result<Promises> {
         let mut promises = Promises::new();
-        let row = serde_json::from_str(&output_of(&mut self.command(&format!("{BENCH} --format json")))?)?;
-        describe("bench json: ", &row, &mut promises);
-        describe("doctor json: ", doctor, &mut promises);
-        let csv = output_of(&mut self.command("bench --mem H --sizes 8 --figures first --format csv"))?;
+        let bench = |format| {
+            output_of(self.command("bench --mem H --sizes 8 --figures latency --figure-ms 1 --format").arg(format))
+        };
+        describe("bench json: row", &serde_json::from_str(&bench("json")?)?, &mut promises);
+        describe("doctor json: report", doctor, &mut promises);
+        let csv = bench("csv")?;
         let columns = csv.lines().take(1).flat_map(|header| header.split(','));
         promises.extend((1..).zip(columns).map(|(place, name)| format!("bench csv: column {place:02} is {name}")));
         Ok(promises)
     }
 
-    /// With no card in use, so that the report has the same fields on every machine.
+    /// Without what depends on this machine's cards.
     pub fn doctor(&self) -> Result<Value> {
-        let mut report: Value =
-            serde_json::from_str(&output_of(self.command("doctor --json").env("GDRT_RDMA_DEVICES", "none"))?)?;
+        let mut report: Value = serde_json::from_str(&output_of(&mut self.command("doctor --json"))?)?;
         report["nics"].as_array_mut().into_iter().for_each(Vec::clear);
-        report["distances"].as_array_mut().into_iter().for_each(Vec::clear);
+        for gpu in report["gpus"].as_array_mut().into_iter().flatten() {
+            gpu["facts"].as_object_mut().into_iter().for_each(|facts| _ = facts.remove("nearest-nic"));
+        }
         Ok(report)
     }
 
@@ -92,16 +91,24 @@ fn describe(path: &str, value: &Value, promises: &mut Promises) {
             "an array"
         }
         Value::Object(fields) => {
-            // Which of these has a reason depends on the machine, so they are described together.
-            let are_alike = [".features", ".checks", ".settings"].iter().any(|name| path.ends_with(name));
             for (name, field) in fields {
-                if !path.ends_with(".settings") {
-                    promises.insert(format!("{path}.{name}"));
+                let inner = format!("{path}.{name}");
+                match path.rsplit('.').next() {
+                    Some("settings") => describe(&format!("{path}.NAME"), field, promises),
+                    // Which of them has a reason depends on the machine, so they are described together.
+                    Some("features" | "checks") => {
+                        promises.insert(format!("{inner} is a verdict"));
+                        describe("doctor json: verdict", field, promises);
+                    }
+                    _ => {
+                        describe(&inner, field, promises);
+                        // Apart from its type, since it may be null.
+                        promises.insert(inner);
+                    }
                 }
-                describe(&format!("{path}.{}", if are_alike { "*" } else { name }), field, promises);
             }
             "an object"
         }
     };
-    promises.insert(format!("{} is {kind}", path.trim_end()));
+    promises.insert(format!("{path} is {kind}"));
 }

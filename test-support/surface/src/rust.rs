@@ -4,16 +4,20 @@ use anyhow::{Context as _, Result};
 
 use crate::record::Promises;
 
-/// Programs cannot name these on stable Rust.
-const UNSTABLE_TRAITS: [&str; 3] = ["::Freeze for ", "::UnsafeUnpin for ", "::StructuralPartialEq for "];
+/// Lines with any of these promise nothing, or nothing that another line does not.
+const NO_PROMISE: [&[&str]; 3] = [
+    // That a type lacks a trait.
+    &[" !core::"],
+    // Traits that programs cannot rely on.
+    &["::Freeze for ", "::UnsafeUnpin for ", "::StructuralPartialEq for ", "::Drop for "],
+    // Methods of the standard traits.
+    &["::clone(", "::drop(", "::eq(", "::fmt(", "::hash<"],
+];
 
 pub fn promises(rustdoc_json: &str) -> Result<Promises> {
     let api = public_api::Builder::from_rustdoc_json(rustdoc_json).omit_blanket_impls(true).build();
     let api = api.context("cannot read rustdoc's JSON; a newer Rust may need a newer public-api crate")?;
-    Ok(api.items().map(ToString::to_string).filter(|line| is_promise(line)).collect())
-}
-
-/// That a type lacks a trait, as in `impl !Sync`, is no promise.
-fn is_promise(line: &str) -> bool {
-    !line.contains(" !core::") && !UNSTABLE_TRAITS.iter().any(|name| line.contains(name))
+    let is_promise = |line: &String| !NO_PROMISE.into_iter().flatten().any(|part| line.contains(part));
+    // A private field is no promise either.
+    Ok(api.items().map(|item| item.to_string().replace("(_)", "")).filter(is_promise).collect())
 }
