@@ -1,0 +1,15 @@
+//! Makes doctests of the Rust code in the README and the manual. `tests/manual.rs` checks that no page is missing.
+
+#![cfg(doctest)]
+
+#[doc = include_str!("../README.md")]
+mod readme {}
+
+#[doc = include_str!("../docs/getting-started.md")]
+mod getting_started {}
+
+#[doc = include_str!("../docs/jobs.md")]
+mod jobs {}
+
+#[doc = include_str!("../docs/streams.md")]
+mod streams {}
