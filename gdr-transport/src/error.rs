@@ -139,6 +139,11 @@ impl Error {
     }
 }
 
+/// Someone else's text, fit to be quoted: what would break a line or steer a terminal becomes a question mark.
+pub(crate) fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_ascii_graphic() || c.escape_debug().len() == 1 { c } else { '?' }).collect()
+}
+
 // `main` prints a returned error with `Debug`, so that should read as a sentence too.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

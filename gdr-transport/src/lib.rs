@@ -49,6 +49,9 @@ mod world;
 mod bootstrap;
 mod cuda;
 mod engine;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod link;
 mod os;
 mod path;

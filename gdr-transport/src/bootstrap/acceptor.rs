@@ -1,33 +1,38 @@
-//! Accepts connections on one socket, and runs each handshake in a short-lived thread.
+//! Accepts connections on one socket. A caller costs one descriptor until it has proved the secret, and only then gets
+//! a thread.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, SocketFlags, accept_with, shutdown};
+use rustix::process::{Resource, getrlimit};
 
+use super::handshake::{Answering, Failure, Proven};
+use super::secret::Secret;
+use crate::error::Error;
 use crate::os::{Signal, Socket};
 
 /// Past this many unproven callers the oldest is hung up on, so silent ones cannot keep a true peer out.
-const MAX_STRANGERS: usize = 128;
+const MAX_STRANGERS: u64 = 128;
+/// They also get no more than this part of the descriptor limit, since a process may listen at several sockets.
+const PARTS_OF_LIMIT: u64 = 16;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const WARNINGS_A_MINUTE: u32 = 10;
 
-/// The callers that have yet to prove the secret, oldest first, each with a way to hang up on it.
-type Strangers = Arc<Mutex<BTreeMap<u64, OwnedFd>>>;
-
-/// Counts a caller as unproven until it is dropped.
-pub(super) struct Stranger(Strangers, u64);
-
-impl Drop for Stranger {
-    fn drop(&mut self) {
-        self.0.lock().remove(&self.1);
-    }
+/// Decides who is let in, and takes over those who are.
+pub(super) trait Doorkeeper: Send + Sync + 'static {
+    /// `None` if that way is not offered.
+    fn secret(&self, by_address: bool) -> Option<Secret>;
+    fn job(&self) -> &str;
+    /// Runs on a thread of its own.
+    fn admit(&self, socket: Socket, proven: Proven) -> Result<(), Failure>;
+    fn note_refusal(&self, _why: Error) {}
 }
 
 /// Stops listening when dropped.
@@ -37,15 +42,19 @@ pub(super) struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn start(listener: OwnedFd, answer: impl Fn(Socket, Stranger) + Send + Sync + 'static) -> io::Result<Self> {
+    pub fn start(listener: OwnedFd, keeper: impl Doorkeeper) -> io::Result<Self> {
         // The largest backlog that the system allows, since a whole job may call at once.
         rustix::net::listen(&listener, i32::MAX)?;
         rustix::io::ioctl_fionbio(&listener, true)?;
         let stop = Arc::new(Signal::new()?);
-        let thread = thread::Builder::new().name("gdrt-accept".into()).spawn({
-            let stop = Arc::clone(&stop);
-            move || run(&listener, &stop, &Arc::new(answer))
-        })?;
+        let porch = Porch {
+            listener,
+            stop: Arc::clone(&stop),
+            keeper: Arc::new(keeper),
+            strangers: VecDeque::new(),
+            warnings: (Instant::now(), 0),
+        };
+        let thread = thread::Builder::new().name("gdrt-accept".into()).spawn(|| porch.run())?;
         Ok(Self { stop, thread: Some(thread) })
     }
 }
@@ -57,44 +66,122 @@ impl Drop for Acceptor {
     }
 }
 
-fn run(listener: &OwnedFd, stop: &Signal, answer: &Arc<impl Fn(Socket, Stranger) + Send + Sync + 'static>) {
-    let strangers = Strangers::default();
-    for number in 0.. {
-        let mut watched = [PollFd::new(stop, PollFlags::IN), PollFd::new(listener, PollFlags::IN)];
-        if poll(&mut watched, None).is_ok() && !watched[0].revents().is_empty() {
-            break;
+struct Stranger {
+    socket: Socket,
+    handshake: Answering,
+}
+
+impl Stranger {
+    /// A forked child may hold a copy of the socket, so closing ours would not tell the caller.
+    fn hang_up(self) {
+        _ = shutdown(&self.socket, Shutdown::Both);
+    }
+}
+
+/// What the accepting thread owns.
+struct Porch {
+    listener: OwnedFd,
+    stop: Arc<Signal>,
+    keeper: Arc<dyn Doorkeeper>,
+    /// The callers that have yet to prove the secret, oldest first.
+    strangers: VecDeque<Stranger>,
+    /// When the present minute began, and how many warnings it has had.
+    warnings: (Instant, u32),
+}
+
+impl Porch {
+    fn run(mut self) {
+        loop {
+            let readable = self.wait();
+            let [is_stopped, has_caller, strangers @ ..] = &readable[..] else {
+                unreachable!("two are always watched")
+            };
+            if *is_stopped {
+                break;
+            }
+            // Before the next caller is taken, which may push one of these out.
+            (0..strangers.len()).rev().filter(|at| strangers[*at]).for_each(|at| self.listen_to(at));
+            while let Some(late) = self.strangers.pop_front_if(|it| it.socket.deadline <= Instant::now()) {
+                late.hang_up();
+            }
+            if *has_caller && let Err(error) = self.accept() {
+                self.warn(&Error::system("accept a connection")(error));
+                self.strangers.pop_front().into_iter().for_each(Stranger::hang_up);
+                thread::sleep(Duration::from_millis(10));
+            }
         }
-        let started = match accept_with(listener, SocketFlags::CLOEXEC) {
-            Ok(connection) => start_handshake(connection, number, &strangers, Arc::clone(answer)),
-            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => Ok(()),
-            Err(error) => Err(error.into()),
+        // As for a stranger's socket: a child's copy would keep the port.
+        _ = shutdown(&self.listener, Shutdown::Both);
+        self.strangers.into_iter().for_each(Stranger::hang_up);
+    }
+
+    /// Whether the stop signal, the listener and each stranger have something to say.
+    fn wait(&mut self) -> Vec<bool> {
+        let own = [PollFd::new(&*self.stop, PollFlags::IN), PollFd::new(&self.listener, PollFlags::IN)];
+        let strangers = self.strangers.iter().map(|it| PollFd::new(&it.socket, PollFlags::IN));
+        let mut watched: Vec<_> = own.into_iter().chain(strangers).collect();
+        let left = self.strangers.front().map(|it| it.socket.deadline.saturating_duration_since(Instant::now()));
+        match poll(&mut watched, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
+            Ok(_) | Err(Errno::INTR) => watched.iter().map(|it| !it.revents().is_empty()).collect(),
+            // There are more to watch than a lowered descriptor limit allows, or memory is short.
+            Err(_) => {
+                self.strangers.drain(..).for_each(Stranger::hang_up);
+                thread::sleep(Duration::from_millis(10));
+                vec![false, true]
+            }
+        }
+    }
+
+    fn accept(&mut self) -> io::Result<()> {
+        let connection = match accept_with(&self.listener, SocketFlags::CLOEXEC) {
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return Ok(()),
+            connection => connection?,
         };
-        if let Err(error) = started {
-            tracing::warn!(%error, "cannot accept a connection");
-            hang_up_on_oldest(&strangers);
-            thread::sleep(Duration::from_millis(10));
+        let share = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / PARTS_OF_LIMIT;
+        let excess = (self.strangers.len() + 1).saturating_sub(share.clamp(1, MAX_STRANGERS) as usize);
+        self.strangers.drain(..excess).for_each(Stranger::hang_up);
+        let socket = Socket::new(connection, Instant::now() + HANDSHAKE_TIMEOUT);
+        self.strangers.push_back(Stranger { socket, handshake: Answering::new()? });
+        Ok(())
+    }
+
+    fn listen_to(&mut self, at: usize) {
+        let (Stranger { socket, handshake }, keeper) = (&mut self.strangers[at], Arc::clone(&self.keeper));
+        let outcome = handshake.advance(socket, |by_address| keeper.secret(by_address), keeper.job()).transpose();
+        let Some(outcome) = outcome else { return };
+        let stranger = self.strangers.remove(at).expect("it has just spoken");
+        match outcome {
+            Ok(proven) => {
+                let admit = move || match keeper.admit(stranger.socket, proven) {
+                    Ok(()) => {}
+                    Err(Failure::Io(error)) => tracing::debug!(%error, "a caller went away"),
+                    Err(Failure::Fatal(error)) => tracing::warn!(%error, "refused a caller"),
+                };
+                if let Err(error) = thread::Builder::new().name("gdrt-handshake".into()).spawn(admit) {
+                    self.warn(&Error::system("start a thread for a caller")(error));
+                }
+            }
+            Err(failure) => {
+                stranger.hang_up();
+                if let Failure::Fatal(error) = failure {
+                    self.warn(&error);
+                    keeper.note_refusal(error);
+                }
+            }
         }
     }
-    // A forked child may hold a copy of the socket, so closing ours would not free the port.
-    _ = shutdown(listener, Shutdown::Both);
-    while hang_up_on_oldest(&strangers) {}
-}
 
-fn start_handshake(
-    connection: OwnedFd,
-    number: u64,
-    strangers: &Strangers,
-    answer: Arc<impl Fn(Socket, Stranger) + Send + Sync + 'static>,
-) -> io::Result<()> {
-    if strangers.lock().len() >= MAX_STRANGERS {
-        hang_up_on_oldest(strangers);
+    /// Anyone can cause these, and must not be able to fill a log.
+    fn warn(&mut self, error: &Error) {
+        let (since, count) = &mut self.warnings;
+        if since.elapsed() >= Duration::from_secs(60) {
+            (*since, *count) = (Instant::now(), 0);
+        }
+        *count = count.saturating_add(1);
+        match *count {
+            ..WARNINGS_A_MINUTE => tracing::warn!(%error, "refused a caller"),
+            WARNINGS_A_MINUTE => tracing::warn!(%error, "refused a caller; no more are logged in this minute"),
+            _ => {}
+        }
     }
-    strangers.lock().insert(number, connection.as_fd().try_clone_to_owned()?);
-    let stranger = Stranger(Arc::clone(strangers), number);
-    let socket = Socket::new(connection, Instant::now() + HANDSHAKE_TIMEOUT);
-    thread::Builder::new().name("gdrt-handshake".into()).spawn(move || answer(socket, stranger)).map(drop)
-}
-
-fn hang_up_on_oldest(strangers: &Strangers) -> bool {
-    strangers.lock().pop_first().map(|(_, connection)| shutdown(connection, Shutdown::Both)).is_some()
 }

@@ -30,6 +30,12 @@ pub(super) struct Fields {
     checksum: [u8; CHECKSUM_LEN],
 }
 
+impl Fields {
+    pub fn sealed(self) -> Self {
+        Self { checksum: checksum(&self), ..self }
+    }
+}
+
 /// What a peer needs to connect to a context, from [`Context::address`](crate::Context::address).
 ///
 /// It is opaque, has a fixed length, and holds a secret: pass it as you would a password. `Debug` does not show it.
@@ -48,8 +54,7 @@ impl Address {
                 IpAddr::V6(host) => host.octets(),
             };
         }
-        fields.checksum = checksum(&fields);
-        Self(fields)
+        Self(fields.sealed())
     }
 
     pub(crate) fn context_id(&self) -> ContextId {

@@ -1,31 +1,42 @@
 //! The side that is called.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use super::acceptor::Stranger;
+use super::acceptor::Doorkeeper;
 use super::directory::Entry;
-use super::handshake::{self, Failure, Hello};
+use super::handshake::{Failure, Hello, Proven};
+use super::secret::Secret;
 use super::{Host, Way};
 use crate::engine::Attachment;
 use crate::error::ErrorKind;
 use crate::os::Socket;
 
-impl Host {
-    /// `door` is the listener whose port was called, if one was.
-    pub(super) fn answer(&self, socket: Socket, stranger: Stranger, way: Way, door: Option<u64>) {
-        match self.try_answer(socket, stranger, way, door) {
-            Ok(()) => {}
-            Err(Failure::Io(error)) => tracing::debug!(%error, "a caller went away"),
-            Err(Failure::Fatal(error)) => tracing::warn!(%error, "refused a caller"),
-        }
+/// One of the sockets at which a context listens.
+pub(super) struct Entrance {
+    pub host: Arc<Host>,
+    pub way: Way,
+    /// The listener whose port it is, if it is one's.
+    pub door: Option<u64>,
+}
+
+impl Doorkeeper for Entrance {
+    fn secret(&self, by_address: bool) -> Option<Secret> {
+        if by_address { Some(self.host.token_secret()) } else { self.host.shared_secret.get().cloned() }
     }
 
-    fn try_answer(&self, mut socket: Socket, stranger: Stranger, way: Way, door: Option<u64>) -> Result<(), Failure> {
-        let settings = self.engine.settings();
-        let secret_for =
-            |by_address| if by_address { Some(self.token_secret()) } else { self.shared_secret.get().cloned() };
-        let by_address = handshake::answer(&socket, secret_for, &settings.job)?;
-        drop(stranger);
+    fn job(&self) -> &str {
+        &self.host.engine.settings().job
+    }
+
+    fn admit(&self, socket: Socket, proven: Proven) -> Result<(), Failure> {
+        self.host.answer(socket, proven, self.way, self.door)
+    }
+}
+
+impl Host {
+    fn answer(&self, mut socket: Socket, proven: Proven, way: Way, door: Option<u64>) -> Result<(), Failure> {
+        let (settings, Proven { by_address, veil }) = (self.engine.settings(), proven);
         socket.deadline = socket.deadline.max(Instant::now() + settings.connect_timeout);
         let theirs: Hello = socket.read()?;
         let door = if by_address { 0 } else { door.unwrap_or(theirs.door.get()) };
@@ -47,7 +58,7 @@ impl Host {
         }
         let connect = || -> Result<Attachment, Failure> {
             socket.write(&ours)?;
-            self.join(socket, way, false, &theirs, by_address)
+            self.join(socket, way, false, (theirs, veil), by_address)
         };
         let connected = connect();
         if by_address {

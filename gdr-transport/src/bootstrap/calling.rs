@@ -10,7 +10,7 @@ use super::directory::{Entry, Turn};
 use super::handshake::{self, Failure, Hello};
 use super::secret::{Secret, Source};
 use super::{Host, Way, local_name};
-use crate::engine::Attachment;
+use crate::engine::{Attachment, Veil};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::shm::Shm;
 use crate::os::Socket;
@@ -74,14 +74,14 @@ impl Host {
 
     /// The port only says who is there. If that context can be reached on this host, the call is made again that way.
     fn call_door(&self, socket: Socket, secret: &Secret) -> Result<Attachment, Failure> {
-        let theirs = self.greet(&socket, secret, 0)?;
+        let (theirs, veil) = self.greet(&socket, secret, 0)?;
         if self.both_allow(&theirs, Link::Shm)
             && let Ok(local) = call_locally(theirs.context, socket.deadline)
             && let Some(attachment) = self.join_locally(local, secret, theirs.door.get())?
         {
             return Ok(attachment);
         }
-        self.join(socket, Way::Network, true, &theirs, false)
+        self.join(socket, Way::Network, true, (theirs, veil), false)
     }
 
     fn call_address(&self, address: &Address, deadline: Instant) -> Result<Attachment, Failure> {
@@ -100,8 +100,8 @@ impl Host {
             return Ok(attachment);
         }
         let called = call_first(&sockets, deadline, |socket| {
-            let theirs = self.greet(&socket, &secret, 0)?;
-            self.join(socket, Way::Network, true, &theirs, true)
+            let greeted = self.greet(&socket, &secret, 0)?;
+            self.join(socket, Way::Network, true, greeted, true)
         });
         match called {
             // A context listens for as long as its address is good, so there is no point in trying again.
@@ -116,8 +116,8 @@ impl Host {
 
     /// `None` if the two turn out not to be able to share memory.
     fn join_locally(&self, socket: Socket, secret: &Secret, door: u64) -> Result<Option<Attachment>, Failure> {
-        let theirs = self.greet(&socket, secret, door)?;
-        match self.join(socket, Way::Local, true, &theirs, door == 0) {
+        let (theirs, veil) = self.greet(&socket, secret, door)?;
+        match self.join(socket, Way::Local, true, (theirs, veil), door == 0) {
             Err(Failure::Io(error)) if self.both_allow(&theirs, Link::Tcp) || self.both_allow(&theirs, Link::Rdma) => {
                 tracing::warn!(%error, "cannot share memory with a peer on this host; trying the network");
                 Ok(None)
@@ -130,17 +130,17 @@ impl Host {
     fn call_self(&self) -> Result<Attachment, Failure> {
         let settings = self.engine.settings();
         let carrier = Box::new(Shm::looped(settings.staging_size.0)?);
-        Ok(self.engine.add_peer(carrier, Hello::new(settings, self.id, 0).terms(), true)?)
+        Ok(self.engine.add_peer(carrier, Hello::new(settings, self.id, 0).terms(Veil::looped()), true)?)
     }
 
-    fn greet(&self, socket: &Socket, secret: &Secret, door: u64) -> Result<Hello, Failure> {
+    fn greet(&self, socket: &Socket, secret: &Secret, door: u64) -> Result<(Hello, Veil), Failure> {
         self.engine.check_room_for_peer()?;
         let settings = self.engine.settings();
-        handshake::call(socket, secret, &settings.job)?;
+        let veil = handshake::call(socket, secret, &settings.job)?;
         socket.write(&Hello::new(settings, self.id, door))?;
         let theirs: Hello = socket.read()?;
         match theirs.admission {
-            Hello::ADMITTED => Ok(theirs),
+            Hello::ADMITTED => Ok((theirs, veil)),
             Hello::CROSSED => Err(crossed()),
             Hello::FULL => {
                 Err(Error::new(ErrorKind::Limit, "it has as many peers as its GDRT_MAX_PEERS allows").into())

@@ -11,16 +11,24 @@
 //! ```
 //!
 //! Every record has a fixed length. The answerer proves second, so that a stranger gets nothing to guess against.
+//! Only the first ten bytes, the [`Preamble`], are the same in every version.
+
+#[cfg(any(test, fuzzing))]
+pub(super) mod fuzzing;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 
 use super::address::ContextId;
 use super::secret::{Secret, Source};
 use crate::config::Settings;
-use crate::engine::PeerTerms;
+use crate::engine::{PeerTerms, Veil};
 use crate::error::{Error, ErrorKind};
 use crate::os::{Socket, random};
 use crate::route::{Allowed, Link};
@@ -38,11 +46,25 @@ pub(super) enum Failure {
     Fatal(#[from] Error),
 }
 
-#[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
+/// A caller that knows the secret and is of this job.
+#[derive(Debug)]
+pub(super) struct Proven {
+    /// Whether the secret was an address's token.
+    pub by_address: bool,
+    pub veil: Veil,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
-struct Opening {
+struct Preamble {
     magic: [u8; 8],
     version: U16,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
+#[repr(C)]
+struct Opening {
+    preamble: Preamble,
     /// From the caller: whether its secret is an address's token.
     by_address: u8,
     nonce: [u8; 32],
@@ -64,7 +86,7 @@ struct Verdict {
     proof: Proof,
 }
 
-#[derive(Clone, FromBytes, IntoBytes, Immutable, Unaligned)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
 pub(super) struct Hello {
     /// None is defined yet. Unknown ones are ignored.
@@ -98,11 +120,12 @@ impl Hello {
         }
     }
 
-    pub fn terms(&self) -> PeerTerms {
+    pub fn terms(&self, veil: Veil) -> PeerTerms {
         PeerTerms {
             paths: Allowed::from_bits(self.paths),
             eager_credit: self.eager_credit.get().min(1 << 32) as usize,
             not_rdma: None,
+            veil,
         }
     }
 
@@ -113,9 +136,12 @@ impl Hello {
 
 impl Opening {
     fn new(by_address: bool) -> io::Result<Self> {
-        Ok(Self { magic: MAGIC, version: WIRE_VERSION.into(), by_address: by_address.into(), nonce: random()? })
+        let preamble = Preamble { magic: MAGIC, version: WIRE_VERSION.into() };
+        Ok(Self { preamble, by_address: by_address.into(), nonce: random()? })
     }
+}
 
+impl Preamble {
     fn check(&self) -> Result<(), Error> {
         let problem = match self.version.get() {
             _ if self.magic != MAGIC => "what is at the other end is not gdr-transport".into(),
@@ -143,6 +169,11 @@ impl Transcript<'_> {
         Proof { secret, job: hasher.update(b"job").update(self.job.as_bytes()).finalize().into() }
     }
 
+    /// Its key is made as a proof is, for a role that nobody ever proves.
+    fn veil(&self, ours: &[u8; 6], theirs: &[u8; 6]) -> Veil {
+        Veil::new(&self.proof(b"hidden").secret, ours, theirs)
+    }
+
     /// `blake3::Hash` compares in constant time.
     fn knows_secret(&self, role: &[u8; 6], proof: &Proof) -> bool {
         blake3::Hash::from(self.proof(role).secret) == proof.secret
@@ -165,90 +196,86 @@ impl Transcript<'_> {
 const CALLER: &[u8; 6] = b"caller";
 const ANSWERER: &[u8; 6] = b"answer";
 
-pub(super) fn call(socket: &Socket, secret: &Secret, job: &str) -> Result<(), Failure> {
+pub(super) fn call(socket: &Socket, secret: &Secret, job: &str) -> Result<Veil, Failure> {
     let ours = Opening::new(matches!(secret.source, Source::Address))?;
     socket.write(&ours)?;
-    let theirs: Opening = socket.read()?;
-    theirs.check()?;
+    let preamble: Preamble = socket.read()?;
+    preamble.check()?;
+    let theirs = Opening { preamble, by_address: socket.read()?, nonce: socket.read()? };
     let transcript = Transcript { openings: [ours, theirs], secret, job };
     socket.write(&transcript.proof(CALLER))?;
     let verdict: Verdict = socket.read()?;
-    Ok(transcript.check(ANSWERER, &verdict.proof, Some(verdict.source))?)
+    transcript.check(ANSWERER, &verdict.proof, Some(verdict.source))?;
+    Ok(transcript.veil(CALLER, ANSWERER))
 }
 
-/// `secret_for` is told whether the caller has our address, and so is whoever calls this.
-pub(super) fn answer(
-    socket: &Socket,
-    secret_for: impl FnOnce(bool) -> Option<Secret>,
-    job: &str,
-) -> Result<bool, Failure> {
-    let theirs: Opening = socket.read()?;
-    let ours = Opening::new(false)?;
-    if theirs.magic == MAGIC {
-        // Also to a caller of another version, so that it can say which we speak.
-        socket.write(&ours)?;
-    }
-    theirs.check()?;
-    let by_address = theirs.by_address != 0;
-    let unoffered = || Error::new(ErrorKind::Authentication, "the peer came by a way that this context does not offer");
-    let secret = secret_for(by_address).ok_or_else(unoffered)?;
-    let transcript = Transcript { openings: [theirs, ours], secret: &secret, job };
-    let proof: Proof = socket.read()?;
-    let ours = if transcript.knows_secret(CALLER, &proof) { transcript.proof(ANSWERER) } else { Proof::new_zeroed() };
-    socket.write(&Verdict { source: secret.source.code(), proof: ours })?;
-    transcript.check(CALLER, &proof, None)?;
-    Ok(by_address)
+/// The answerer's side, up to its verdict. It never waits, so that one thread can hear many callers.
+pub(super) struct Answering {
+    ours: Opening,
+    theirs: Claim,
+    /// How many bytes of `theirs` have come.
+    heard: usize,
 }
 
-#[cfg(test)]
-mod tests {
-    use std::os::unix::net::UnixStream;
-    use std::time::{Duration, Instant};
+/// All that is read from a stranger.
+#[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
+#[repr(C)]
+struct Claim {
+    opening: Opening,
+    proof: Proof,
+}
 
-    use super::*;
-
-    fn answered<T: Send>(caller: impl FnOnce(&Socket) -> T) -> (T, Result<bool, Failure>) {
-        let deadline = Instant::now() + Duration::from_secs(30);
-        let (near, far) =
-            UnixStream::pair().map(|(a, b)| (Socket::new(a, deadline), Socket::new(b, deadline))).unwrap();
-        let answerer = std::thread::spawn(move || answer(&far, |_| Some(secret("open")), "job"));
-        (caller(&near), answerer.join().unwrap())
+impl Answering {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { ours: Opening::new(false)?, theirs: Claim::new_zeroed(), heard: 0 })
     }
 
-    fn secret(text: &str) -> Secret {
-        Secret::new(text.as_bytes(), Source::Variable)
-    }
-
-    #[test]
-    fn both_sides_learn_what_differs() {
-        assert!(matches!(answered(|socket| call(socket, &secret("open"), "job")), (Ok(()), Ok(false))));
-        for (text, job, expected) in [("shut", "job", "another secret"), ("open", "", "another job")] {
-            let (caller, answerer) = answered(|socket| call(socket, &secret(text), job));
-            assert!(caller.unwrap_err().to_string().contains(expected));
-            assert!(answerer.unwrap_err().to_string().contains(expected));
+    /// Acts on what has come. `None` if that is not all yet. `secret_for` is told whether the caller has our address.
+    pub fn advance(
+        &mut self,
+        socket: &Socket,
+        secret_for: impl FnOnce(bool) -> Option<Secret>,
+        job: &str,
+    ) -> Result<Option<Proven>, Failure> {
+        if self.heard < size_of::<Preamble>() {
+            if !self.hear(socket, size_of::<Preamble>())? {
+                return Ok(None);
+            }
+            let preamble = self.theirs.opening.preamble;
+            // Also to a caller of another version, so that it can say which we speak.
+            let said = if preamble.magic == MAGIC { say(socket, self.ours.as_bytes()) } else { Ok(()) };
+            preamble.check()?;
+            said?;
         }
+        if !self.hear(socket, size_of::<Claim>())? {
+            return Ok(None);
+        }
+        let Claim { opening, proof } = &self.theirs;
+        let by_address = opening.by_address != 0;
+        let unoffered = "the peer came by a way that this context does not offer";
+        let secret = secret_for(by_address).ok_or_else(|| Error::new(ErrorKind::Authentication, unoffered))?;
+        let transcript = Transcript { openings: [*opening, self.ours], secret: &secret, job };
+        let ours =
+            if transcript.knows_secret(CALLER, proof) { transcript.proof(ANSWERER) } else { Proof::new_zeroed() };
+        let said = say(socket, Verdict { source: secret.source.code(), proof: ours }.as_bytes());
+        transcript.check(CALLER, proof, None)?;
+        said?;
+        Ok(Some(Proven { by_address, veil: transcript.veil(ANSWERER, CALLER) }))
     }
 
-    #[test]
-    fn a_proof_for_another_nonce_gets_nothing_back() {
-        let (verdict, answerer) = answered(|socket| {
-            let openings = [Opening::new(false).unwrap(), Opening::new(false).unwrap()];
-            socket.write(&openings[0]).unwrap();
-            socket.read::<Opening>().unwrap();
-            socket.write(&Transcript { openings, secret: &secret("open"), job: "job" }.proof(CALLER)).unwrap();
-            socket.read::<Verdict>().unwrap()
-        });
-        assert!(answerer.is_err());
-        assert_eq!(verdict.proof.as_bytes(), [0; 64]);
+    /// Whether the first `len` bytes have come. It takes no descriptor that is passed with them.
+    fn hear(&mut self, socket: &Socket, len: usize) -> io::Result<bool> {
+        match recv(socket, &mut self.theirs.as_mut_bytes()[self.heard..len], RecvFlags::DONTWAIT) {
+            Ok((0, _)) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok((read, _)) => self.heard += read,
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        Ok(self.heard == len)
     }
+}
 
-    #[test]
-    fn another_version_is_named() {
-        let (theirs, answerer) = answered(|socket| {
-            socket.write(&Opening { version: 9.into(), ..Opening::new(false).unwrap() }).unwrap();
-            socket.read::<Opening>().unwrap()
-        });
-        assert_eq!(theirs.version.get(), WIRE_VERSION);
-        assert!(answerer.unwrap_err().to_string().contains("wire version 9"));
-    }
+/// A new connection always has room for the little that a stranger is told.
+fn say(socket: &Socket, bytes: &[u8]) -> io::Result<()> {
+    if socket.try_write(bytes, &[])? == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
 }

@@ -2,7 +2,7 @@
 
 use super::handshake::{Failure, Hello};
 use super::{Host, Way};
-use crate::engine::{Attachment, PeerTerms};
+use crate::engine::{Attachment, PeerTerms, Veil};
 use crate::error::{Error, ErrorKind};
 use crate::link::Carrier;
 use crate::link::shm::Shm;
@@ -20,11 +20,11 @@ impl Host {
         socket: Socket,
         way: Way,
         is_caller: bool,
-        theirs: &Hello,
+        (theirs, veil): (Hello, Veil),
         kept: bool,
     ) -> Result<Attachment, Failure> {
         let settings = self.engine.settings();
-        let mut terms = theirs.terms();
+        let (mut terms, theirs) = (theirs.terms(veil), &theirs);
         let carrier: Box<dyn Carrier> = match way {
             Way::Local if self.both_allow(theirs, Link::Shm) => Box::new(Shm::establish(socket, settings)?),
             Way::Local => return Err(self.no_link(theirs, "").into()),

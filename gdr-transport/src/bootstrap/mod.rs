@@ -6,6 +6,8 @@ mod answering;
 mod calling;
 mod directory;
 mod door;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod handshake;
 mod interfaces;
 pub(crate) mod launchers;
@@ -26,6 +28,7 @@ use acceptor::Acceptor;
 pub use address::Address;
 pub(crate) use address::ContextId;
 use address::hex;
+use answering::Entrance;
 use directory::Directory;
 pub(crate) use door::Door;
 use door::Lobby;
@@ -151,8 +154,7 @@ impl Bootstrap {
     }
 
     fn accept(&self, listener: OwnedFd, way: Way, door: Option<u64>) -> io::Result<Acceptor> {
-        let host = Arc::clone(&self.host);
-        Acceptor::start(listener, move |socket, stranger| host.answer(socket, stranger, way, door))
+        Acceptor::start(listener, Entrance { host: Arc::clone(&self.host), way, door })
     }
 }
 

@@ -24,13 +24,13 @@ impl Engine {
         let mut state = self.lock()?;
         state.check_room_for_peer()?;
         let link = carrier.link();
-        let peer = state.peers.add(carrier, terms, &self.settings);
+        let peer = state.peers.add(carrier, &terms, &self.settings);
         let id = peer.id;
         if let Err(error) = self.poller.watch(id, &peer.carrier.descriptors()) {
             state.peers.remove(id);
             return Err(Error::system("watch the connection")(error));
         }
-        state.peers.standings.insert(id, Standing { link, attachments: 1, kept, ended: None });
+        state.peers.standings.insert(id, Standing { link, attachments: 1, kept, ended: None, veil: terms.veil });
         tracing::debug!(peer = id.serial(), %link, "connected");
         state.needs_arming = true;
         self.hand_over(&mut state);

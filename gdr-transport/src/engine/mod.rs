@@ -33,6 +33,7 @@ mod side_door;
 mod spares;
 mod state;
 mod streaming;
+mod veil;
 mod waiting;
 mod warming;
 
@@ -52,6 +53,7 @@ pub(crate) use relaying::{Placed, cannot_copy};
 pub(crate) use sending::Terms;
 pub(crate) use shielding::{AwaitedStep, Shield};
 use state::State;
+pub(crate) use veil::Veil;
 
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};

@@ -14,6 +14,7 @@ use super::locating::MAX_GPUS;
 use super::op::OpId;
 use super::precedent::Precedents;
 use super::rota::Rota;
+use super::veil::Veil;
 use crate::config::Settings;
 use crate::cuda::Imported;
 use crate::error::{Error, ErrorKind, Result};
@@ -32,12 +33,13 @@ const LONG_BURST: usize = 8;
 const MOST_GATHERED: usize = 16;
 
 /// The peer's settings that matter to us, from the handshake.
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub(crate) struct PeerTerms {
     pub paths: Allowed<Path>,
     pub eager_credit: usize,
     /// For a `tcp` link, why it is not `rdma`.
     pub not_rdma: Option<Error>,
+    pub veil: Veil,
 }
 
 /// One counted hold on a peer, to be ended with `Engine::detach`.
@@ -223,6 +225,8 @@ pub(super) struct Standing {
     /// Whether it stays connected with no attachment.
     pub kept: bool,
     pub ended: Option<Error>,
+    /// Kept here, since a message that it covers may be received after its sender has gone.
+    pub veil: Veil,
 }
 
 #[derive(Default)]
@@ -238,7 +242,7 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    pub fn add(&mut self, mut carrier: Box<dyn Carrier>, terms: PeerTerms, settings: &Settings) -> &mut Peer {
+    pub fn add(&mut self, mut carrier: Box<dyn Carrier>, terms: &PeerTerms, settings: &Settings) -> &mut Peer {
         // For the whole process, so that one context's id means nothing in another.
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let entry = self.connected.vacant_entry();
@@ -271,7 +275,7 @@ impl Peers {
             imports: Imports::default(),
             ring_parts: Vec::new(),
             last_setback: None,
-            not_rdma: terms.not_rdma,
+            not_rdma: terms.not_rdma.clone(),
             proxy_address: None,
             knows_our_proxy: false,
             closing: false,

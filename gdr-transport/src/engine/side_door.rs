@@ -1,9 +1,12 @@
-//! What channels need of an engine: to learn where a peer's proxy is, and to share host memory with it.
+//! What channels and worlds need of an engine: to hand a peer tokens unseen, to learn where its proxy is, and to share
+//! host memory with it.
 
 use std::os::fd::BorrowedFd;
 
 use super::Engine;
+use super::peer::closed;
 use super::state::State;
+use super::veil::Veil;
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::Mapping;
 use crate::protocol::{ExportId, Frame, PeerId, Violation};
@@ -12,11 +15,17 @@ impl Engine {
     /// Tells the peer how to reach our proxy, once, and returns the same of its proxy if it has told us.
     pub fn introduce_proxies(&self, with: PeerId, ours: &[u8]) -> Result<Option<Vec<u8>>> {
         let mut state = self.lock_and_progress()?;
-        let peer = state.peers.live(with)?;
-        if !std::mem::replace(&mut peer.knows_our_proxy, true) {
-            peer.send_with(Frame::Proxy, ours);
+        if !std::mem::replace(&mut state.peers.live(with)?.knows_our_proxy, true) {
+            let mut ours = ours.to_vec();
+            state.veil(with)?.cover(&mut ours);
+            state.peers[with].send_with(Frame::Proxy, &ours);
         }
-        Ok(peer.proxy_address.clone())
+        Ok(state.peers[with].proxy_address.clone())
+    }
+
+    /// The two sides must use it in step, which they cannot if the context also has channels.
+    pub fn with_veil(&self, peer: PeerId, apply: impl FnOnce(&mut Veil)) -> Result<()> {
+        self.lock()?.veil(peer).map(apply)
     }
 
     pub fn check_connected(&self, peer: PeerId) -> Result<()> {
@@ -38,9 +47,15 @@ impl Engine {
 
 impl State {
     pub fn on_proxy(&mut self, from: PeerId, address: &[u8]) -> Result<(), Violation> {
-        match self.peers[from].proxy_address.replace(address.to_vec()) {
+        let mut address = address.to_vec();
+        self.veil(from).into_iter().for_each(|veil| veil.uncover(&mut address));
+        match self.peers[from].proxy_address.replace(address) {
             None => Ok(()),
             Some(_) => Err(Violation("a proxy was introduced twice")),
         }
+    }
+
+    fn veil(&mut self, peer: PeerId) -> Result<&mut Veil> {
+        self.peers.standings.get_mut(&peer).map(|standing| &mut standing.veil).ok_or_else(|| closed(peer))
     }
 }

@@ -13,7 +13,7 @@ mod matching;
 mod peer_id;
 mod rendezvous;
 #[cfg(test)]
-mod simulation;
+pub(crate) mod simulation;
 mod wire;
 
 pub(crate) use credit::{CreditOwed, SendCredit};

@@ -11,9 +11,10 @@ use roxmltree::{Document, Node};
 
 use super::bus_id::{BusId, excerpt, hex};
 use super::tree::{NVIDIA_VENDOR, Place, Tree, is_gpu_class};
+use crate::error::printable;
 
 const MAX_BYTES: u64 = 1 << 20;
-const MAX_DEPTH: usize = 16;
+pub(super) const MAX_DEPTH: usize = 16;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("topology file {path:?}{}: {cause}", line.map(|line| format!(", line {line}")).unwrap_or_default())]
@@ -27,8 +28,15 @@ pub(crate) struct FileError {
 type Fault = (Option<usize>, String);
 
 pub(super) fn read_tree(path: &Path) -> Result<Tree, FileError> {
-    let tree = read_bounded(path).and_then(|bytes| parse(&decode(&bytes)));
-    tree.map_err(|(line, cause)| FileError { path: path.to_owned(), line, cause })
+    parse_file(path, &read_bounded(path).map_err(in_file(path))?)
+}
+
+pub(super) fn parse_file(path: &Path, contents: &[u8]) -> Result<Tree, FileError> {
+    parse(&decode(contents)).map_err(in_file(path))
+}
+
+fn in_file(path: &Path) -> impl Fn(Fault) -> FileError {
+    |(line, cause)| FileError { path: path.to_owned(), line, cause }
 }
 
 fn read_bounded(path: &Path) -> Result<Vec<u8>, Fault> {
@@ -75,7 +83,7 @@ fn syntax_fault(xml: &str, error: &roxmltree::Error) -> Fault {
         _ => {
             let detail = error.to_string();
             let detail = detail.strip_suffix(&format!(" at {}", error.pos())).unwrap_or(&detail);
-            let detail: String = detail.chars().take(200).map(|c| if c.is_control() { '?' } else { c }).collect();
+            let detail = printable(&detail[..detail.floor_char_boundary(200)]);
             (Some(error.pos().row as usize), format!("it is not well-formed XML: {detail}"))
         }
     }
@@ -158,28 +166,8 @@ mod tests {
     use super::super::Distance::{Phb, Pix, Pxb, Sys, Unknown};
     use super::super::Topology;
     use super::super::fake_sysfs::FakeSysfs;
+    use super::super::fuzzing::SAMPLE;
     use super::*;
-
-    const SAMPLE: &str = r#"<?xml version="1.0"?>
-<!-- Zürich, rack 4 -->
-<system version="1">
-  <cpu numaid="0">
-    <pci busid="fffe:00:01.0" class="0x060400">
-      <pci busid="fffe:00:02.0" class="0x060400">
-        <pci busid="0000:1a:00.0" class="0x030200"/>
-        <pci busid="0000:1b:00.0" class="0x020700"><nic><net name="mlx5_0"/></nic></pci>
-      </pci>
-      <pci busid="0000:2b:00.0" class="0x020700"/>
-    </pci>
-    <pci busid="0000:3b:00.0" class="0x020000"/>
-  </cpu>
-  <cpu numaid="1">
-    <pci busid="0000:8a:00.0"><gpu dev="1"/></pci>
-    <pci busid="0000:8b:00.0" class="0x020700"/>
-    <pci busid="0000:8c:00.0" class="0x030000" vendor="0x1a03"/>
-  </cpu>
-</system>
-"#;
 
     fn id(bus: &str) -> BusId {
         format!("{bus}:00.0").parse().unwrap()

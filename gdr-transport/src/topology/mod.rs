@@ -6,6 +6,8 @@ mod distance;
 #[cfg(test)]
 mod fake_sysfs;
 mod file;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 pub(crate) mod probe;
 mod sysfs;
 mod tree;

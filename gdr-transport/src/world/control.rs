@@ -12,6 +12,7 @@ use crate::bootstrap::launchers::Seat;
 use crate::config::{Settings, Size};
 use crate::context::Context;
 use crate::endpoint::Endpoint;
+use crate::engine::Veil;
 use crate::error::{Error, ErrorKind, Result};
 use crate::route::{Allowed, Link, Named};
 
@@ -34,6 +35,7 @@ pub(super) fn private_context(context: &Context) -> Result<Context> {
 
 struct Neighbour {
     rank: usize,
+    job_size: usize,
     endpoint: Endpoint,
 }
 
@@ -55,7 +57,7 @@ impl Control {
     /// `addresses` are those of the seat's neighbours, in their order.
     pub fn connect(private: &Context, seat: Seat, addresses: &[Address]) -> Result<Self> {
         let connect = |(rank, address)| match private.connect_to(address) {
-            Ok(endpoint) => Ok(Neighbour { rank, endpoint }),
+            Ok(endpoint) => Ok(Neighbour { rank, job_size: seat.size, endpoint }),
             Err(error) => Err(Error::new(error.kind(), format_args!("cannot join the job: rank {rank}: {error}"))),
         };
         let neighbours = seat.neighbours().zip(addresses).map(connect).collect::<Result<_>>()?;
@@ -108,17 +110,26 @@ impl Control {
 impl Neighbour {
     fn send(&self, bytes: &[u8], timeout: Option<Duration>) -> Result<(), Fault> {
         let options = timeout.map_or(self.endpoint.options(), |timeout| self.endpoint.timeout(timeout));
-        options.tag(PROCEED).send(bytes).map(drop).map_err(|error| self.fault(&error))
+        let mut bytes = bytes.to_vec();
+        self.with_veil(|veil| veil.cover(&mut bytes))?;
+        options.tag(PROCEED).send(&bytes).map(drop).map_err(|error| self.fault(&error))
     }
 
     fn recv(&self, bytes: &mut [u8], timeout: Option<Duration>) -> Result<(), Fault> {
         let options = timeout.map_or(self.endpoint.options(), |timeout| self.endpoint.timeout(timeout));
         let got = options.mask(0).recv(bytes).map_err(|error| self.fault(&error))?;
         match got.tag() {
-            PROCEED if got.len() == bytes.len() => Ok(()),
-            PROCEED => Err(Fault { rank: self.rank, kind: ErrorKind::Protocol, cause: DISAGREES.into() }),
-            tag => Err(Fault { rank: tag as usize - 1, kind: ErrorKind::PeerLost, cause: "has dropped out".into() }),
+            PROCEED if got.len() == bytes.len() => self.with_veil(|veil| veil.uncover(bytes)),
+            tag if (1..=self.job_size as u64).contains(&tag) => {
+                Err(Fault { rank: tag as usize - 1, kind: ErrorKind::PeerLost, cause: "has dropped out".into() })
+            }
+            _ => Err(Fault { rank: self.rank, kind: ErrorKind::Protocol, cause: DISAGREES.into() }),
         }
+    }
+
+    /// What is gathered holds every rank's token.
+    fn with_veil(&self, apply: impl FnOnce(&mut Veil)) -> Result<(), Fault> {
+        self.endpoint.context().engine().with_veil(self.endpoint.id(), apply).map_err(|error| self.fault(&error))
     }
 
     fn fault(&self, error: &Error) -> Fault {

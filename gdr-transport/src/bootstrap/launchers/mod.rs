@@ -6,6 +6,8 @@
 mod at_exit;
 mod callback;
 mod detect;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod pmi;
 mod pmix;
 mod root;

@@ -1,9 +1,13 @@
 //! Introductions by rank 0, at an address that every rank knows.
 //!
 //! Each rank calls, both sides prove the shared secret, and only then does the rank hand in its ticket. Rank 0 answers
-//! once it has them all, with the neighbours' tickets, or else with what went wrong.
+//! once it has them all, with the neighbours' tickets, or else with what went wrong. Tickets hold tokens, so both
+//! travel under the connection's veil.
 
-use std::sync::mpsc::{self, Receiver};
+#[cfg(any(test, fuzzing))]
+pub(in crate::bootstrap) mod fuzzing;
+
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -13,11 +17,12 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 use super::venue::Venue;
 use super::{Introduction, Launcher, Seat, Ticket, cannot_join, describe_absence};
 use crate::bootstrap::Address;
-use crate::bootstrap::acceptor::{Acceptor, Stranger};
-use crate::bootstrap::handshake::{self, Failure};
+use crate::bootstrap::acceptor::{Acceptor, Doorkeeper};
+use crate::bootstrap::handshake::{self, Failure, Proven};
 use crate::bootstrap::secret::Secret;
 use crate::config::Settings;
-use crate::error::{Error, ErrorKind, Result};
+use crate::engine::Veil;
+use crate::error::{Error, ErrorKind, Result, printable};
 use crate::os::Socket;
 
 /// How long bad news may take to spread: ranks wait this much past their time-out, and rank 0 this long for latecomers.
@@ -97,10 +102,10 @@ impl Attendee<'_> {
 
     fn call(&self, deadline: Instant) -> Result<Reply, Failure> {
         let socket = Socket::new(self.venue.connect(deadline)?, deadline + GRACE);
-        handshake::call(&socket, &self.secret, &self.job)?;
+        let mut line = Line { veil: handshake::call(&socket, &self.secret, &self.job)?, socket };
         let patience = deadline.saturating_duration_since(Instant::now()).as_millis() as u32;
-        socket.write(&Request { ticket: self.ticket, patience: patience.into() })?;
-        socket.read().map_err(|error| match error.kind() {
+        line.write(Request { ticket: self.ticket, patience: patience.into() })?;
+        line.read().map_err(|error| match error.kind() {
             io::ErrorKind::TimedOut => error.into(),
             _ => Error::new(ErrorKind::PeerLost, format_args!("lost rank 0: {error}")).into(),
         })
@@ -115,37 +120,74 @@ impl Attendee<'_> {
         register.fill(&arrivals);
         // Before any reply, so that a rank which goes on to join again does not reach this meeting.
         drop(acceptor);
-        for (mut socket, rank) in std::mem::take(&mut register.callers) {
-            socket.deadline = Instant::now() + GRACE;
+        for (mut line, rank) in std::mem::take(&mut register.callers) {
+            line.socket.deadline = Instant::now() + GRACE;
             // If it has died, its neighbours find out.
-            _ = socket.write(&register.reply_to(rank));
+            _ = line.write(register.reply_to(rank));
         }
         Ok(register.reply_to(0))
     }
 
     fn open(&self) -> io::Result<(Acceptor, Receiver<Arrival>)> {
-        let ((arrive, arrivals), secret, job) = (mpsc::channel(), self.secret.clone(), self.job.clone());
-        let admit = move |socket: &Socket, stranger: Stranger| -> Result<Request, Failure> {
-            handshake::answer(socket, |by_address| (!by_address).then(|| secret.clone()), &job)?;
-            drop(stranger);
-            Ok(socket.read()?)
-        };
-        let acceptor = Acceptor::start(self.venue.listen()?, move |socket, stranger| match admit(&socket, stranger) {
-            Ok(request) => _ = arrive.send(Ok((socket, request))),
-            Err(Failure::Fatal(error)) => _ = arrive.send(Err(error)),
-            Err(Failure::Io(error)) => tracing::debug!(%error, "a caller went away"),
-        })?;
-        Ok((acceptor, arrivals))
+        let (arrive, arrivals) = mpsc::channel();
+        let usher = Usher { secret: self.secret.clone(), job: self.job.clone(), arrive };
+        Ok((Acceptor::start(self.venue.listen()?, usher)?, arrivals))
+    }
+}
+
+/// A connection between rank 0 and another, once both have proved the secret.
+struct Line {
+    socket: Socket,
+    veil: Veil,
+}
+
+impl Line {
+    fn write(&mut self, mut record: impl FromBytes + IntoBytes + Immutable) -> io::Result<()> {
+        self.veil.cover(record.as_mut_bytes());
+        self.socket.write(&record)
+    }
+
+    fn read<T: FromBytes + IntoBytes>(&mut self) -> io::Result<T> {
+        let mut record: T = self.socket.read()?;
+        self.veil.uncover(record.as_mut_bytes());
+        Ok(record)
+    }
+}
+
+struct Usher {
+    secret: Secret,
+    job: String,
+    arrive: Sender<Arrival>,
+}
+
+impl Doorkeeper for Usher {
+    fn secret(&self, by_address: bool) -> Option<Secret> {
+        (!by_address).then(|| self.secret.clone())
+    }
+
+    fn job(&self) -> &str {
+        &self.job
+    }
+
+    fn admit(&self, socket: Socket, Proven { veil, .. }: Proven) -> Result<(), Failure> {
+        let mut line = Line { socket, veil };
+        let request = line.read()?;
+        _ = self.arrive.send(Ok((line, request)));
+        Ok(())
+    }
+
+    fn note_refusal(&self, why: Error) {
+        _ = self.arrive.send(Err(why));
     }
 }
 
 /// A rank that has proved the secret, or why a caller was refused.
-type Arrival = Result<(Socket, Request)>;
+type Arrival = Result<(Line, Request)>;
 
 /// Rank 0's list of who has come.
 struct Register {
     tickets: Vec<Option<Ticket>>,
-    callers: Vec<(Socket, usize)>,
+    callers: Vec<(Line, usize)>,
     timeout: Duration,
     problem: Option<(u8, String)>,
 }
@@ -161,11 +203,11 @@ impl Register {
         let (mut deadline, mut refusal) = (Instant::now() + self.timeout, None);
         while self.problem.is_some() || self.callers.len() + 1 < self.tickets.len() {
             match deadline.checked_duration_since(Instant::now()).and_then(|left| arrivals.recv_timeout(left).ok()) {
-                Some(Ok((socket, Request { ticket, patience }))) => {
+                Some(Ok((line, Request { ticket, patience }))) => {
                     deadline = deadline.min(Instant::now() + Duration::from_millis(patience.get().into()));
-                    self.callers.push((socket, ticket.seat().rank));
-                    if let Err(problem) = self.enter(ticket) {
-                        self.problem.get_or_insert((Reply::DISAGREEMENT, problem));
+                    let rank = self.enter(ticket);
+                    self.callers.push((line, rank));
+                    if self.problem.is_some() {
                         deadline = deadline.min(Instant::now() + GRACE);
                     }
                 }
@@ -175,16 +217,19 @@ impl Register {
         }
     }
 
-    fn enter(&mut self, ticket: Ticket) -> Result<(), String> {
+    /// Returns the rank that the ticket claims, which is one of the job's unless there is a problem.
+    fn enter(&mut self, ticket: Ticket) -> usize {
         let (Seat { rank, size }, ours) = (ticket.seat(), self.tickets.len());
-        match self.tickets.get_mut(rank).filter(|_| size == ours) {
-            None => Err(format!("rank {rank} says that the job has {size} ranks, and rank 0 that it has {ours}")),
-            Some(Some(_)) => Err(format!("two processes say that they are rank {rank}")),
+        let problem = match self.tickets.get_mut(rank).filter(|_| size == ours) {
+            None => format!("rank {rank} says that the job has {size} ranks, and rank 0 that it has {ours}"),
+            Some(Some(_)) => format!("two processes say that they are rank {rank}"),
             Some(place) => {
                 *place = Some(ticket);
-                Ok(())
+                return rank;
             }
-        }
+        };
+        self.problem.get_or_insert((Reply::DISAGREEMENT, problem));
+        rank
     }
 
     fn give_up(&mut self, refusal: Option<Error>) {
@@ -213,7 +258,7 @@ impl Reply {
     const DISAGREEMENT: u8 = 2;
 
     fn read(&self, seat: Seat) -> Result<Vec<Address>> {
-        let problem = || String::from_utf8_lossy(&self.problem).replace(char::is_control, "");
+        let problem = || printable(String::from_utf8_lossy(&self.problem).trim_end_matches('\0'));
         let redeem = |(rank, ticket): (usize, &Ticket)| ticket.redeem(Seat { rank, ..seat });
         match self.outcome {
             Self::COMPLETE => seat.neighbours().zip(&self.neighbours).map(redeem).collect(),

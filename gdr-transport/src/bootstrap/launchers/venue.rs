@@ -12,6 +12,8 @@ use crate::error::{ErrorKind, Result};
 
 /// The kernel's limit on the name of a Unix socket.
 const MAX_NAME_LEN: usize = 107;
+/// As DNS has it.
+const MAX_HOST_LEN: usize = 255;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Venue {
@@ -29,10 +31,12 @@ impl Venue {
             Some(name) => (1..=MAX_NAME_LEN).contains(&name.len()).then(|| Self::Local(name.into())),
             None => text.trim().rsplit_once(':').and_then(|(host, port)| {
                 let (host, port) = (host.trim_matches(['[', ']']), port.parse().ok()?);
-                (!host.is_empty() && port != 0).then(|| Self::Network { host: host.into(), port })
+                ((1..=MAX_HOST_LEN).contains(&host.len()) && port != 0)
+                    .then(|| Self::Network { host: host.into(), port })
             }),
         };
         venue.ok_or_else(|| {
+            let text = &text[..text.floor_char_boundary(MAX_HOST_LEN)];
             let expected = "host:port, or @name for a job on one host";
             cannot_join(ErrorKind::Config, format_args!("{variable} is {text:?}; expected {expected}"))
         })

@@ -1,6 +1,8 @@
 //! The `tcp` link: frames on one non-blocking connection, with large payloads written from and read into their
 //! buffers or slots with no copy in between.
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod reader;
 mod writer;
 

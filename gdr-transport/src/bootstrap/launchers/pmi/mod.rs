@@ -1,5 +1,7 @@
 //! Introductions through PMI-1: MPICH's `mpiexec`, and `srun --mpi=pmi2`.
 
+#[cfg(any(test, fuzzing))]
+pub(super) mod fuzzing;
 mod session;
 mod wire;
 

@@ -1,0 +1,52 @@
+use super::fuzzing::{connected, secret};
+use super::*;
+
+fn answered<T: Send>(caller: impl FnOnce(&Socket) -> T) -> (T, Result<Proven, Failure>) {
+    let (near, far) = connected();
+    let answerer = std::thread::spawn(move || {
+        let mut handshake = Answering::new()?;
+        loop {
+            match handshake.advance(&far, |_| Some(secret("open")), "job")? {
+                Some(proven) => return Ok(proven),
+                None => std::thread::yield_now(),
+            }
+        }
+    });
+    (caller(&near), answerer.join().unwrap())
+}
+
+#[test]
+fn each_connection_has_a_veil_of_its_own() {
+    let [first, second] = [(); 2].map(|()| {
+        let (caller, answerer) = answered(|socket| call(socket, &secret("open"), "job"));
+        let mut token = [7; 32];
+        caller.unwrap().cover(&mut token);
+        let covered = token;
+        answerer.unwrap().veil.uncover(&mut token);
+        assert_eq!(token, [7; 32]);
+        covered
+    });
+    assert_ne!(first, second);
+}
+
+#[test]
+fn both_sides_learn_what_differs() {
+    for (text, job, expected) in [("shut", "job", "another secret"), ("open", "", "another job")] {
+        let (caller, answerer) = answered(|socket| call(socket, &secret(text), job));
+        assert!(caller.unwrap_err().to_string().contains(expected));
+        assert!(answerer.unwrap_err().to_string().contains(expected));
+    }
+}
+
+#[test]
+fn a_proof_for_another_nonce_gets_nothing_back() {
+    let (verdict, answerer) = answered(|socket| {
+        let openings = [Opening::new(false).unwrap(), Opening::new(false).unwrap()];
+        socket.write(&openings[0]).unwrap();
+        socket.read::<Opening>().unwrap();
+        socket.write(&Transcript { openings, secret: &secret("open"), job: "job" }.proof(CALLER)).unwrap();
+        socket.read::<Verdict>().unwrap()
+    });
+    assert!(answerer.is_err());
+    assert_eq!(verdict.proof.as_bytes(), [0; 64]);
+}

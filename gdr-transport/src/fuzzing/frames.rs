@@ -1,0 +1,76 @@
+//! What must hold for any bytes in place of a frame.
+
+use zerocopy::IntoBytes;
+
+use super::{Parser, assert_plain};
+use crate::protocol::{Ending, Frame, HandleKind, Lent, MAX_OPEN_MESSAGES, MAX_WINDOWS, MessageId, Outbox, Window};
+use crate::route::{Reason, Route};
+
+pub(crate) const HEADER: Parser = Parser {
+    check,
+    seeds: || conversation().iter().map(|(frame, payload)| [&frame.encode(), &payload[..]].concat()).collect(),
+};
+
+/// A frame of every kind, with its payload.
+pub(crate) fn conversation() -> Vec<(Frame, Vec<u8>)> {
+    let id = Outbox::new().open(()).expect("room for one");
+    let (gpu, route, reason, export, len) = (Some(1), Route::EAGER_HOST, Reason::Slower, 5, 40);
+    let windows = [Window::new(export, 0, 8), Window::new(export + 1, 64, 32)].as_bytes().to_vec();
+    let announce = |lent| Frame::Announce { id, tag: 7, word: 9, len, gpu, lendable: true, relayed: false, lent };
+    let with_payload = [
+        (Frame::Eager { tag: 7, word: 9, on_device: true, staged: Some(reason) }, vec![1; 20]),
+        (Frame::Accept { id, len, route, gpu, relayed: false }, windows.clone()),
+        (Frame::Offer { id }, windows),
+        (Frame::Chunk { id }, vec![2; len / 2]),
+        (Frame::Chunk { id }, vec![3; len / 2]),
+        (Frame::Closed { id, ending: Ending::Delivered { route } }, id.bits().to_le_bytes().to_vec()),
+        (Frame::Gpu { gpu: 1, uuid: [4; _], mps: false, trial_seed: 1, trial_slot: 2 }, vec![5; 64]),
+        (Frame::Export { export, kind: HandleKind::CudaLegacy, len, gpu }, vec![6; 64]),
+        (Frame::Proxy, vec![7; 16]),
+    ];
+    let bare = [
+        Frame::Credit { bytes: 4096 },
+        announce(Lent::No),
+        announce(Lent::ByAddress { address: 4096 }),
+        announce(Lent::InExport { export, offset: 8 }),
+        Frame::Withdraw { id },
+        Frame::Decline { id, reason },
+        Frame::RingChunk { id, export, offset: 0, len },
+        Frame::RingFree { export, offset: 0 },
+        Frame::Pushed { id },
+        Frame::Abort { id, no_path: Some(reason) },
+        Frame::Closed { id, ending: Ending::NoPath { reason } },
+        Frame::Revoke { export },
+        Frame::Ping { warm: true, gpu },
+        Frame::Pong { gpu, ipc: Some(reason) },
+        Frame::Unmappable { export },
+        Frame::Serving { id, route },
+        Frame::Matched { id },
+        Frame::Holding { claim: 1, gpu: 1, is_free: true },
+        Frame::Help { id, len, address: 4096 },
+        Frame::Helped { id, len },
+        Frame::Goodbye,
+    ];
+    with_payload.into_iter().chain(bare.map(|frame| (frame, Vec::new()))).collect()
+}
+
+fn check(input: &[u8]) -> bool {
+    let Ok(frame) = Frame::decode(input).map_err(assert_plain) else { return false };
+    let header = frame.encode();
+    assert_eq!(Frame::decode(&header), Ok(frame));
+    assert_eq!(Frame::decode(&input[..header.len()]), Ok(frame), "it depends on bytes past its fields");
+    assert!(Frame::decode(&input[..header.len() - 1]).is_err(), "{frame:?} is taken without its last byte");
+    if let Frame::Announce { len, .. } | Frame::Accept { len, .. } | Frame::Credit { bytes: len } = frame {
+        assert!(isize::try_from(len).is_ok());
+    }
+
+    let payload = &input[header.len()..];
+    if let Ok(windows) = Window::parse_list(payload) {
+        assert!(windows.len() <= MAX_WINDOWS && windows.as_bytes() == payload);
+    }
+    if let Ok(ids) = MessageId::parse_list(payload) {
+        let ids = ids.inspect(|id| assert!(id.slot() < MAX_OPEN_MESSAGES));
+        assert!(ids.flat_map(|id| id.bits().to_le_bytes()).eq(payload.iter().copied()));
+    }
+    true
+}
