@@ -104,9 +104,9 @@ impl Opening {
         let our_salt = self.proxy.salt(*id);
         let ours = [&our_salt.to_le_bytes(), self.proxy.context.address()?.as_bytes()].concat();
         let theirs = self.poll(deadline, || engine.introduce_proxies(*id, &ours).transpose())?;
-        let (their_salt, address) =
-            theirs.split_first_chunk().ok_or(Violation("a proxy's introduction is too short"))?;
-        let peer = self.proxy.context.connect_to(&Address::from_bytes(address)?)?;
+        let theirs = theirs.split_first_chunk().and_then(|(salt, rest)| Some((salt, Address::from_bytes(rest).ok()?)));
+        let (their_salt, address) = theirs.ok_or(Violation("a proxy's introduction is malformed"))?;
+        let peer = self.proxy.context.connect_to(&address)?;
         let hello: Request<[u8; 8]> = match side {
             Side::Sending => {
                 let line = random().map_err(Error::system("get random bytes"))?;
@@ -115,7 +115,8 @@ impl Opening {
             Side::Receiving => peer.tag(tag ^ our_salt).recv_owned([0; _]),
         };
         // The proxies stay connected when the peer closes its endpoint.
-        let (_, line) = self.finish(deadline, hello, || engine.check_connected(*id))?;
+        let (hello, line) = self.finish(deadline, hello, || engine.check_connected(*id))?;
+        check_whole(&hello, size_of_val(&line))?;
         let line = u64::from_le_bytes(line);
         Ok(Talk { opening: self, peer, line, tags: Tags::of(line, *side), has_heard_goodbye: false })
     }
@@ -282,8 +283,14 @@ impl Talk<'_> {
             let text = format!("{peer} gave up its end of the channel with tag {tag}; its own error says why");
             return Err(Error::new(ErrorKind::PeerFailed, text));
         }
+        check_whole(&message, size_of::<T>())?;
         self.opening.finish(deadline, outgoing, || Ok(())).map(|_| theirs)
     }
+}
+
+/// What a short message left unwritten would read as zeros, which mean success.
+fn check_whole(message: &Transfer, len: usize) -> Result<(), Violation> {
+    if message.len() == len { Ok(()) } else { Err(Violation("a step of a channel's opening is cut short")) }
 }
 
 fn noted(Setback { reason, detail }: Setback) -> Reason {

@@ -13,7 +13,7 @@ use super::state::State;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Direction, INLINE_LIMIT, Payload};
 use crate::protocol::{Ending, Envelope, Frame, GpuId, Lent, MAX_OPEN_MESSAGES, MessageId, PeerId, Violation, Window};
-use crate::route::{Link, Plan, Reason, Route};
+use crate::route::{Link, Path, Plan, Reason, Route};
 
 /// What a caller can say about a send.
 #[derive(Debug, Clone, Copy, Default)]
@@ -179,8 +179,10 @@ impl State {
             Plan::Pull | Plan::Push => on_devices.0 == on_devices.1,
             Plan::Ring => on_devices == (true, true),
         };
-        let is_possible =
-            suits_buffers && (route.plan.is_chunked() || (peer.carrier.neighbour().is_some() && !relayed));
+        // Under another path's name, the peer could have memory shared that `GDRT_PATHS` keeps private.
+        let sharing_path = if on_devices.0 { Path::CudaIpc } else { Path::Host };
+        let can_share = peer.carrier.neighbour().is_some() && !relayed && route.path == sharing_path;
+        let is_possible = suits_buffers && (route.plan.is_chunked() || can_share);
         // Only the receiver's own copies can fail after we have begun, so only the ring may be given up midway.
         let is_expected = !matches!(op.stage, Stage::Queued(_)) && (op.moved == 0 || op.route.plan == Plan::Ring);
         let is_new = route.plan != op.route.plan || op.moved == 0;
@@ -189,6 +191,8 @@ impl State {
         }
         (op.len, op.moved, op.lent, op.route) = (len, 0, false, route);
         (op.remote.gpu, op.remote.relayed) = (gpu, relayed);
+        // What an earlier acceptance lent may be longer than this one asks for.
+        op.borrowed.clear();
         let (ours, we_relay) = (op.buffer.gpu, op.buffer.relayed);
         self.learn_from_route(from, ours, gpu, route.reason)?;
         self.return_loans(id, false);

@@ -37,10 +37,14 @@ impl Mapping {
         Ok((Self::attach(&file, len)?, file))
     }
 
-    /// Maps a peer's memory, if it is long enough and cannot shrink: either would be a SIGBUS later.
+    /// Maps a peer's memory, unless that could mean a SIGBUS later: if it is short, can shrink, or is of huge pages,
+    /// which may have run out when it is touched.
     pub fn attach(file: impl AsFd, len: usize) -> io::Result<Self> {
-        if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) || (fs::fstat(&file)?.st_size as u64) < len as u64 {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "the shared memory is too short or not sealed"));
+        let is_sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        let is_huge = fs::fstatfs(&file).is_ok_and(|it| it.f_type == libc::HUGETLBFS_MAGIC);
+        if !is_sealed || is_huge || (fs::fstat(&file)?.st_size as u64) < len as u64 {
+            let problem = "the shared memory is too short, not sealed, or of huge pages";
+            return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
         }
         // SAFETY: a new mapping at an address of the kernel's choosing aliases nothing.
         let start = unsafe { mm::mmap(std::ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) }?;
@@ -72,5 +76,29 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: we own the mapping, and every borrow of it has ended.
         _ = unsafe { mm::munmap(self.0.as_ptr(), self.0.len) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_that_could_fault_later_is_not_mapped() {
+        const LEN: usize = 2 << 20;
+        let refusal = |flags, seals, len| {
+            let file = fs::memfd_create("peer", flags | MemfdFlags::ALLOW_SEALING)?;
+            fs::ftruncate(&file, LEN as u64).and_then(|()| fs::fcntl_add_seals(&file, seals))?;
+            io::Result::Ok(Mapping::attach(&file, len).err().map(|error| error.kind()))
+        };
+        let (plain, refused) = (MemfdFlags::empty(), Some(io::ErrorKind::InvalidData));
+        assert_eq!(refusal(plain, SealFlags::SHRINK, LEN).unwrap(), None);
+        assert_eq!(refusal(plain, SealFlags::SHRINK, LEN + 1).unwrap(), refused);
+        assert_eq!(refusal(plain, SealFlags::GROW, LEN).unwrap(), refused);
+        match refusal(MemfdFlags::HUGETLB, SealFlags::SHRINK, LEN) {
+            Ok(refusal) => assert_eq!(refusal, refused),
+            Err(error) => eprintln!("skipped: this kernel makes no memfd of 2 MiB pages: {error}"),
+        }
+        assert!(Mapping::attach(io::pipe().unwrap().0, 1).is_err());
     }
 }

@@ -13,6 +13,8 @@ const WAKE: u8 = 0;
 const DESCRIPTOR: u8 = 1;
 /// Each descriptor is taken by the frame after it, so a correct peer cannot have more than a ring of them waiting.
 const MAX_WAITING_DESCRIPTORS: usize = 2048;
+/// A correct peer rings once each time that we sleep. One that never stops must not keep us reading under the lock.
+const MAX_READ_AT_ONCE: usize = 64 << 10;
 
 pub(super) struct Bell {
     socket: Socket,
@@ -42,7 +44,7 @@ impl Bell {
 
     pub fn take_descriptor(&mut self) -> io::Result<OwnedFd> {
         // One at a time, so that a burst of exports does not hold many descriptors at once.
-        while self.descriptors.is_empty() && self.read_some() {}
+        self.read_while(|bell| bell.descriptors.is_empty());
         self.descriptors.pop_front().flatten().ok_or_else(|| Errno::MFILE.into())
     }
 
@@ -51,7 +53,7 @@ impl Bell {
     }
 
     pub fn refresh(&mut self) {
-        while self.read_some() {}
+        self.read_while(|_| true);
         if let Some(process) = &self.process {
             let mut watched = [PollFd::new(process, PollFlags::IN)];
             self.exited |= poll(&mut watched, Some(&Timespec::default())) == Ok(1);
@@ -75,16 +77,42 @@ impl Bell {
         Ok(rustix::io::retry_on_intr(|| socket.try_write(&[byte], descriptors)).map(drop)?)
     }
 
-    /// False if there was nothing. The kernel ends a read after a byte that carries a descriptor.
-    fn read_some(&mut self) -> bool {
+    fn read_while(&mut self, wants_more: impl Fn(&Self) -> bool) {
+        let mut total = 0;
+        while !self.hung_up && wants_more(self) {
+            let read @ 1.. = self.read_some() else { return };
+            total += read;
+            self.hung_up |= total > MAX_READ_AT_ONCE || self.descriptors.len() > MAX_WAITING_DESCRIPTORS;
+        }
+    }
+
+    /// How many bytes there were. The kernel ends a read after a byte that carries a descriptor.
+    fn read_some(&mut self) -> usize {
         let (mut bytes, mut descriptor) = ([0; 64], None);
-        match rustix::io::retry_on_intr(|| self.socket.try_read(&mut bytes, |it| descriptor = Some(it))) {
-            Err(Errno::AGAIN) => return false,
+        let read = rustix::io::retry_on_intr(|| self.socket.try_read(&mut bytes, |it| descriptor = Some(it)));
+        match read {
+            Err(Errno::AGAIN) => {}
             Ok(0) | Err(_) => self.hung_up = true,
             Ok(read) if bytes[..read].contains(&DESCRIPTOR) => self.descriptors.push_back(descriptor),
             Ok(_) => {}
         }
-        self.hung_up |= self.descriptors.len() > MAX_WAITING_DESCRIPTORS;
-        !self.hung_up
+        read.unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzzing::connected;
+
+    #[test]
+    fn a_peer_that_never_stops_ringing_is_given_up() {
+        let (near, far) = connected();
+        let mut bell = Bell::new(near, None, None);
+        for (rings, is_gone) in [(MAX_READ_AT_ONCE, false), (MAX_READ_AT_ONCE, false), (MAX_READ_AT_ONCE + 1, true)] {
+            far.write(&vec![WAKE; rings][..]).unwrap();
+            bell.refresh();
+            assert_eq!(bell.peer_is_gone(), is_gone);
+        }
     }
 }
