@@ -72,7 +72,10 @@ fn play(rank: &Rank, way: Way, plots: impl Iterator<Item = Plot>) -> usize {
                 caught += usize::from(ending.kind() == ErrorKind::Protocol);
             }
             liar.iter().for_each(|liar| liar.lie(&pair, &buffers, plot));
-            buffers.check(matches!(plot, Plot::Honest));
+            // A liar may have asked for bytes to be put anywhere in what it has shared.
+            if rank.leads() || !matches!(plot, Plot::Seeded(_)) {
+                buffers.check(matches!(plot, Plot::Honest));
+            }
             pair.deliver(&honest, 0, LENGTHS[0]);
         });
     }
@@ -148,7 +151,8 @@ impl Liar {
             _ = peer.close();
             has_left.store(true, Release);
         });
-        pair.rank.swap(self.forger.lock().unwrap().has_lied);
+        let has_lied = self.forger.lock().unwrap().has_lied;
+        pair.rank.swap(has_lied);
     }
 
     /// It also drives progress, since the other side cannot see that this one sleeps.
