@@ -120,8 +120,9 @@ impl State {
         let detail = setback.map(|setback| format!(" ({})", setback.detail)).unwrap_or_default();
         let remedy = reason.remedy().map(|remedy| format!("; {remedy}")).unwrap_or_default();
         let text = format!(
-            "no path can carry this message: the best is out because {reason}{detail}{remedy}. The two sides' GDRT_PATHS allow \
-             [{allowed}]; host buffers need host, and staged carries any message with a device buffer"
+            "no path can carry this message: the last candidate is ruled out because {reason}{detail}{remedy}. The \
+             two sides' GDRT_PATHS allow [{allowed}]; host buffers need host, and staged carries any message with a \
+             device buffer"
         );
         Error::no_path(reason, text).about(peer)
     }
