@@ -172,9 +172,22 @@ fn every_rank_learns_of_a_disagreement() {
 
 #[test]
 fn a_rank_with_another_secret_is_kept_out() {
-    let errors = in_threads(2, |rank| {
-        join(seated("secret", (rank, 2)).set("GDRT_SECRET", rank).set("GDRT_CONNECT_TIMEOUT", "2 s")).unwrap_err()
+    for variable in ["GDRT_SECRET", "GDRT_ROOT_SECRET"] {
+        let errors = in_threads(2, |rank| {
+            join(seated(variable, (rank, 2)).set(variable, rank).set("GDRT_CONNECT_TIMEOUT", "2 s")).unwrap_err()
+        });
+        assert_says(&errors[0], ErrorKind::Timeout, "refused a caller: the peer has another secret");
+        assert_says(&errors[1], ErrorKind::Authentication, &format!("give both the same {variable}"));
+    }
+}
+
+#[test]
+fn a_root_secret_replaces_the_shared_one_for_joining_only() {
+    let worlds = in_threads(2, |rank| {
+        join(seated("root", (rank, 2)).set("GDRT_SECRET", rank).set("GDRT_ROOT_SECRET", "the job's")).unwrap()
     });
-    assert_says(&errors[0], ErrorKind::Timeout, "refused a caller: the peer has another secret");
-    assert_says(&errors[1], ErrorKind::Authentication, "another secret");
+    let outsider = Context::builder().set("GDRT_SECRET", 1).build().unwrap().listen("127.0.0.1:0").unwrap();
+    let call = |rank: usize| worlds[rank].context().connect(&outsider.local_addr().to_string());
+    assert_says(&call(0).unwrap_err(), ErrorKind::Authentication, "the same GDRT_SECRET");
+    call(1).unwrap();
 }

@@ -28,7 +28,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     for rank in 0..args.ranks {
         let mut command = Command::new(&args.command[0]);
         command.args(&args.command[1..]).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
-        command.env("GDRT_ROOT", &root).env("GDRT_SECRET", &secret).env_remove("GDRT_LAUNCHER");
+        command.env("GDRT_ROOT", &root).env("GDRT_ROOT_SECRET", &secret).env_remove("GDRT_LAUNCHER");
         command.env("GDRT_RANK", rank.to_string()).env("GDRT_WORLD_SIZE", args.ranks.to_string());
         if !job.start(command) {
             break;

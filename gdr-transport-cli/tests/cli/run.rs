@@ -37,8 +37,9 @@ fn output_and_arguments_pass_through() {
 }
 
 #[test]
-fn each_job_has_its_own_secret() {
-    let secrets = || run(script("2", "echo $GDRT_SECRET").env("GDRT_SECRET", "inherited")).succeeded().stdout;
+fn each_job_has_its_own_secret_and_keeps_the_users() {
+    assert_eq!(run(script("1", "echo $GDRT_SECRET").env("GDRT_SECRET", "mine")).succeeded().stdout, "mine\n");
+    let secrets = || run(script("2", "echo $GDRT_ROOT_SECRET").env("GDRT_ROOT_SECRET", "outer")).succeeded().stdout;
     let first = secrets();
     assert!(matches!(first.lines().collect::<Vec<_>>()[..], [a, b] if a == b && a.len() == 32), "{first}");
     assert_ne!(first, secrets());

@@ -183,7 +183,8 @@ impl Transcript<'_> {
         let problem = if !self.knows_secret(role, proof) {
             let theirs = their_source.map(|code| format!(", and the peer's from {}", Source::describe_code(code)));
             let (ours, theirs) = (self.secret.source.describe(), theirs.unwrap_or_default());
-            format!("the peer has another secret: ours came from {ours}{theirs}; give both the same GDRT_SECRET")
+            let variable = self.secret.source.remedy(their_source);
+            format!("the peer has another secret: ours came from {ours}{theirs}; give both the same {variable}")
         } else if blake3::Hash::from(self.proof(role).job) != proof.job {
             format!("the peer belongs to another job: GDRT_JOB is {:?} here", self.job)
         } else {

@@ -23,6 +23,7 @@ pub(super) enum Source {
     Address,
     Variable,
     File(PathBuf),
+    RootVariable,
 }
 
 impl Source {
@@ -31,12 +32,14 @@ impl Source {
             Self::Address => 0,
             Self::Variable => 1,
             Self::File(_) => 2,
+            Self::RootVariable => 3,
         }
     }
 
     /// For a peer's, whose file name is its own business.
     pub fn describe_code(code: u8) -> &'static str {
-        ["its address", "GDRT_SECRET", "its secret file"].get(usize::from(code)).unwrap_or(&"an unknown place")
+        let places = ["its address", "GDRT_SECRET", "its secret file", "GDRT_ROOT_SECRET"];
+        places.get(usize::from(code)).unwrap_or(&"an unknown place")
     }
 
     pub fn describe(&self) -> String {
@@ -44,13 +47,28 @@ impl Source {
             Self::Address => "the address".into(),
             Self::Variable => "GDRT_SECRET".into(),
             Self::File(path) => format!("the file {path:?}"),
+            Self::RootVariable => "GDRT_ROOT_SECRET".into(),
         }
+    }
+
+    /// The variable that, given to both sides, makes them agree.
+    pub fn remedy(&self, their_code: Option<u8>) -> &'static str {
+        let is_root = [Some(self.code()), their_code].contains(&Some(Self::RootVariable.code()));
+        if is_root { "GDRT_ROOT_SECRET" } else { "GDRT_SECRET" }
     }
 }
 
 impl Secret {
     pub fn new(material: &[u8], source: Source) -> Self {
         Self { key: blake3::derive_key("gdr-transport 2026 handshake secret", material), source }
+    }
+
+    /// The secret for meeting at a job's root address.
+    pub fn for_root(settings: &Settings) -> Result<Self> {
+        match &*settings.root_secret.0 {
+            "" => Self::shared(settings),
+            given => Ok(Self::new(given.as_bytes(), Source::RootVariable)),
+        }
     }
 
     /// The secret for `listen` and `connect`.

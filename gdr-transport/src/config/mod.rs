@@ -71,44 +71,50 @@ macro_rules! settings {
 settings! {
     "GDRT_PATHS" paths: Allowed<Path> = "cuda-ipc,gdr,staged,host";
     "GDRT_LINKS" links: Allowed<Link> = "shm,tcp,rdma";
+    "GDRT_COPIERS" copiers: Allowed<Copier> = "gdrcopy,loopback,copy-engine";
+    "GDRT_PULL_ONLY" pull_only: bool = "off";
+    "GDRT_CROSS_MEMORY" cross_memory: bool = "on";
+    "GDRT_LOG" _log: String = "";
+
     "GDRT_SECRET" secret: Hidden = "";
     "GDRT_SECRET_FILE" secret_file: String = "";
     "GDRT_JOB" job: String = "";
+    "GDRT_INTERFACES" interfaces: Names = "";
     "GDRT_CONNECT_TIMEOUT" connect_timeout: Duration = "30 s", Duration::from_millis(1)..=DAY;
     "GDRT_CLOSE_TIMEOUT" close_timeout: Duration = "5 s", Duration::ZERO..=DAY;
     "GDRT_PEER_TIMEOUT" peer_timeout: Duration = "30 s", Duration::from_secs(1)..=DAY;
-    "GDRT_SPIN_TIME" spin_time: Duration = "500 us", Duration::ZERO..=DAY;
-    "GDRT_MAX_PEERS" max_peers: usize = "16384", 1..=MAX_PEERS;
-    "GDRT_MAX_REQUESTS" max_requests: usize = "1048576", 1024..=1 << 30;
-    "GDRT_EAGER_LIMIT" eager_limit: Size = "32 KiB", Size(0)..=Size(MAX_EAGER_LIMIT);
-    "GDRT_EAGER_CREDIT" eager_credit: Size = "4 MiB", Size(0)..=Size(1 << 32);
-    "GDRT_STAGING_SIZE" staging_size: Size = "12 MiB", Size(8 << 10)..=Size(MAX_STAGING_SIZE);
-    "GDRT_CHUNK_SIZE" chunk_size: Size = "3 MiB", Size(4 << 10)..=Size(MAX_STAGING_SIZE);
-    "GDRT_DEVICE_RING_SIZE" device_ring_size: Size = "128 MiB", Size(8 << 10)..=Size(16 << 30);
-    "GDRT_LANDING_LIMIT" landing_limit: Size = "256 MiB", Size(4 << 10)..=Size(1 << 40);
-    "GDRT_IPC_CACHE" ipc_cache: usize = "256", 0..=MAX_IPC_CACHE;
-    "GDRT_PULL_ONLY" pull_only: bool = "off";
-    "GDRT_CROSS_MEMORY" cross_memory: bool = "on";
-    "GDRT_GPU_SWITCH_TIME" gpu_switch_time: Duration = "140 us", Duration::ZERO..=Duration::from_secs(1);
-    "GDRT_GPU_PROBE" gpu_probe: bool = "on";
-    "GDRT_RESIDENT_TIME" resident_time: Duration = "40 us", Duration::ZERO..=Duration::from_millis(100);
-    "GDRT_STAGING_RATE" staging_rate: Size = "30 GiB", Size(1)..=Size(1 << 44);
-    "GDRT_INTERFACES" interfaces: Names = "";
+
+    "GDRT_LAUNCHER" launcher: LauncherChoice = "auto";
+    "GDRT_ROOT" root: String = "";
+    "GDRT_ROOT_SECRET" root_secret: Hidden = "";
+    "GDRT_RANK" rank: Option<usize> = "";
+    "GDRT_WORLD_SIZE" world_size: Option<usize> = "";
+    "GDRT_PMIX_LIBRARY" pmix_library: String = "";
+
     "GDRT_RDMA_DEVICES" rdma_devices: Names = "";
     "GDRT_GID_INDEX" gid_index: Option<u8> = "auto";
     "GDRT_RDMA_TRAFFIC_CLASS" rdma_traffic_class: usize = "0", 0..=255;
     "GDRT_RDMA_SERVICE_LEVEL" rdma_service_level: usize = "0", 0..=15;
     "GDRT_TOPO_FILE" topo_file: String = "";
     "GDRT_GDR_LEVEL" gdr_level: Distance = "PXB";
-    "GDRT_GDR_MIN_SIZE" gdr_min_size: Size = "8 KiB";
+
+    "GDRT_MAX_PEERS" max_peers: usize = "16384", 1..=MAX_PEERS;
+    "GDRT_MAX_REQUESTS" max_requests: usize = "1048576", 1024..=1 << 30;
+    "GDRT_EAGER_LIMIT" eager_limit: Size = "32 KiB", Size(0)..=Size(MAX_EAGER_LIMIT);
+    "GDRT_EAGER_CREDIT" eager_credit: Size = "4 MiB", Size(0)..=Size(1 << 32);
+    "GDRT_STAGING_SIZE" staging_size: Size = "12 MiB", Size(8 << 10)..=Size(MAX_STAGING_SIZE);
+    "GDRT_DEVICE_RING_SIZE" device_ring_size: Size = "128 MiB", Size(8 << 10)..=Size(16 << 30);
+    "GDRT_LANDING_LIMIT" landing_limit: Size = "256 MiB", Size(4 << 10)..=Size(1 << 40);
+    "GDRT_IPC_CACHE" ipc_cache: usize = "256", 0..=MAX_IPC_CACHE;
     "GDRT_REGISTRATION_CACHE" registration_cache: usize = "256", 0..=1 << 16;
-    "GDRT_COPIERS" copiers: Allowed<Copier> = "gdrcopy,loopback,copy-engine";
-    "GDRT_ROOT" root: String = "";
-    "GDRT_RANK" rank: Option<usize> = "";
-    "GDRT_WORLD_SIZE" world_size: Option<usize> = "";
-    "GDRT_LAUNCHER" launcher: LauncherChoice = "auto";
-    "GDRT_PMIX_LIBRARY" pmix_library: String = "";
-    "GDRT_LOG" _log: String = "";
+
+    "GDRT_SPIN_TIME" spin_time: Duration = "500 us", Duration::ZERO..=DAY;
+    "GDRT_CHUNK_SIZE" chunk_size: Size = "3 MiB", Size(4 << 10)..=Size(MAX_STAGING_SIZE);
+    "GDRT_GDR_MIN_SIZE" gdr_min_size: Size = "8 KiB";
+    "GDRT_GPU_SWITCH_TIME" gpu_switch_time: Duration = "140 us", Duration::ZERO..=Duration::from_secs(1);
+    "GDRT_STAGING_RATE" staging_rate: Size = "30 GiB", Size(1)..=Size(1 << 44);
+    "GDRT_GPU_PROBE" gpu_probe: bool = "on";
+    "GDRT_RESIDENT_TIME" resident_time: Duration = "40 us", Duration::ZERO..=Duration::from_millis(100);
 }
 
 // These also bound what a peer may claim.

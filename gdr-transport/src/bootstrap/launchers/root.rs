@@ -63,7 +63,7 @@ pub(super) fn introduce(settings: &Settings, meeting: &Meeting, ours: &Address) 
     let attendee = Attendee {
         venue: &meeting.venue,
         ticket: Ticket::new(seat, ours),
-        secret: Secret::shared(settings)?,
+        secret: Secret::for_root(settings)?,
         job: format!("{} {}", settings.job, meeting.job).trim().into(),
         timeout: settings.connect_timeout,
     };
