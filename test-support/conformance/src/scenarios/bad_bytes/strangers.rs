@@ -215,11 +215,13 @@ fn a_thousand_silent_callers_cost_little(rank: &Rank, (descriptors, kept): (u64,
         let usage = || [process::open_descriptors(), status("Threads:"), status("RssAnon:")];
         let before = usage();
         rank.meet();
-        rank.meet();
-        let after = usage();
-        // A socket may be about to let its oldest caller go, and the root's thread may have been starting.
-        let allowed = [before[0] + SOCKETS * (kept + 1), before[1], before[2] + 2048];
-        assert!((0..3).all(|at| after[at] <= allowed[at]), "descriptors, threads, KiB: from {before:?} to {after:?}");
+        for sockets in 1..=SOCKETS {
+            rank.meet();
+            // Each socket may not yet have closed its last caller.
+            let (now, most) = (usage(), [before[0] + sockets * (kept + 1), before[1], before[2] + 2048]);
+            assert!((0..3).all(|at| now[at] <= most[at]), "descriptors, threads, KiB: from {before:?} to {now:?}");
+            rank.meet();
+        }
         host.let_in(rank, 0);
         return assert_eq!(rank.output(), "");
     }
@@ -229,11 +231,12 @@ fn a_thousand_silent_callers_cost_little(rank: &Rank, (descriptors, kept): (u64,
         let mut callers: Vec<Stream> = (0..1000).map(|_| place.dial().unwrap()).collect();
         // The last is heard only once all before it have been taken.
         assert_eq!(answer_to(&place, b"gdrtrans\x01\0").len(), OPENING);
+        rank.meet();
+        rank.meet();
         let lingering = callers.split_off(1000 - kept);
         callers.iter().for_each(|mut caller| assert_eq!(caller.read(&mut [0]).unwrap(), 0));
         lingering
     });
-    rank.meet();
     ways.come_in(rank);
 }
 
