@@ -32,6 +32,7 @@ gdrt_options within(uint64_t timeout_ns);
 unsigned char *pattern(size_t len, unsigned seed);
 
 void test_arguments(void);
+void test_released(void);
 void test_messages(void);
 void test_requests(void);
 void test_contexts(void);

@@ -46,6 +46,7 @@ int main(int argc, char **argv) {
     if (argc == 2 && strcmp(argv[1], "host") == 0) {
         test_contexts();
         test_arguments();
+        test_released();
         test_messages();
         test_requests();
     } else if (argc == 2 && strcmp(argv[1], "device") == 0) {
