@@ -9,6 +9,9 @@ mod socket;
 mod span;
 mod yielding;
 
+// The `shm` link takes it from here, so that the model checker can put its own in its place.
+pub(crate) use std::sync::atomic::fence;
+
 pub(crate) use foreign::{Directions, ForeignMemory, Landmark};
 pub(crate) use fork::{ForkWatch, NotInherited};
 pub(crate) use mapping::Mapping;

@@ -222,3 +222,40 @@ impl<A> Lane<A> {
         self.drained = self.issued;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::os::Span;
+    use crate::path::test_rig::Rig;
+    use crate::protocol::BOUNDARIES;
+
+    #[test]
+    fn tickets_cross_every_boundary_on_a_gpu() {
+        for is_batched in [false, true] {
+            let Some(mut rig) = Rig::new() else { return };
+            rig.device.on_device.enable_batches(rig.kernels, rig.zeroed.address() as usize);
+            for boundary in BOUNDARIES {
+                let (copies, lane) = (rig.copies_around(boundary), &mut rig.device.on_device);
+                (lane.issued, lane.flagged, lane.drained) = (boundary - 3, boundary - 3, boundary - 3);
+                for (ticket, copy) in copies {
+                    assert!(!lane.has_passed(ticket));
+                    let span = |address| Span { address, len: copy.len };
+                    // SAFETY: the rig's buffers outlive the copy.
+                    unsafe {
+                        if is_batched {
+                            lane.gather(copy, ticket);
+                        } else {
+                            lane.track(lane.stream.copy(span(copy.to), span(copy.from)), ticket);
+                        }
+                    }
+                    let (reported, result) = std::iter::repeat_with(|| lane.poll()).flatten().next().unwrap();
+                    assert!(reported == ticket && result.is_ok());
+                }
+                rig.check(boundary);
+                // The GPU's own count, since asking the driver would cover up for a wrong one.
+                let lane = &rig.device.on_device;
+                assert_eq!(lane.flags.word(lane.flag_offset).load(super::Acquire), boundary + 1);
+            }
+        }
+    }
+}

@@ -179,3 +179,35 @@ impl Stepper {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::BOUNDARIES;
+
+    /// The test makes the two stores of `gdrt_step`, and the CPU's side takes its turns.
+    #[test]
+    fn steps_pass_in_turn_across_a_boundary() {
+        let boundaries = || BOUNDARIES.into_iter().chain([1 << (32 - COUNT_SHIFT)]);
+        for (boundary, side) in boundaries().flat_map(|it| [(it, Side::Sending), (it, Side::Receiving)]) {
+            let control = Control::at(Arc::new(Mapping::private(Control::LEN).unwrap()), 0);
+            let (Fields { state, records, .. }, counted) = (control.fields(), |steps| (steps as u32) << COUNT_SHIFT);
+            let Record { steps, tickets } = &records[side as usize];
+            let record = |step| [steps, tickets].into_iter().for_each(|count| count.store(step, Relaxed));
+            record(boundary - 3);
+            state.store(counted(boundary - 3) | EMPTY, Relaxed);
+            for step in boundary - 2..boundary + 2 {
+                if side == Side::Receiving {
+                    control.mark_full(0);
+                }
+                assert!(control.is_full() == (side == Side::Receiving) && !control.has_passed(side, step));
+                record(step);
+                assert!(!control.has_passed(side, step), "step {step} has yet to store the state");
+                state.store(counted(step) | if side == Side::Sending { FULL } else { EMPTY }, Relaxed);
+                assert!(control.has_passed(side, step) && !control.has_passed(side, step + 1));
+                control.mark_empty();
+                assert!(control.has_passed(side, step) && control.steps(side) == step);
+            }
+        }
+    }
+}

@@ -9,6 +9,8 @@ pub(crate) mod lending;
 pub(crate) mod mailbox;
 pub(crate) mod relay;
 mod staged;
+#[cfg(test)]
+mod test_rig;
 
 pub(crate) use device::Device;
 

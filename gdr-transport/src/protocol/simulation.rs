@@ -147,6 +147,20 @@ impl World {
             Step::Back { to } => self.back(to),
         }
         assert_eq!(self.matches, self.model.matches);
+        // Only now and then, so that the indexes by peer fall behind in between.
+        if self.next.is_multiple_of(16) {
+            self.check_lists_of(peer(0));
+        }
+    }
+
+    fn check_lists_of(&mut self, from: PeerId) {
+        for named in [Some(from), None] {
+            let expected = self.model.posted.iter().filter(|(_, filter)| filter.peer == named);
+            assert!(self.matcher.receives_from(named).eq(expected.map(|(receive, _)| receive)));
+        }
+        let keys: Vec<_> = self.matcher.messages_from(from).map(|(key, _)| key).collect();
+        let expected = self.model.unexpected.iter().filter(|envelope| envelope.peer == from);
+        assert!(keys.into_iter().map(|key| self.matcher.envelope(key)).eq(expected.copied()));
     }
 
     fn send(&mut self, from: u32, tag: u64, len: usize, synchronous: bool) {

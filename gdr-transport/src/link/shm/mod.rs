@@ -9,8 +9,8 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 
 use bell::Bell;
 use ring::{Reader, Record, Writer};
@@ -21,7 +21,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::{Carrier, Direction, Neighbour, Payload, Received, Slot, Watch};
 use crate::cuda::{CudaResult, Gpu, Pinnable};
 use crate::error::{Error, ErrorKind};
-use crate::os::{ForeignMemory, Landmark, Ranges};
+use crate::os::{ForeignMemory, Landmark, Ranges, fence};
 use crate::protocol::{Frame, MAX_OPEN_MESSAGES, MessageId, Violation, Window};
 use crate::route::Link;
 

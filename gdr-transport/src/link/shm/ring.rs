@@ -188,6 +188,29 @@ mod tests {
     }
 
     #[test]
+    fn positions_cross_every_boundary() {
+        for boundary in crate::protocol::BOUNDARIES {
+            let ((writer, reader), start) = (ring(), boundary as usize - RING_LEN);
+            writer.segment.front().consumed.0.store(start as u64, Release);
+            let mut writer = Writer { written: start, cleared: start + RING_LEN, consumed: start, ..writer };
+            let mut reader = Reader { read: start, published: start, ..reader };
+            let (payload, mut sent, mut received) = (|number: usize| [number as u8; 3000], 0, 0);
+            for _ in 0..4 {
+                while writer.push(&Frame::Credit { bytes: sent }, &payload(sent), false) {
+                    sent += 1;
+                    assert!((sent - received) * 3000 < RING_LEN, "it writes over what has not been read");
+                }
+                while let Some(record) = reader.pop().unwrap() {
+                    // SAFETY: the record stays in place until the next `pop`.
+                    assert_eq!(unsafe { record.payload.bytes() }, payload(received));
+                    received += 1;
+                }
+            }
+            assert!(received == sent && reader.read > start + 2 * RING_LEN);
+        }
+    }
+
+    #[test]
     fn a_length_past_the_ring_is_refused() {
         for word in [WRAP, 1 | (RING_LEN as u64) << 32] {
             let (writer, mut reader) = ring();

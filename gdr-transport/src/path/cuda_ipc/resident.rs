@@ -123,3 +123,28 @@ impl<A> Resident<A> {
         self.memory.word(self.offset + 8 * index)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::path::test_rig::Rig;
+    use crate::protocol::BOUNDARIES;
+
+    #[test]
+    fn tickets_cross_every_boundary_on_a_gpu() {
+        let Some(rig) = Rig::new() else { return };
+        let (relay, linger) = (rig.zeroed.address() as usize, Duration::from_millis(5));
+        let mut resident = rig.device.new_resident(rig.kernels, relay, linger).unwrap();
+        for boundary in BOUNDARIES {
+            let copies = rig.copies_around(boundary);
+            resident.ticket = boundary - 3;
+            for (ticket, copy) in copies {
+                // SAFETY: the rig's buffers outlive the copy. It is taken once enough tries have come close together.
+                while unsafe { resident.copy(copy, ticket) }.is_err() {}
+                let (reported, result) = std::iter::repeat_with(|| resident.poll()).flatten().next().unwrap();
+                assert!(reported == ticket && result.is_ok() && resident.word(DONE).load(Acquire) == ticket);
+            }
+            rig.check(boundary);
+        }
+    }
+}
