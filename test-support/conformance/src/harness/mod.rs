@@ -2,6 +2,7 @@
 
 mod across;
 mod allocator;
+mod footprint;
 mod launch;
 pub mod process;
 mod rank;
@@ -15,6 +16,7 @@ use std::sync::{PoisonError, RwLock};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
 pub use allocator::allocations;
+pub use footprint::Footprint;
 pub use rank::Rank;
 pub use rig::{Feature, RIG, mps_enabled};
 pub use scenario::Scenario;

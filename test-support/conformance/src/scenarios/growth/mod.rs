@@ -1,5 +1,7 @@
 //! Costs that must not grow with the number of messages or peers.
 
+mod soak;
+
 use gdr_transport::{Context, Endpoint};
 
 use crate::harness::{Rank, Scenario, allocations};
@@ -12,6 +14,7 @@ const LENGTHS: [usize; 4] = [8, SMALL, 20 * KIB, 100 * KIB];
 pub fn scenarios() -> Vec<Scenario> {
     let mut all = Vec::from(on_every_way(steady_traffic_allocates_nothing).map(Scenario::at_full_scale));
     all.push(Scenario::new(a_message_is_heard_from_any_of_many_quiet_peers));
+    all.extend(soak::scenarios());
     all
 }
 
