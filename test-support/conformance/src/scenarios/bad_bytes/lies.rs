@@ -21,7 +21,14 @@ use crate::kit::*;
 pub fn scenarios() -> Vec<Scenario> {
     let few = on_every_way(wrong_frames_harm_only_their_own_connection).map(Scenario::many_rounds);
     let many = on_every_way(many_wrong_frames).map(Scenario::on_request);
-    few.into_iter().chain(many).map(|it| it.over(&[Link::Shm, Link::Tcp])).collect()
+    // It is shared by descriptors, and in several windows.
+    let vmm = Way::new("ipc_vmm", IPC_ONLY, Mem::Vmm, Mem::Vmm);
+    let with_vmm = [
+        Scenario::variant(wrong_frames_harm_only_their_own_connection, "vmm", vmm).many_rounds(),
+        Scenario::variant(many_wrong_frames, "vmm", vmm).on_request(),
+    ];
+    let on_both_links = few.into_iter().chain(many).map(|it| it.over(&[Link::Shm, Link::Tcp]));
+    on_both_links.chain(with_vmm.map(|it| it.gpu().shm_only())).collect()
 }
 
 /// One message each way of each length. Its tag is its place here. The last is never received, and is withdrawn.

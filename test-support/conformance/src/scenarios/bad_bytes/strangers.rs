@@ -27,8 +27,9 @@ pub fn scenarios() -> Vec<Scenario> {
     all.map(|it| it.shm_only().env("GDRT_SECRET", "open sesame")).into()
 }
 
+const OUR_PREAMBLE: &[u8] = b"gdrtrans\x01\0";
 // The lengths of the handshake's records.
-const PREAMBLE: usize = 10;
+const PREAMBLE: usize = OUR_PREAMBLE.len();
 const OPENING: usize = 43;
 const PROOF: usize = 64;
 
@@ -77,7 +78,7 @@ struct Ways {
 impl Ways {
     fn learn(rank: &Rank) -> Self {
         let (door, address, root): (Place, String, Place) = rank.hear(0);
-        eventually("the root listens", || root.dial().is_ok());
+        eventually("the root listens", || root.dial().is_ok() && !answer_to(&root, OUR_PREAMBLE).is_empty());
         rank.meet();
         Self { door, address: Address::from_hex(&address).unwrap(), root }
     }
@@ -180,7 +181,7 @@ fn both_sides_name_an_older_or_newer_wire_version(rank: &Rank) {
         // Another version's opening may be shorter than ours, or longer.
         let opening = [&b"gdrtrans"[..], &[version, 0], &vec![0; 100 * usize::from(version)]].concat();
         for place in ways.sockets() {
-            assert_eq!(answer_to(&place, &opening)[..PREAMBLE], *b"gdrtrans\x01\0");
+            assert_eq!(answer_to(&place, &opening)[..PREAMBLE], *OUR_PREAMBLE);
         }
         let in_place_of_answer = move |_: &Stream, mut caller: &Stream| caller.write_all(&opening);
         let (down, unheard) = (in_place_of_answer, |mut caller: &Stream, _: &Stream| io::copy(&mut caller, &mut io::sink()).map(drop));
@@ -230,7 +231,7 @@ fn a_thousand_silent_callers_cost_little(rank: &Rank, (descriptors, kept): (u64,
     let _lingering = ways.sockets().map(|place| {
         let mut callers: Vec<Stream> = (0..1000).map(|_| place.dial().unwrap()).collect();
         // The last is heard only once all before it have been taken.
-        assert_eq!(answer_to(&place, b"gdrtrans\x01\0").len(), OPENING);
+        assert_eq!(answer_to(&place, OUR_PREAMBLE).len(), OPENING);
         rank.meet();
         rank.meet();
         let lingering = callers.split_off(1000 - kept);
