@@ -39,7 +39,7 @@ pub(crate) struct Parser {
 
 /// Every target.
 pub const TARGETS: &[Target] = &[
-    Target { name: "frame", parsers: &[frames::HEADER, link::tcp::fuzzing::STREAM] },
+    Target { name: "frame", parsers: &[frames::HEADER, link::tcp::fuzzing::STREAM, link::shm::fuzzing::RING] },
     Target { name: "handshake", parsers: bootstrap::fuzzing::HANDSHAKE },
     Target { name: "address", parsers: bootstrap::fuzzing::ADDRESS },
     Target { name: "topology", parsers: &[topology::fuzzing::FILE, topology::fuzzing::BUS_ID] },

@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::segment::RING_LEN;
 use super::{Reader, Shm};
+use crate::fuzzing::frames::conversation;
 use crate::fuzzing::{Parser, assert_plain};
 use crate::link::{Carrier, INLINE_LIMIT, Payload, Received};
 use crate::os::Span;
 use crate::protocol::Frame;
-use crate::fuzzing::frames::conversation;
 
 pub(crate) const RING: Parser = Parser { check, seeds };
 

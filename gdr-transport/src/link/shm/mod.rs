@@ -1,6 +1,8 @@
 //! The `shm` link: a ring of frames and an area of staging memory in each direction, in memfds.
 
 mod bell;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod ring;
 mod segment;
 mod setup;
