@@ -19,7 +19,7 @@ use crate::buffer::Stream;
 use crate::cuda::drop_when_no_stream_waits;
 use crate::endpoint::Endpoint;
 use crate::engine::{AwaitedStep, Placed, Terms, cannot_copy};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::path::mailbox::Side;
 use crate::report::Transfer;
 
@@ -156,7 +156,13 @@ impl Core {
     }
 
     fn start(self: &Arc<Self>, stream: Stream<'_>) -> Result<()> {
-        let (opened @ Opened { stepper, site, .. }, end) = (self.opened()?, &self.end);
+        // Whichever driver call fails, the peer must not be left waiting for the step.
+        let abandon = |error: &Error| (error.kind() == ErrorKind::Cuda).then(|| self.end.abandon(error));
+        self.enqueue_step(self.opened()?, stream).inspect_err(|error| _ = abandon(error))
+    }
+
+    fn enqueue_step(self: &Arc<Self>, opened: &Opened, stream: Stream<'_>) -> Result<()> {
+        let (Opened { stepper, site, .. }, end) = (opened, &self.end);
         let queue = Placed::queue(site, stream.raw)?;
         let _in_turn = self.starting.lock();
         end.check_usable(&end.state.lock())?;
@@ -166,11 +172,7 @@ impl Core {
             None => self.take_ticket(opened)?,
         }
         // SAFETY: the queue is of the site's context, and a `Keep` has the core until the step has passed.
-        unsafe { stepper.enqueue(&queue, capture.is_none()) }.map_err(|error| {
-            let error = cannot_copy(error);
-            end.abandon(&error);
-            error
-        })
+        unsafe { stepper.enqueue(&queue, capture.is_none()) }.map_err(cannot_copy)
     }
 
     fn take_ticket(self: &Arc<Self>, Opened { site, control, .. }: &Opened) -> Result<()> {

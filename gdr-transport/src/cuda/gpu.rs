@@ -8,6 +8,9 @@ use super::driver::*;
 
 const CAPTURE_MODE_RELAXED: c_uint = 2;
 const ATTRIBUTE_MPS_ENABLED: c_uint = 133;
+const CONTEXT_IS_DESTROYED: c_int = 709;
+/// An invalid value, a driver that has not started or has shut down, and an invalid context say so too.
+const NO_SUCH_CONTEXT: [c_int; 5] = [CONTEXT_IS_DESTROYED, 1, 3, 4, 201];
 
 /// Keeps a context current on this thread, and then puts back what was there.
 ///
@@ -136,7 +139,12 @@ impl Gpu {
     /// False once the context has been reset or destroyed, and with it everything that we made in it.
     pub fn is_alive(&self) -> bool {
         // SAFETY: the driver validates the handle.
-        output(|id| unsafe { cuCtxGetId(self.context, id) }) == Ok(self.context_id)
+        match output(|id| unsafe { cuCtxGetId(self.context, id) }) {
+            Ok(id) => id == self.context_id,
+            // A context that has only failed still holds what we made.
+            Err(CudaError::Call(_, code)) => !NO_SUCH_CONTEXT.contains(&code),
+            Err(_) => false,
+        }
     }
 
     /// The ordinal and the context that are current on this thread.
@@ -165,7 +173,6 @@ impl Gpu {
     }
 
     pub(super) fn enter(&self) -> CudaResult<Current> {
-        const CONTEXT_IS_DESTROYED: c_int = 709;
         if self.is_alive() {
             Current::enter(self.context)
         } else {
@@ -173,18 +180,15 @@ impl Gpu {
         }
     }
 
-    /// Runs a clean-up call, unless the context has already taken the object with it.
-    pub(super) fn clean_up(&self, call: impl FnOnce() -> CudaResult<()>) {
-        if let Ok(_current) = self.enter()
-            && let Err(error) = call()
-        {
-            tracing::debug!(%error, "CUDA clean-up failed");
-        }
+    /// Runs a clean-up call, unless the context has already taken the object with it. False if the object remains.
+    pub(super) fn clean_up(&self, call: impl FnOnce() -> CudaResult<()>) -> bool {
+        let failure = self.enter().and_then(|_current| call()).err().filter(|_| self.is_alive());
+        failure.inspect(|error| tracing::debug!(%error, "CUDA clean-up failed")).is_none()
     }
 
     /// The same for a call that waits for the context's streams, which is put off while one of them waits for us.
     pub(super) fn clean_up_in_peace(self: &Arc<Self>, call: impl FnOnce() -> CudaResult<()> + Send + 'static) {
         let gpu = Arc::clone(self);
-        super::deferral::when_no_stream_waits(move || gpu.clean_up(call));
+        super::deferral::when_no_stream_waits(move || _ = gpu.clean_up(call));
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Gpu;
+use super::deferral::when_no_stream_waits;
 use super::driver::*;
 use crate::os::{Mapping, Span};
 
@@ -83,10 +84,14 @@ impl Pinnable {
 
 impl Drop for Pinnable {
     fn drop(&mut self) {
-        if let Some(gpu) = &self.pinned_by {
-            let (address, mapping) = (self.span.address, Arc::clone(&self.mapping));
+        let Some(gpu) = self.pinned_by.take() else { return };
+        let (address, mapping) = (self.span.address, Arc::clone(&self.mapping));
+        when_no_stream_waits(move || {
             // SAFETY: undoes our own registration, before the pages can go.
-            gpu.clean_up_in_peace(move || unsafe { cuMemHostUnregister(address) }.inspect(|()| drop(mapping)));
-        }
+            if !gpu.clean_up(|| unsafe { cuMemHostUnregister(address) }) {
+                // The driver would take whatever is mapped here next for the old pages.
+                std::mem::forget(mapping);
+            }
+        });
     }
 }

@@ -41,6 +41,15 @@ impl Queue {
         Ok((status != NOT_CAPTURING).then_some(capture))
     }
 
+    pub fn is_apart(&self) -> bool {
+        self.is_ours
+    }
+
+    pub fn synchronize(&self) -> CudaResult<()> {
+        // SAFETY: the stream is valid.
+        unsafe { cuStreamSynchronize(self.stream) }
+    }
+
     pub fn wait_for(&self, gate: &Gate) -> CudaResult<()> {
         // SAFETY: the wait does not need the event to live on.
         unsafe { cuStreamWaitEvent(self.stream, gate.event(), 0) }
@@ -79,14 +88,18 @@ impl Capture {
         const MOVE: c_uint = 1;
         unsafe extern "C" fn destroy<T>(value: *mut c_void) {
             // SAFETY: it is the box from below, and this runs once.
-            drop(unsafe { Box::from_raw(value.cast::<T>()) });
+            drop(unsafe { Box::from_raw(value.cast::<Option<T>>()) });
         }
-        let value = Box::into_raw(Box::new(value)).cast();
+        let value = Box::into_raw(Box::new(Some(value)));
         // SAFETY: on every way out, exactly one of us, the object and the graph owns the box.
         unsafe {
-            let object = output(|object| cuUserObjectCreate(object, value, destroy::<T>, 1, NO_DESTRUCTOR_SYNC));
-            let object = object.inspect_err(|_| destroy::<T>(value))?;
-            cuGraphRetainUserObject(self.graph, object, 1, MOVE).inspect_err(|_| _ = cuUserObjectRelease(object, 1))
+            let object = output(|object| cuUserObjectCreate(object, value.cast(), destroy::<T>, 1, NO_DESTRUCTOR_SYNC));
+            let object = object.inspect_err(|_| destroy::<T>(value.cast()))?;
+            cuGraphRetainUserObject(self.graph, object, 1, MOVE).inspect_err(|_| {
+                // First, since a context that has failed refuses the release too.
+                *value = None;
+                _ = cuUserObjectRelease(object, 1);
+            })
         }
     }
 }

@@ -137,7 +137,13 @@ impl Launch {
     pub unsafe fn on(&self, queue: &Queue, gates: &[Gate]) -> CudaResult<()> {
         let gated = gates.iter().try_for_each(|gate| queue.wait_for(gate));
         // SAFETY: passed on to the caller.
-        gated.and_then(|()| unsafe { self.stepper.enqueue(queue, true) }).inspect_err(|error| self.refuse(*error))
+        gated.and_then(|()| unsafe { self.stepper.enqueue(queue, true) }).inspect_err(|error| {
+            // A long step takes two launches, and the first may be at the buffer. Behind a gate it is going to miss.
+            if queue.is_apart() && gates.iter().all(|gate| gate.is_open() == Ok(true)) {
+                _ = queue.synchronize();
+            }
+            self.refuse(*error);
+        })
     }
 
     /// # Safety

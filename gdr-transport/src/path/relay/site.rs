@@ -87,7 +87,11 @@ fn start_courier(inbox: Receiver<Errand>, health: Arc<Health>, idle_stream: Stre
                     // Ours and the site's.
                     if Arc::strong_count(&health) > 2 {
                         health.is_watched.store(true, SeqCst);
-                        _ = idle_stream.is_idle().map_err(|error| health.failure.set(error));
+                        // Steps are given up for good, so ask twice: a failed context fails every call.
+                        _ = idle_stream
+                            .is_idle()
+                            .or_else(|_| idle_stream.is_idle())
+                            .map_err(|error| health.failure.set(error));
                     }
                 }
             }
