@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ use rustix::process::{Resource, getrlimit};
 use super::handshake::{Answering, Failure, Proven};
 use super::secret::Secret;
 use crate::error::Error;
-use crate::os::{Signal, Socket};
+use crate::os::{NotInherited, Signal, Socket};
 
 /// Past this many unproven callers the oldest is hung up on, so silent ones cannot keep a true peer out.
 const MAX_STRANGERS: u64 = 128;
@@ -48,6 +48,7 @@ impl Acceptor {
         rustix::io::ioctl_fionbio(&listener, true)?;
         let stop = Arc::new(Signal::new()?);
         let porch = Porch {
+            _not_inherited: NotInherited::new([listener.as_fd()].into_iter()),
             listener,
             stop: Arc::clone(&stop),
             keeper: Arc::new(keeper),
@@ -80,6 +81,8 @@ impl Stranger {
 
 /// What the accepting thread owns.
 struct Porch {
+    /// Calls to a dead process would go unanswered, rather than be refused, while a child of it kept listening.
+    _not_inherited: NotInherited,
     listener: OwnedFd,
     stop: Arc<Signal>,
     keeper: Arc<dyn Doorkeeper>,
