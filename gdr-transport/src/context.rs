@@ -158,7 +158,13 @@ impl Context {
         self.0.close()
     }
 
-    pub(crate) fn with_settings(settings: Settings) -> Result<Self> {
+    /// One that the library uses for itself, beside the application's.
+    pub(crate) fn hidden(settings: Settings) -> Result<Self> {
+        let context = Self::with_settings(settings)?;
+        context.engine().hide().map(|()| context)
+    }
+
+    fn with_settings(settings: Settings) -> Result<Self> {
         let engine = Arc::new(Engine::new(settings)?);
         let bootstrap = Bootstrap::new(Arc::clone(&engine))?;
         let progress = ProgressThread::start(Arc::clone(&engine))?;

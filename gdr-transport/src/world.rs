@@ -40,7 +40,7 @@ struct Shared {
     seat: Seat,
     local_rank: usize,
     members: Vec<Member>,
-    ranks: HashMap<ContextId, usize>,
+    ranks: Arc<HashMap<ContextId, usize>>,
     /// Dropped before the context, whose close may wait, so that a barrier elsewhere fails promptly.
     control: Mutex<Control>,
     context: Context,
@@ -154,7 +154,8 @@ impl World {
         let member =
             |card: &Card| Ok(Member { address: Address::from_bytes(&card.address)?, endpoint: OnceLock::new() });
         let members: Vec<Member> = cards.iter().map(member).collect::<Result<_>>()?;
-        let ranks = index(&members)?;
+        let ranks = Arc::new(index(&members)?);
+        context.engine().set_ranks(&ranks)?;
 
         tracing::debug!(rank = seat.rank, size = seat.size, launcher = launcher.name(), "joined the job");
         let (control, context) = (Mutex::new(control), context.clone());

@@ -130,7 +130,7 @@ impl Host {
     fn call_self(&self) -> Result<Attachment, Failure> {
         let settings = self.engine.settings();
         let carrier = Box::new(Shm::looped(settings.staging_size.0)?);
-        Ok(self.engine.add_peer(carrier, Hello::new(settings, self.id, 0).terms(Veil::looped()), true)?)
+        Ok(self.engine.add_peer(carrier, self.id, Hello::new(settings, self.id, 0).terms(Veil::looped()), true)?)
     }
 
     fn greet(&self, socket: &Socket, secret: &Secret, door: u64) -> Result<(Hello, Veil), Failure> {

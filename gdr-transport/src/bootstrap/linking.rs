@@ -30,7 +30,7 @@ impl Host {
             Way::Local => return Err(self.no_link(theirs, "").into()),
             Way::Network => self.network_link(socket, is_caller, theirs, &mut terms)?,
         };
-        Ok(self.engine.add_peer(carrier, terms, kept)?)
+        Ok(self.engine.add_peer(carrier, theirs.context, terms, kept)?)
     }
 
     fn network_link(

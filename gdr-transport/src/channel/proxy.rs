@@ -43,7 +43,7 @@ pub(crate) struct Proxy {
 
 impl Proxy {
     pub fn start(settings: &Settings) -> Result<Self> {
-        let context = Context::with_settings(Settings { paths: Allowed::all(), ..settings.clone() })?;
+        let context = Context::hidden(Settings { paths: Allowed::all(), ..settings.clone() })?;
         let _shield = context.engine().shield()?;
         let ((lines, inbox), stop) = (channel(), Arc::<AtomicBool>::default());
         let serve = {

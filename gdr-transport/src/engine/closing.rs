@@ -6,13 +6,14 @@
 
 use std::collections::BTreeSet;
 use std::mem;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::Engine;
 use super::matching::context_closed;
 use super::op::{OpId, Role, Stage};
 use super::peer::{Attachment, PeerTerms, Standing, closed};
-use super::state::State;
+use super::state::{Ranks, State};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Carrier;
 use crate::path::Device;
@@ -20,11 +21,17 @@ use crate::protocol::{Frame, PeerId};
 
 impl Engine {
     /// A `kept` peer stays connected with no attachment.
-    pub fn add_peer(&self, carrier: Box<dyn Carrier>, terms: PeerTerms, kept: bool) -> Result<Attachment> {
+    pub fn add_peer(
+        &self,
+        carrier: Box<dyn Carrier>,
+        context: [u8; 16],
+        terms: PeerTerms,
+        kept: bool,
+    ) -> Result<Attachment> {
         let mut state = self.lock()?;
         state.check_room_for_peer()?;
         let link = carrier.link();
-        let peer = state.peers.add(carrier, &terms, &self.settings);
+        let peer = state.peers.add(carrier, context, &terms, &self.settings);
         let id = peer.id;
         if let Err(error) = self.poller.watch(id, &peer.carrier.descriptors()) {
             state.peers.remove(id);
@@ -35,6 +42,16 @@ impl Engine {
         state.needs_arming = true;
         self.hand_over(&mut state);
         Ok(Attachment { peer: id, link })
+    }
+
+    /// Lets a loss name the peer's rank, by its context's id. Of several worlds, the first stands.
+    pub fn set_ranks(&self, ranks: &Arc<Ranks>) -> Result<()> {
+        self.lock().map(|mut state| _ = state.ranks.get_or_insert_with(|| Arc::clone(ranks)))
+    }
+
+    /// For a context of the library's own, whose losses are the application's context's to log.
+    pub fn hide(&self) -> Result<()> {
+        self.lock().map(|mut state| state.is_hidden = true)
     }
 
     pub fn check_open(&self) -> Result<()> {
@@ -152,8 +169,12 @@ impl State {
     }
 
     pub fn lose_peer(&mut self, id: PeerId, cause: &Error) {
-        let error = Error::new(cause.kind(), format_args!("lost {id}: {cause}")).about(id);
-        tracing::warn!(%error);
+        let rank = self.ranks.as_ref().and_then(|ranks| ranks.get(&self.peers[id].context));
+        let name = rank.map_or_else(|| id.to_string(), |rank| format!("rank {rank} ({id})"));
+        let error = Error::new(cause.kind(), format_args!("lost {name}: {cause}")).about(id);
+        if !self.is_hidden {
+            tracing::warn!("{error}");
+        }
         self.end_peer(id, error.clone());
         if !self.fail_receives(None, &error) {
             if self.losses.len() == self.settings.max_peers {
@@ -190,7 +211,14 @@ impl State {
             }
             self.decide(op, Err(error.clone()));
         }
-        mem::take(&mut self.peers[id].pings).into_iter().for_each(|(op, _)| self.ping_answered(op));
+        for (op, _) in mem::take(&mut self.peers[id].pings) {
+            if let Some(Some(Err(earlier))) = self.ops.get_mut(op).map(|op| &mut op.outcome)
+                && (earlier.kind(), error.kind()) == (ErrorKind::NoPath, ErrorKind::PeerLost)
+            {
+                *earlier = error.clone();
+            }
+            self.ping_answered(op);
+        }
     }
 
     /// Takes an ended peer as far towards its departure as is safe now.

@@ -107,6 +107,8 @@ pub(super) struct RingPart {
 
 pub(super) struct Peer {
     pub id: PeerId,
+    /// The id of its context.
+    pub context: [u8; 16],
     _not_inherited: NotInherited,
     pub carrier: Box<dyn Carrier>,
     pub link: Link,
@@ -242,7 +244,13 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    pub fn add(&mut self, mut carrier: Box<dyn Carrier>, terms: &PeerTerms, settings: &Settings) -> &mut Peer {
+    pub fn add(
+        &mut self,
+        mut carrier: Box<dyn Carrier>,
+        context: [u8; 16],
+        terms: &PeerTerms,
+        settings: &Settings,
+    ) -> &mut Peer {
         // For the whole process, so that one context's id means nothing in another.
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let entry = self.connected.vacant_entry();
@@ -250,6 +258,7 @@ impl Peers {
         self.rota.add(id);
         entry.insert(Peer {
             id,
+            context,
             _not_inherited: NotInherited::new(carrier.descriptors().into_iter().map(|(descriptor, _)| descriptor)),
             same_process: carrier.neighbour().is_some_and(|neighbour| neighbour.is_same_process()),
             link: carrier.link(),

@@ -125,7 +125,13 @@ impl State {
             let facts = self.facts_of(id);
             let route = match route::choose(&facts, &self.model) {
                 Ok(route) => route,
-                Err(reason) => return self.fail_for_no_path(id, reason),
+                Err(reason) => {
+                    // A dying process's memory cannot be mapped either. Its answer, or its end, tells which it was.
+                    if matches!(reason, Reason::GpuUnreachable | Reason::ImportFailed) {
+                        self.ping(id, self.ops[id].peer(), false, None);
+                    }
+                    return self.fail_for_no_path(id, reason);
+                }
             };
             self.adopt_route(id, route);
             match self.start_route(id, offer) {

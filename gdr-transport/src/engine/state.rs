@@ -1,6 +1,6 @@
 //! Everything that the lock guards, and one round of progress over it.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
@@ -27,6 +27,9 @@ use crate::route::CostModel;
 /// A busy peer gives way to the others after this many.
 const FRAMES_PER_ROUND: usize = 64;
 
+/// A world's ranks, by the ids of their contexts.
+pub(crate) type Ranks = HashMap<[u8; 16], usize>;
+
 pub(super) struct State {
     pub settings: Arc<Settings>,
     pub model: CostModel,
@@ -50,6 +53,9 @@ pub(super) struct State {
     pub deadlines: BTreeSet<(Instant, OpId)>,
     /// Deaths of peers that no receive from any source has reported yet.
     pub losses: VecDeque<Error>,
+    pub ranks: Option<Arc<Ranks>>,
+    /// Whether the application knows nothing of this context.
+    pub is_hidden: bool,
     pub shared_host: SharedHostMemory,
     /// When to look next for shared allocations that the application has freed.
     pub next_sweep: Option<Instant>,
@@ -94,6 +100,8 @@ impl State {
             shields: Shields::default(),
             deadlines: BTreeSet::new(),
             losses: VecDeque::new(),
+            ranks: None,
+            is_hidden: false,
             shared_host: SharedHostMemory::default(),
             next_sweep: None,
             counters: Counters::default(),

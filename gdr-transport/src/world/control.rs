@@ -30,7 +30,7 @@ pub(super) fn private_context(context: &Context) -> Result<Context> {
     settings.max_peers = 2 * Seat::MAX_NEIGHBOURS;
     (settings.eager_limit, settings.eager_credit) = (Size(4 << 10), Size(64 << 10));
     (settings.staging_size, settings.chunk_size) = (Size(128 << 10), Size(64 << 10));
-    Context::with_settings(settings)
+    Context::hidden(settings)
 }
 
 struct Neighbour {
