@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use crate::abi::In;
 use crate::error::Result;
-use crate::exports::NAMES;
+use crate::exports::{NAMES, index_of};
 use crate::memory::Kind;
-use crate::{driver, queue};
+use crate::{driver, queue, sweep};
 
 const EVERY_CALL: u64 = 0;
 
@@ -26,8 +26,7 @@ impl Meter {
     }
 
     fn named(function: &In<c_char>) -> Option<&'static Self> {
-        let function = function.text().ok()?;
-        NAMES.iter().position(|name| *name == function).map(|index| &METERS[index])
+        index_of(function).map(|index| &METERS[index])
     }
 }
 
@@ -40,8 +39,8 @@ pub fn dispatch(index: usize, body: impl FnOnce() -> Result) -> u32 {
         return code;
     }
     // The other exports play the kernel's half of the driver, which a network card reaches without its locks.
-    let admitted = if NAMES[index].starts_with("cu") { driver::admit() } else { Ok(()) };
-    let outcome = admitted.and_then(|()| body());
+    let is_public = NAMES[index].starts_with("cu");
+    let outcome = if is_public { driver::admit().and_then(|()| sweep::call(index, body)) } else { body() };
     queue::wait_for_room();
     outcome.err().map_or(0, |error| error.0)
 }
@@ -68,10 +67,12 @@ extern "C" fn calls(function: In<c_char>) -> i64 {
 #[unsafe(export_name = "standInLive")]
 extern "C" fn live(what: In<c_char>) -> i64 {
     let Ok(driver) = driver::lock() else { return 0 };
+    let registered = || driver.memory.regions().filter(|region| matches!(region.kind, Kind::Registered));
     let count = match what.text() {
         Ok("ipc-imports") => driver.memory.ipc_opens(),
         Ok("vmm-imports") => driver.memory.vmm_imports(),
-        Ok("registrations") => driver.memory.regions().filter(|region| matches!(region.kind, Kind::Registered)).count(),
+        Ok("registrations") => registered().count(),
+        Ok("dangling-registrations") => registered().filter(|region| !is_mapped(region.start)).count(),
         Ok("pins") => driver.memory.pin_count(),
         Ok("streams") => driver.streams.values().filter(|stream| !stream.is_built_in()).count(),
         Ok("events") => driver.events.len(),
@@ -79,4 +80,10 @@ extern "C" fn live(what: In<c_char>) -> i64 {
         _ => return -1,
     };
     count as i64
+}
+
+fn is_mapped(address: u64) -> bool {
+    let page = address as usize & !(rustix::param::page_size() - 1);
+    // SAFETY: with this flag the call only checks the range.
+    unsafe { libc::msync(page as *mut _, 1, libc::MS_ASYNC) == 0 }
 }

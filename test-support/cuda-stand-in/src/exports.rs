@@ -25,6 +25,11 @@ macro_rules! exports {
     };
 }
 
+pub fn index_of(function: &In<c_char>) -> Option<usize> {
+    let function = function.text().ok()?;
+    NAMES.iter().position(|name| *name == function)
+}
+
 exports! {
     cuInit(flags: u32) => driver::init;
     cuDriverGetVersion(out: Out<i32>) => driver::version;

@@ -1,6 +1,7 @@
 //! An imitation of `libcuda.so.1` that needs no GPU, works across processes and is stricter than the driver.
 //!
-//! `scripts/with-stand-in COMMAND` runs a command on it. `gpu_kit::StandIn` injects faults and reads its counters.
+//! `scripts/with-stand-in COMMAND` runs a command on it. `gpu_kit::StandIn` injects faults and reads its counters, and
+//! `gpu_kit::Sweep` aims faults at the library under test alone.
 //!
 //! # Settings
 //!
@@ -66,6 +67,7 @@ mod kernel;
 mod memory;
 mod queue;
 mod stream;
+mod sweep;
 mod twins;
 mod user_object;
 mod value;

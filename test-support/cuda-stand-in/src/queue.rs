@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::config::CONFIG;
 use crate::error::fatal;
+use crate::sweep;
 
 const USUAL_DELAY_US: std::ops::Range<u64> = 10..80;
 /// Now and then work stalls for long enough that whole messages on other streams overtake it.
@@ -76,7 +77,7 @@ impl Queue {
     pub fn push(&mut self, after: Vec<Marker>, work: impl FnOnce() + Send + 'static) -> Marker {
         let range = if self.jitter.u32(..STALL_ONE_IN) == 0 { STALL_US } else { USUAL_DELAY_US };
         let due = Instant::now() + Duration::from_micros(self.jitter.u64(range));
-        if self.jobs.send(Job { due, after, work: Box::new(work) }).is_err() {
+        if self.jobs.send(Job { due, after, work: Box::new(sweep::exposed(work)) }).is_err() {
             fatal("a stream's thread has died");
         }
         self.tail.position += 1;

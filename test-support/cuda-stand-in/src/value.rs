@@ -8,6 +8,7 @@ use crate::abi::Handle;
 use crate::driver::{self, Driver};
 use crate::error::{Error, Result, ensure};
 use crate::memory::{Access, Kind, Span};
+use crate::sweep::is_cut_off;
 
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
@@ -33,13 +34,17 @@ pub fn wait(stream: Handle, address: u64, value: u64, flags: u32) -> Result {
         2 => |found, value| found & value != 0,
         _ => return Err(Error::NOT_SUPPORTED),
     };
-    driver.enqueue_or_capture(stream, move || poll(|| is_met(word.word64().load(Ordering::Acquire), value))).map(drop)
+    driver
+        .enqueue_or_capture(stream, move || _ = poll(|| is_met(word.word64().load(Ordering::Acquire), value)))
+        .map(drop)
 }
 
 /// Sleeps for a share of the time waited so far. Spinning or yielding would starve whoever is to store the word.
-pub fn poll(is_met: impl Fn() -> bool) {
+/// False if a fault has ended the work instead.
+pub fn poll(is_met: impl Fn() -> bool) -> bool {
     let start = Instant::now();
-    while !is_met() {
+    while !is_met() && !is_cut_off() {
         sleep((start.elapsed() / 4).clamp(SHORTEST_NAP, LONGEST_NAP));
     }
+    !is_cut_off()
 }

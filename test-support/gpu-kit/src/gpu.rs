@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::{DriverError, result, sys};
 
 use crate::kernels::Kernels;
-use crate::{Buffer, Kind, Stream, output};
+use crate::{Buffer, Kind, Stream, Sweep, output};
 
 /// Whether a CUDA driver library can be loaded. Does not initialise it.
 pub fn driver_present() -> bool {
@@ -90,10 +90,12 @@ impl Gpu {
                 let _ = unsafe { output(|popped| sys::cuCtxPopCurrent_v2(popped)) };
             }
         }
-        // SAFETY: the context is retained for as long as `self` lives.
-        unsafe { sys::cuCtxPushCurrent_v2(self.context()) }.result().expect("cuCtxPushCurrent");
-        let _pop = Pop;
-        body()
+        Sweep::spare(|| {
+            // SAFETY: the context is retained for as long as `self` lives.
+            unsafe { sys::cuCtxPushCurrent_v2(self.context()) }.result().expect("cuCtxPushCurrent");
+            let _pop = Pop;
+            body()
+        })
     }
 
     /// Allocates `len` bytes, whose contents are unspecified.

@@ -22,6 +22,7 @@ pub mod pattern;
 mod series;
 mod stand_in;
 mod stream;
+mod sweep;
 mod vmm;
 
 pub use allocation::Kind;
@@ -32,6 +33,7 @@ pub use graph::Graph;
 pub use series::Series;
 pub use stand_in::StandIn;
 pub use stream::Stream;
+pub use sweep::Sweep;
 
 /// Runs a driver call that writes one result through a pointer.
 ///

@@ -80,6 +80,11 @@ impl StandIn {
         self.live(c"registrations")
     }
 
+    /// Those of them that the process has unmapped, so that the driver would mistake a later mapping for them.
+    pub fn dangling_registrations(&self) -> usize {
+        self.live(c"dangling-registrations")
+    }
+
     /// Ranges of device memory that a NIC or GDRCopy holds.
     pub fn pins(&self) -> usize {
         self.live(c"pins")
@@ -107,6 +112,6 @@ impl StandIn {
     }
 }
 
-fn c_name(function: &str) -> CString {
+pub(crate) fn c_name(function: &str) -> CString {
     CString::new(function).expect("a function name without NUL")
 }

@@ -84,6 +84,23 @@ pub fn wait_for_launcher() {
     while rustix::io::read(io::stdin(), &mut [0u8]) == Err(rustix::io::Errno::INTR) {}
 }
 
+/// The time on a clock that all processes of this machine share.
+pub fn now() -> Duration {
+    clock_gettime(ClockId::Monotonic).try_into().unwrap()
+}
+
+/// Has the kernel send this process SIGKILL when [`now`] reaches `time`, whatever it is doing then.
+pub fn die_at(time: Duration) {
+    // SAFETY: zeroes are valid for these structs, and each pointer is to a live local.
+    unsafe {
+        let (mut event, mut timer, mut setting): (libc::sigevent, _, libc::itimerspec) = std::mem::zeroed();
+        (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, libc::SIGKILL);
+        setting.it_value = libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos().into() };
+        assert_eq!(libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut timer), 0);
+        assert_eq!(libc::timer_settime(timer, libc::TIMER_ABSTIME, &setting, std::ptr::null_mut()), 0);
+    }
+}
+
 /// What a victim does once it has nothing left to do.
 pub fn wait_to_be_killed() -> ! {
     loop {

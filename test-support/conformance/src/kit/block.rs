@@ -74,10 +74,16 @@ enum Storage {
 impl Block {
     /// On GPU 0, which is opened only if the kind needs it.
     pub fn new(rank: &Rank, context: &Context, mem: Mem, len: usize) -> Self {
+        let needs_gpu = !matches!(mem, Mem::Pageable | Mem::LibraryHost);
+        Self::anywhere(needs_gpu.then(|| rank.gpu()), context, mem, len)
+    }
+
+    /// On `gpu` if the kind needs one.
+    pub fn anywhere(gpu: Option<&Gpu>, context: &Context, mem: Mem, len: usize) -> Self {
         let storage = match mem {
             Mem::Pageable => Storage::Application(gpu_kit::Buffer::pageable(len)),
             Mem::LibraryHost => Storage::Library(context.alloc(Memory::Host, len).unwrap(), None),
-            _ => return Self::on(rank.gpu(), context, mem, len),
+            _ => return Self::on(gpu.expect("a GPU"), context, mem, len),
         };
         Self { mem, storage }
     }
@@ -146,6 +152,23 @@ impl Block {
             Storage::Application(buffer) => buffer.fill_byte(UNTOUCHED, range),
             Storage::Library(..) => self.write_library(range, |_, piece| piece.fill(UNTOUCHED)),
         }
+    }
+
+    /// Sets `range` to `byte`. In the application's memory it overtakes whatever is still queued.
+    pub fn overwrite_now(&self, byte: u8, range: Range<usize>) {
+        match &self.storage {
+            Storage::Application(buffer) => buffer.write_now(range.start, &vec![byte; range.len()]),
+            Storage::Library(..) => self.write_library(range, |_, piece| piece.fill(byte)),
+        }
+    }
+
+    pub fn read(&self) -> Vec<u8> {
+        let Storage::Application(buffer) = &self.storage else {
+            let mut bytes = vec![0; self.len()];
+            self.copy(bytes.as_mut_ptr() as u64, self.address(), bytes.len());
+            return bytes;
+        };
+        buffer.read(..)
     }
 
     #[track_caller]

@@ -67,7 +67,9 @@ fn stay(driver: &Driver, launch: &Launch) -> Result<Work> {
         for ticket in first_ticket.. {
             let deadline = end.min(Instant::now() + Duration::from_nanos(linger));
             let is_over = || ticket != first_ticket && Instant::now() >= deadline;
-            poll(|| is_over() || load(&posted) == ticket);
+            if !poll(|| is_over() || load(&posted) == ticket) {
+                return;
+            }
             // It may so leave a copy on the desk, as the real one does.
             if is_over() {
                 break;
@@ -96,8 +98,8 @@ fn step(driver: &Driver, launch: &Launch) -> Result<Work> {
     let byte = |head: u64, index: u64| head >> (8 * index) & 0xff;
     Ok(Box::new(move || {
         let load = || head.word64().load(Acquire);
-        if has(SPIN) {
-            poll(|| is_our_turn(load()) || byte(load(), 4) != 0);
+        if has(SPIN) && !poll(|| is_our_turn(load()) || byte(load(), 4) != 0) {
+            return;
         }
         let found = load();
         if !is_our_turn(found) || byte(found, 6 + side) != 0 {

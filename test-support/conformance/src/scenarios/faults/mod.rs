@@ -1,5 +1,7 @@
 //! A driver that fails: the outcome is the right bytes or an error.
 
+mod sweep;
+
 use gdr_transport::{ErrorKind, Memory, Method, Path, Reason};
 use gpu_kit::sys::CUresult;
 use gpu_kit::{Kind, StandIn};
@@ -27,7 +29,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(a_failed_trial_sticks_for_that_pair_of_gpus).shm_only(),
         Scenario::new(a_full_gpu_still_receives).env("CUDA_STAND_IN_MEMORY_MIB", "256"),
     ];
-    all.map(Scenario::stand_in).into()
+    all.into_iter().chain(sweep::scenarios()).map(Scenario::stand_in).collect()
 }
 
 fn while_failing<T>(functions: &[&str], body: impl FnOnce() -> T) -> T {

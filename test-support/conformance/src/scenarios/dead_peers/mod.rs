@@ -1,4 +1,10 @@
-//! Peers that are killed.
+//! Peers that are killed, or only seem dead.
+
+pub(super) mod flow;
+pub(super) mod holdings;
+mod kills;
+mod logging;
+mod pauses;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
@@ -24,13 +30,14 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::variant(a_death_fails_every_step_and_spares_other_peers, label, (ways, forks))
             .victims(Way::available(ways).count())
     };
-    vec![
+    let chosen = vec![
         killing("host", Way::WITHOUT_GPU, false),
         killing("host_with_a_child_alive", Way::WITHOUT_GPU, true),
         killing("device", DEVICE_WAYS, false).gpu(),
         killing("device_with_a_child_alive", DEVICE_WAYS, true).stand_in(),
         Scenario::new(any_source_reports_each_death_once).victims(2),
-    ]
+    ];
+    [chosen, kills::scenarios(), pauses::scenarios(), logging::scenarios()].into_iter().flatten().collect()
 }
 
 /// Many small chunks, so that the kill finds transfers half done.
