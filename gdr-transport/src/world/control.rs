@@ -145,3 +145,19 @@ impl Neighbour {
 }
 
 const DISAGREES: &str = "disagrees about the size of the job";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_notice_must_name_a_rank_of_the_job() {
+        for (tag, expected) in [(2, "rank 1 has dropped out"), (3, DISAGREES), (u64::MAX, DISAGREES)] {
+            let [ours, theirs] = [(); 2].map(|()| Context::builder().links([Link::Shm]).build().unwrap());
+            let mut control = Control::connect(&ours, Seat { rank: 0, size: 2 }, &[theirs.address().unwrap()]).unwrap();
+            theirs.connect_to(&ours.address().unwrap()).unwrap().tag(tag).send(&[0u8; 0]).unwrap();
+            let error = control.barrier().unwrap_err().to_string();
+            assert!(error.ends_with(expected), "{error}");
+        }
+    }
+}
