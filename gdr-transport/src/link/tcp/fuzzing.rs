@@ -29,7 +29,7 @@ fn seeds() -> Vec<Vec<u8>> {
     };
     let frames = conversation();
     let long = [(frames[0].0, vec![8; INLINE_LIMIT + 1])];
-    [&frames[..], &frames[..5], &long].map(|it| [7].into_iter().chain(it.iter().flat_map(encode)).collect()).into()
+    [&frames[..], &frames[3..5], &long].map(|it| [7].into_iter().chain(it.iter().flat_map(encode)).collect()).into()
 }
 
 fn check(input: &[u8]) -> bool {
