@@ -88,14 +88,3 @@ pub const IBV_WC_RECV: c_uint = 1 << 7;
 
 // enum ibv_wc_flags
 pub const IBV_WC_WITH_IMM: c_uint = 1 << 1;
-
-// enum ibv_event_type
-pub const IBV_EVENT_CQ_ERR: c_uint = 0;
-pub const IBV_EVENT_QP_FATAL: c_uint = 1;
-pub const IBV_EVENT_QP_REQ_ERR: c_uint = 2;
-pub const IBV_EVENT_QP_ACCESS_ERR: c_uint = 3;
-pub const IBV_EVENT_DEVICE_FATAL: c_uint = 8;
-pub const IBV_EVENT_PORT_ACTIVE: c_uint = 9;
-pub const IBV_EVENT_PORT_ERR: c_uint = 10;
-pub const IBV_EVENT_SRQ_ERR: c_uint = 14;
-pub const IBV_EVENT_QP_LAST_WQE_REACHED: c_uint = 16;

@@ -44,13 +44,3 @@ pub unsafe fn ibv_post_recv(qp: *mut ibv_qp, request: &mut ibv_recv_wr) -> c_int
     // SAFETY: a live queue pair has a live context, whose table the library filled; the rest is the caller's promise.
     unsafe { ((*(*qp).context).ops.post_recv)(qp, request, &mut null_mut()) }
 }
-
-/// Posts one request to a shared receive queue.
-///
-/// # Safety
-/// `srq` is live, and the memory that `request` names stays valid until the request completes.
-#[inline]
-pub unsafe fn ibv_post_srq_recv(srq: *mut ibv_srq, request: &mut ibv_recv_wr) -> c_int {
-    // SAFETY: a live queue has a live context, whose table the library filled; the rest is the caller's promise.
-    unsafe { ((*(*srq).context).ops.post_srq_recv)(srq, request, &mut null_mut()) }
-}

@@ -84,9 +84,6 @@ library! {
         "1.1" ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
         "1.1" ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
         "1.1" ibv_query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
-        "1.1" ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
-        "1.1" ibv_ack_async_event(*mut ibv_async_event);
-        "1.1" ibv_event_type_str(c_uint) -> *const c_char;
         "1.1" ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
         "1.1" ibv_dealloc_pd(*mut ibv_pd) -> c_int;
         "1.1" ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_uint) -> *mut ibv_mr;
@@ -98,8 +95,6 @@ library! {
         "1.1" ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
         "1.1" ibv_ack_cq_events(*mut ibv_cq, c_uint);
         "1.1" ibv_wc_status_str(c_uint) -> *const c_char;
-        "1.1" ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
-        "1.1" ibv_destroy_srq(*mut ibv_srq) -> c_int;
         "1.1" ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
         "1.1" ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
         "1.1" ibv_destroy_qp(*mut ibv_qp) -> c_int;

@@ -23,9 +23,7 @@ pub struct ibv_context_ops {
     _before_poll_cq: [*mut c_void; 11],
     pub poll_cq: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
     pub req_notify_cq: unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int,
-    _before_post_srq_recv: [*mut c_void; 7],
-    pub post_srq_recv: unsafe extern "C" fn(*mut ibv_srq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
-    _before_post_send: [*mut c_void; 4],
+    _before_post_send: [*mut c_void; 12],
     pub post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
     pub post_recv: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
     _after_post_recv: [*mut c_void; 5],
@@ -171,39 +169,6 @@ pub struct ibv_gid_entry {
     pub port_num: u32,
     pub gid_type: u32,
     pub ndev_ifindex: u32,
-}
-
-/// An event on a device or on one of its objects.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct ibv_async_event {
-    pub element: ibv_async_event_element,
-    pub event_type: c_uint,
-}
-
-/// What an event is about; the event's type says which member is valid.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub union ibv_async_event_element {
-    pub qp: *mut ibv_qp,
-    pub port_num: c_int,
-}
-
-/// The size of a shared receive queue.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct ibv_srq_attr {
-    pub max_wr: u32,
-    pub max_sge: u32,
-    pub srq_limit: u32,
-}
-
-/// The argument of `ibv_create_srq`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct ibv_srq_init_attr {
-    pub srq_context: *mut c_void,
-    pub attr: ibv_srq_attr,
 }
 
 /// The size of a queue pair.
@@ -355,6 +320,6 @@ macro_rules! default_is_zero {
 }
 
 default_is_zero! {
-    ibv_device_attr ibv_port_attr ibv_gid ibv_gid_entry ibv_async_event ibv_srq_attr ibv_srq_init_attr ibv_qp_cap
+    ibv_device_attr ibv_port_attr ibv_gid ibv_gid_entry ibv_qp_cap
     ibv_qp_init_attr ibv_global_route ibv_ah_attr ibv_qp_attr ibv_sge ibv_send_wr ibv_recv_wr ibv_wc
 }

@@ -55,7 +55,7 @@ macro_rules! same_flags {
 #[test]
 fn structures_match_the_header() {
     same_layout!(ibv_device: node_type, transport_type, name, dev_name, dev_path, ibdev_path);
-    same_layout!(ibv_context_ops: poll_cq, req_notify_cq, post_srq_recv, post_send, post_recv);
+    same_layout!(ibv_context_ops: poll_cq, req_notify_cq, post_send, post_recv);
     same_start!(ibv_context: device, ops, cmd_fd, async_fd);
     same_start!(ibv_pd: context);
     same_layout!(ibv_mr: context, pd, addr, length, handle, lkey, rkey);
@@ -72,9 +72,6 @@ fn structures_match_the_header() {
         active_width, active_speed, phys_state, link_layer, flags);
     same_layout!(ibv_gid: raw);
     same_layout!(ibv_gid_entry: gid, gid_index, port_num, gid_type, ndev_ifindex);
-    same_layout!(ibv_async_event: element, event_type);
-    same_layout!(ibv_srq_attr: max_wr, max_sge, srq_limit);
-    same_layout!(ibv_srq_init_attr: srq_context, attr);
     same_layout!(ibv_qp_cap: max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data);
     same_layout!(ibv_qp_init_attr: qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all);
     same_layout!(ibv_global_route: dgid, flow_label, sgid_index, hop_limit, traffic_class);
@@ -113,9 +110,6 @@ fn constants_match_the_header() {
         IBV_WC_RNR_RETRY_EXC_ERR);
     same_values!(theirs::ibv_wc_opcode => IBV_WC_RECV);
     same_flags!(ibv_wc_flags: IBV_WC_WITH_IMM);
-    same_values!(theirs::ibv_event_type => IBV_EVENT_CQ_ERR, IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR,
-        IBV_EVENT_QP_ACCESS_ERR, IBV_EVENT_DEVICE_FATAL, IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR, IBV_EVENT_SRQ_ERR,
-        IBV_EVENT_QP_LAST_WQE_REACHED);
 }
 
 /// rdma-sys leaves out anonymous enumerations and macros, so the C compiler judges these.
@@ -149,10 +143,10 @@ fn functions_are_the_versions_that_the_linker_picks() {
         };
     }
     same_functions!(ibv_fork_init, ibv_get_device_list, ibv_free_device_list, ibv_open_device, ibv_close_device,
-        ibv_query_device, ibv_query_port, ibv_query_gid, ibv_get_async_event, ibv_ack_async_event, ibv_event_type_str,
+        ibv_query_device, ibv_query_port, ibv_query_gid,
         ibv_alloc_pd, ibv_dealloc_pd, ibv_reg_mr, ibv_dereg_mr, ibv_create_comp_channel, ibv_destroy_comp_channel,
-        ibv_create_cq, ibv_destroy_cq, ibv_get_cq_event, ibv_ack_cq_events, ibv_wc_status_str, ibv_create_srq,
-        ibv_destroy_srq, ibv_create_qp, ibv_modify_qp, ibv_destroy_qp;
+        ibv_create_cq, ibv_destroy_cq, ibv_get_cq_event, ibv_ack_cq_events, ibv_wc_status_str,
+        ibv_create_qp, ibv_modify_qp, ibv_destroy_qp;
         ibv_reg_mr_iova2, ibv_reg_dmabuf_mr, ibv_is_fork_initialized);
     assert!(library._ibv_query_gid_ex.is_some());
 }
