@@ -171,7 +171,7 @@ impl Worker {
                 if needs_polling {
                     return Some((idle / 8).clamp(LINGER, LONGEST_NAP));
                 }
-                let until = state.next_timer();
+                let until = state.next_timer().into_iter().chain(state.next_link_timer()).min();
                 (state.parked, state.needs_arming) = (Some(Parked { until }), false);
                 return Some(until?.saturating_duration_since(now));
             }

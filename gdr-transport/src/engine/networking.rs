@@ -3,6 +3,8 @@
 //! Across a network each side decides for its own buffer, and reports what it did. A side with a host buffer reports
 //! the path of the side with the GPU.
 
+use std::time::Instant;
+
 use super::Engine;
 use super::locating::{Located, query};
 use super::op::{OpId, Role};
@@ -80,6 +82,11 @@ impl State {
         }
         op.direct = direct;
         Ok(())
+    }
+
+    /// The earliest time at which an armed link has to be looked at.
+    pub fn next_link_timer(&mut self) -> Option<Instant> {
+        self.peers.iter_mut().filter_map(|peer| peer.carrier.network()?.next_timer()).min()
     }
 
     pub fn is_worth_registering(&self, host: Span) -> bool {

@@ -199,6 +199,7 @@ impl State {
             }
         }
 
+        let of_link = self.peers[to].carrier.network().map_or_else(Vec::new, |network| network.setbacks());
         let peer = &self.peers[to];
         let not_rdma = peer.not_rdma.iter().map(|cause| format!("not rdma: {cause}"));
         let setback = peer.last_setback.iter().map(|it| format!("{}: {}", it.reason.name(), it.detail));
@@ -223,7 +224,7 @@ impl State {
             route,
             passed_over,
             copier,
-            details: not_rdma.chain(setback).chain(unbatched).collect(),
+            details: not_rdma.chain(of_link).chain(setback).chain(unbatched).collect(),
         })
     }
 }

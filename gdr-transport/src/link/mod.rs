@@ -9,6 +9,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::time::Instant;
 
 use crate::cuda::{CudaResult, Gpu};
 use crate::error::Error;
@@ -164,6 +165,16 @@ pub(crate) trait Network {
     /// It must stay valid until `receive` has returned its last byte or the message's [`Frame::Abort`], or the peer is
     /// quiet.
     unsafe fn expect(&mut self, message: MessageId, target: Direct);
+
+    /// When an armed link has to be looked at again, though no descriptor signals.
+    fn next_timer(&self) -> Option<Instant> {
+        None
+    }
+
+    /// What the link is doing without, in words.
+    fn setbacks(&self) -> Vec<String> {
+        Vec::new()
+    }
 }
 
 /// What only a link within one host can do.

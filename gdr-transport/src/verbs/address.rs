@@ -60,6 +60,8 @@ impl QueuePairAddress {
             && self.first_packet.get() <= MAX_24_BITS
             && (mtu.is_power_of_two() && (256..=4096).contains(&mtu))
             && self.max_message_len.get() >= mtu.into()
+            // With none, our reads would wait for their turn for ever.
+            && self.reads_served > 0
     }
 
     /// Rejects at once a peer that could otherwise only time out.
@@ -135,6 +137,7 @@ mod tests {
             QueuePairAddress { mtu: 1500.into(), ..good },
             QueuePairAddress { mtu: 8192.into(), ..good },
             QueuePairAddress { max_message_len: 0.into(), ..good },
+            QueuePairAddress { reads_served: 0, ..good },
         ] {
             assert!(good.check_reaches(&bad).unwrap_err().cause.contains("malformed"), "{bad:?}");
         }

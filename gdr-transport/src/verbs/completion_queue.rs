@@ -81,6 +81,11 @@ impl Completion {
         }
     }
 
+    /// What a receive took in from [`post_word`](super::QueuePair::post_word).
+    pub(crate) fn word(&self) -> Option<u32> {
+        (self.0.wc_flags & sys::IBV_WC_WITH_IMM != 0).then(|| u32::from_be(self.0.imm_data))
+    }
+
     /// How many bytes a receive took in.
     pub(crate) fn byte_len(&self) -> u32 {
         self.0.byte_len
@@ -99,6 +104,11 @@ impl CompletionFailure {
     /// The peer never answered.
     pub(crate) fn is_unreachable(&self) -> bool {
         self.status == sys::IBV_WC_RETRY_EXC_ERR
+    }
+
+    /// The queue pair had already failed.
+    pub(crate) fn is_flush(&self) -> bool {
+        self.status == sys::IBV_WC_WR_FLUSH_ERR
     }
 
     /// One side sent what the other had posted no fitting receive for.

@@ -216,19 +216,25 @@ fn create(
             ..Default::default()
         };
         // SAFETY: the domain and the queues are live, and the queue pair is new.
-        match unsafe { Handle::new((library.ibv_create_qp)(domain.handle.as_ptr(), &mut init), library.ibv_destroy_qp) }
-        {
+        match unsafe { Handle::new((library.ibv_create_qp)(domain.handle.as_ptr(), &mut init), destroy) } {
             Err(Errno::INVAL) if max_inline_data > 0 => max_inline_data /= 2,
             created => return created.map(|handle| (handle, init.cap.max_inline_data)),
         }
     }
 }
 
-impl QueuePair<Connected> {
-    pub(crate) fn peer(&self) -> QueuePairAddress {
-        self.state.peer
-    }
+/// One that cannot be destroyed is at least stopped, since the memory of its requests is about to be reused.
+unsafe extern "C" fn destroy(queue_pair: *mut sys::ibv_qp) -> c_int {
+    let library = sys::Library::get().expect("it made the queue pair");
+    // SAFETY: the caller passes a live queue pair, which a failure leaves so.
+    let Err(errno) = status(unsafe { (library.ibv_destroy_qp)(queue_pair) }) else { return 0 };
+    let mut stopped = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
+    // SAFETY: as above.
+    unsafe { (library.ibv_modify_qp)(queue_pair, &mut stopped, sys::IBV_QP_STATE) };
+    errno.raw_os_error()
+}
 
+impl QueuePair<Connected> {
     /// The most that one request may move: the lower of the two ports' limits.
     pub(crate) fn max_message_len(&self) -> u32 {
         self.address.max_message_len.get().min(self.state.peer.max_message_len.get())
@@ -241,6 +247,15 @@ impl QueuePair<Connected> {
     pub(crate) unsafe fn post_send(&self, id: u64, from: Segment, options: SendOptions) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.post(id, sys::IBV_WR_SEND, from, RemoteSegment::default(), options) }
+    }
+
+    /// Sends four bytes that arrive in the peer's completion, so that neither side needs registered memory.
+    pub(crate) fn post_word(&self, id: u64, word: u32) -> Result<()> {
+        let (opcode, send_flags) = (sys::IBV_WR_SEND_WITH_IMM, sys::IBV_SEND_SIGNALED);
+        let mut request =
+            sys::ibv_send_wr { wr_id: id, opcode, send_flags, imm_data: word.to_be(), ..Default::default() };
+        // SAFETY: the queue pair is live, and no memory is involved.
+        posted(self.parents.domain.device(), unsafe { sys::ibv_post_send(self.handle.as_ptr(), &mut request) })
     }
 
     /// Fills `into` from the peer's memory.

@@ -3,15 +3,17 @@
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
 use super::channel::{Cell, Channel};
 use super::control::Control;
 use super::credits::Class;
+use super::failover::Spare;
 use super::incoming::{Incoming, regions};
 use super::outgoing::{Loan, Outgoing};
-use super::rail::{Event, broken};
+use super::rail::Event;
 use super::rails::Rails;
 use super::staging::Staging;
 use super::wire::{Kind, Piece};
@@ -30,13 +32,17 @@ const DIRECT_WINDOW: usize = 3 * MAX_DIRECT_LEN;
 pub(crate) struct Rdma {
     /// First, so that the NICs have stopped before any memory goes.
     pub(super) rails: Rails,
+    pub(super) spare: Option<Spare>,
     pub(super) channel: Channel,
     incoming: Incoming,
     outgoing: Outgoing,
     share: Share,
     staging: Arc<Staging>,
-    wake_ups: Arc<CompletionChannel>,
-    control: Control,
+    /// Of the rail that carries the frames.
+    pub(super) wake_ups: Arc<CompletionChannel>,
+    /// That of the first rail and of the spare, whose descriptors stay open for as long as the link.
+    watched: Vec<Arc<CompletionChannel>>,
+    pub(super) control: Control,
     /// Empty between calls; kept for its allocation.
     events: Vec<Event>,
     /// Of the frame that was delivered last, if its payload is inline.
@@ -50,6 +56,7 @@ pub(crate) struct Rdma {
 impl Rdma {
     pub(super) fn new(
         rails: Rails,
+        spare: Option<Spare>,
         channel: Channel,
         wake_ups: Arc<CompletionChannel>,
         control: Control,
@@ -57,6 +64,8 @@ impl Rdma {
     ) -> Self {
         Self {
             rails,
+            watched: spare.iter().map(|spare| &spare.wake_ups).chain([&wake_ups]).cloned().collect(),
+            spare,
             channel,
             incoming: Incoming::default(),
             outgoing: Outgoing::default(),
@@ -82,6 +91,7 @@ impl Rdma {
     }
 
     fn end(&mut self, error: Error) {
+        self.spare = None;
         // What has arrived is still to be delivered.
         _ = self.collect();
         self.rails.fence();
@@ -99,8 +109,9 @@ impl Rdma {
         self.outgoing.take_back(self.channel.frames_returned(), &mut self.share);
         // The rest of the batch is lost, so nothing that comes after it may be taken in.
         handled.inspect_err(|_| self.rails.first().fence())?;
-        self.rails.poll_others()?;
-        polled
+        let has_news = polled.or_else(|cause| self.change_rail(cause).map(|()| true))?;
+        self.rails.poll_others();
+        Ok(has_news)
     }
 
     fn on_event(&mut self, event: Event) -> Result<()> {
@@ -109,6 +120,7 @@ impl Rdma {
                 self.channel.on_sent(number);
                 return Ok(());
             }
+            Event::Resume { arrived } => return self.channel.resume(self.rails.first(), arrived),
             Event::Arrived { cell, len } => self.channel.on_arrival(cell, len)?,
         };
         match message.kind {
@@ -125,23 +137,28 @@ impl Rdma {
             // SAFETY: we hold the cell.
             kind => self.rails.on_note(kind, unsafe { message.body.bytes() })?,
         }
-        self.free(message.cell)
+        self.free(message.cell);
+        Ok(())
     }
 
-    fn free(&mut self, cell: Cell) -> Result<()> {
-        self.channel.free(self.rails.first(), cell)
+    fn free(&mut self, cell: Cell) {
+        self.channel.free(self.rails.first(), cell);
     }
 
     /// Gives the NICs what can be done now.
     fn issue(&mut self) -> Result<()> {
         self.incoming.read_ahead(&mut self.rails, &self.staging, &mut self.share)?;
         while let Some((kind, note)) = self.rails.notes.pop_front_if(|_| self.channel.has_room(Class::Note)) {
-            self.channel.send(self.rails.first(), kind, &[], note.as_bytes())?;
+            self.channel.send(self.rails.first(), kind, &[], note.as_bytes());
         }
-        self.outgoing.send_backlog(&mut self.channel, self.rails.first())?;
+        self.outgoing.send_backlog(&mut self.channel, self.rails.first());
         // Before the reads, behind which it might have to wait.
-        self.channel.send_status(self.rails.first())?;
-        self.rails.post_reads()
+        self.channel.send_status(self.rails.first());
+        self.rails.post_reads();
+        if self.control.take_probe() {
+            self.rails.first().probe();
+        }
+        Ok(())
     }
 
     fn advance(&mut self) {
@@ -190,7 +207,7 @@ impl Carrier for Rdma {
                 self.unreserve(slot);
             }
             Payload::Slot(slot) => {
-                let piece = Piece::encode(slot.span(), self.staging.regions(self.rails.first_pair.ours).into_iter());
+                let piece = Piece::encode(slot.span(), self.staging.regions(self.rails.first_pair().ours).into_iter());
                 self.outgoing.lend(Loan::Slot(slot));
                 self.push(Kind::Piece, frame, &piece);
             }
@@ -206,7 +223,7 @@ impl Carrier for Rdma {
 
     fn receive(&mut self) -> Result<Option<(Frame, Received)>> {
         if let Some(cell) = self.held.take() {
-            self.attempt(|link| link.free(cell));
+            self.free(cell);
         }
         if !self.incoming.is_ready(&self.rails) {
             self.advance();
@@ -221,7 +238,7 @@ impl Carrier for Rdma {
             };
         };
         match cell {
-            Some(cell) if !matches!(received, Received::Inline(_)) => self.attempt(|link| link.free(cell)),
+            Some(cell) if !matches!(received, Received::Inline(_)) => self.free(cell),
             cell => self.held = cell,
         }
         Ok(Some((frame, received)))
@@ -254,20 +271,28 @@ impl Carrier for Rdma {
     fn populate(&mut self) {}
 
     fn descriptors(&self) -> Vec<(BorrowedFd<'_>, Watch)> {
-        vec![(self.control.as_fd(), Watch::Always), (self.wake_ups.as_fd(), Watch::Always)]
+        let wake_ups = self.watched.iter().map(|channel| channel.as_fd());
+        wake_ups.chain([self.control.as_fd()]).map(|descriptor| (descriptor, Watch::Always)).collect()
     }
 
     fn on_readable(&mut self) {
-        self.attempt(|link| link.wake_ups.drain().map_err(broken).and_then(|_| link.control.check()));
+        self.attempt(|link| {
+            if let Err(error) = link.wake_ups.drain() {
+                link.rails.first().fail(error);
+            }
+            link.control.check().and_then(|()| link.watch_spare())
+        });
     }
 
     fn arm(&mut self) -> bool {
         let mut has_news = true;
         self.attempt(|link| {
-            link.rails.first().arm()?;
+            link.rails.first().arm();
             has_news = link.collect()?;
             link.issue()
         });
+        // A rail that has just refused a request raises no event.
+        has_news |= self.rails.first().is_failing();
         !has_news && self.is_open() && self.outgoing.directs_returned == 0 && !self.incoming.is_ready(&self.rails)
     }
 
@@ -278,7 +303,7 @@ impl Carrier for Rdma {
         }
         self.is_shut = true;
         for cell in self.held.take().into_iter().chain(self.incoming.discard()) {
-            self.attempt(|link| link.free(cell));
+            self.free(cell);
         }
         self.attempt(Self::issue);
     }
@@ -326,5 +351,13 @@ impl Network for Rdma {
         if self.is_open() {
             self.incoming.expect(message, target);
         }
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        self.control.next_probe()
+    }
+
+    fn setbacks(&self) -> Vec<String> {
+        self.rails.setbacks.iter().cloned().chain(self.control.setback()).collect()
     }
 }

@@ -5,6 +5,7 @@ use zerocopy::IntoBytes;
 use super::Nic;
 use super::credits::{CELLS, Class, Credits};
 use super::rail::Rail;
+use super::sequence::Sequence;
 use super::wire::{Header, Kind};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::INLINE_LIMIT;
@@ -13,8 +14,6 @@ use crate::protocol::{MAX_HEADER_LEN, Violation};
 use crate::verbs::{Access, MemoryRegion, Segment};
 
 const CELL_LEN: usize = (size_of::<Header>() + MAX_HEADER_LEN + INLINE_LIMIT).next_multiple_of(64);
-/// In a burst of frames, one in this many asks for a completion.
-const SIGNAL_INTERVAL: u64 = 8;
 
 /// A message in its cell, which stays as it is until [`Channel::free`].
 pub(super) struct Message {
@@ -31,74 +30,99 @@ pub(super) struct Cell {
     kind: Kind,
 }
 
-/// Every method that takes a rail must be given the same one.
+/// Every method that takes a rail must be given the one that carries the frames.
 pub(super) struct Channel {
-    region: MemoryRegion,
+    /// `None` only if the cells could not be moved to another NIC.
+    region: Option<MemoryRegion>,
+    key: u32,
     /// The receive cells, then the send cells.
     memory: Mapping,
+    /// Of the message in each send cell.
+    lens: [usize; CELLS],
+    /// Which receive cells a [`Cell`] names.
+    is_held: [bool; CELLS],
     credits: Credits,
-    /// Totals of sends: all, up to the last signalled one, and up to the last completion.
-    posted: u64,
-    signalled: u64,
-    completed: u64,
+    sequence: Sequence,
 }
 
 impl Channel {
     pub fn new(nic: &Nic) -> Result<Self> {
-        let memory = Mapping::private(2 * CELLS * CELL_LEN).map_err(Error::system("map memory for RDMA"))?;
-        let Span { address, len } = memory.span();
+        let mut channel = Self {
+            region: None,
+            key: 0,
+            memory: Mapping::private(2 * CELLS * CELL_LEN).map_err(Error::system("map memory for RDMA"))?,
+            lens: [0; CELLS],
+            is_held: [false; CELLS],
+            credits: Credits::default(),
+            sequence: Sequence::starting_at(0),
+        };
+        channel.register(nic).map(|()| channel)
+    }
+
+    fn register(&mut self, nic: &Nic) -> Result<()> {
+        // First, since each registration counts against the locked-memory limit.
+        self.region = None;
+        let Span { address, len } = self.memory.span();
         // SAFETY: no remote access is granted.
         let region = unsafe { MemoryRegion::register(&nic.domain, address as u64, len, Access::LOCAL_WRITE) }
             .map_err(|error| Error::new(ErrorKind::NoPath, error))?;
-        Ok(Self { region, memory, credits: Credits::default(), posted: 0, signalled: 0, completed: 0 })
-    }
-
-    /// To be called once, before the peer may send.
-    pub fn start(&self, rail: &Rail) -> Result<()> {
-        (0..CELLS).try_for_each(|index| self.post_receive(rail, index))
-    }
-
-    pub fn has_room(&self, class: Class) -> bool {
-        self.posted - self.completed < CELLS as u64 && self.credits.can_send(class)
-    }
-
-    /// There must be room.
-    pub fn send(&mut self, rail: &Rail, kind: Kind, frame: &[u8], body: &[u8]) -> Result<()> {
-        assert!(self.has_room(kind.class()));
-        let header = Header { kind, frame_len: frame.len() as u8, returns: self.credits.spend(kind.class()) };
-        let cell = self.cell(CELLS + self.posted as usize % CELLS);
-        let mut len = 0;
-        for part in [header.as_bytes(), frame, body] {
-            // SAFETY: the cell is ours, and the send that last used it has completed.
-            unsafe { cell.part(len, part.len()).copy_from(Span::of(part)) };
-            len += part.len();
-        }
-        self.posted += 1;
-        // A message on its own is signalled, since learning of its fate would otherwise take another.
-        let signalled = kind.class() == Class::Note
-            || self.signalled == self.completed
-            || self.posted - self.signalled >= SIGNAL_INTERVAL;
-        if signalled {
-            self.signalled = self.posted;
-        }
-        // SAFETY: `has_room` keeps the cell from reuse until the send has completed, and the region goes before it.
-        unsafe { rail.send(self.posted, self.segment(cell.part(0, len)), signalled) }
-    }
-
-    /// Returns credit if that is due, and asks after the end of a burst that no completion will report.
-    pub fn send_status(&mut self, rail: &Rail) -> Result<()> {
-        let has_silent_tail = self.completed == self.signalled && self.signalled < self.posted;
-        if (self.credits.is_return_due() || has_silent_tail) && self.has_room(Class::Note) {
-            self.send(rail, Kind::Status, &[], &[])?;
-        }
+        self.key = self.region.insert(region).segment(address as u64, 0).key;
         Ok(())
     }
 
+    /// To be called once for a rail, before the peer may send over it.
+    pub fn start(&self, rail: &mut Rail) {
+        (0..CELLS).filter(|index| !self.is_held[*index]).for_each(|index| self.post_receive(rail, index));
+    }
+
+    /// Takes up a new rail, the old one being fenced. There is no room until the peer has had us [`resume`](Self::resume).
+    pub fn move_to(&mut self, nic: &Nic, rail: &mut Rail) -> Result<()> {
+        let arrived = self.sequence.pause();
+        self.register(nic)?;
+        self.start(rail);
+        rail.ask_to_resume(arrived);
+        Ok(())
+    }
+
+    pub fn resume(&mut self, rail: &mut Rail, arrived: u32) -> Result<()> {
+        let missing = self.sequence.resume(arrived, self.credits.unreturned())?;
+        missing.for_each(|number| self.post_send(rail, number, true));
+        Ok(())
+    }
+
+    pub fn has_room(&self, class: Class) -> bool {
+        self.sequence.has_room() && self.credits.can_send(class)
+    }
+
+    /// There must be room.
+    pub fn send(&mut self, rail: &mut Rail, kind: Kind, frame: &[u8], body: &[u8]) {
+        assert!(self.has_room(kind.class()));
+        let header = Header { kind, frame_len: frame.len() as u8, returns: self.credits.spend(kind.class()) };
+        let (number, signalled) = self.sequence.post(kind.class() == Class::Note);
+        let (index, mut len) = (number as usize % CELLS, 0);
+        for part in [header.as_bytes(), frame, body] {
+            // SAFETY: the cell is ours, and the send that last used it has completed.
+            unsafe { self.cell(CELLS + index).part(len, part.len()).copy_from(Span::of(part)) };
+            len += part.len();
+        }
+        self.lens[index] = len;
+        self.post_send(rail, number, signalled);
+    }
+
+    /// Returns credit if that is due, and asks after the end of a burst that no completion will report.
+    pub fn send_status(&mut self, rail: &mut Rail) {
+        if (self.credits.is_return_due() || self.sequence.has_silent_tail()) && self.has_room(Class::Note) {
+            self.send(rail, Kind::Status, &[], &[]);
+        }
+    }
+
     pub fn on_sent(&mut self, number: u64) {
-        self.completed = number;
+        self.sequence.on_sent(number);
     }
 
     pub fn on_arrival(&mut self, index: usize, len: usize) -> Result<Message, Violation> {
+        self.is_held[index] = true;
+        self.sequence.on_arrival();
         // SAFETY: the NIC has finished with the cell.
         let (Header { kind, returns, .. }, frame, body) =
             Header::parse(unsafe { self.cell(index).part(0, len).bytes() })?;
@@ -107,9 +131,10 @@ impl Channel {
     }
 
     /// Frames must be freed in the order of their arrival, for that is how the peer tells which pieces have been read.
-    pub fn free(&mut self, rail: &Rail, Cell { index, kind }: Cell) -> Result<()> {
+    pub fn free(&mut self, rail: &mut Rail, Cell { index, kind }: Cell) {
         self.credits.free(kind.class(), kind == Kind::Piece);
-        self.post_receive(rail, index)
+        self.is_held[index] = false;
+        self.post_receive(rail, index);
     }
 
     pub fn frames_returned(&self) -> u64 {
@@ -118,14 +143,20 @@ impl Channel {
 
     /// Whether all that was sent has reached the peer's NIC.
     pub fn is_delivered(&self) -> bool {
-        self.completed == self.posted
+        self.sequence.is_delivered()
     }
 
     pub fn is_idle(&self) -> bool {
         self.is_delivered() && !self.credits.is_return_due()
     }
 
-    fn post_receive(&self, rail: &Rail, index: usize) -> Result<()> {
+    fn post_send(&self, rail: &mut Rail, number: u64, signalled: bool) {
+        let index = number as usize % CELLS;
+        // SAFETY: `has_room` keeps the cell from reuse until the send has completed, and the region goes before it.
+        unsafe { rail.send(number, self.segment(self.cell(CELLS + index).part(0, self.lens[index])), signalled) }
+    }
+
+    fn post_receive(&self, rail: &mut Rail, index: usize) {
         // SAFETY: no `Cell` names it, so nothing reads it, and the region goes before the memory.
         unsafe { rail.receive(index, self.segment(self.cell(index))) }
     }
@@ -135,6 +166,6 @@ impl Channel {
     }
 
     fn segment(&self, span: Span) -> Segment {
-        self.region.segment(span.address as u64, span.len as u32)
+        Segment { address: span.address as u64, len: span.len as u32, key: self.key }
     }
 }

@@ -1,7 +1,11 @@
 //! The TCP socket beside a link. An idle queue pair never learns that its peer has gone; this does.
+//!
+//! With several NICs the socket may have run over one that is lost. Its silence then proves nothing, and the link
+//! probes the peer from time to time instead.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
@@ -16,18 +20,54 @@ const GOODBYE: u8 = b'G';
 pub(super) struct Control {
     socket: Socket,
     heard_goodbye: bool,
+    /// The time between probes, if the link may outlive the socket.
+    probe_interval: Option<Duration>,
+    /// Once it has: why, and when to probe next.
+    silence: Option<(Errno, Instant)>,
 }
 
 impl Control {
     pub fn new(socket: &Socket) -> io::Result<Self> {
-        Ok(Self { socket: Socket::new(socket.as_fd().try_clone_to_owned()?, socket.deadline), heard_goodbye: false })
+        let socket = Socket::new(socket.as_fd().try_clone_to_owned()?, socket.deadline);
+        Ok(Self { socket, heard_goodbye: false, probe_interval: None, silence: None })
     }
 
-    /// An error once the peer has hung up or fallen silent.
+    /// Has a silence of `patience` start probes, that far apart, rather than end the link.
+    pub fn make_dispensable(&mut self, patience: Duration) -> io::Result<()> {
+        self.probe_interval = Some(patience);
+        self.socket.tune(patience)
+    }
+
+    pub fn next_probe(&self) -> Option<Instant> {
+        self.silence.map(|(_, due)| due)
+    }
+
+    /// Whether a probe is due, which the caller must then send.
+    #[inline]
+    pub fn take_probe(&mut self) -> bool {
+        let Some((_, due)) = self.silence.as_mut().filter(|(_, due)| *due <= Instant::now()) else { return false };
+        *due = Instant::now() + self.probe_interval.unwrap_or_default();
+        true
+    }
+
+    pub fn setback(&self) -> Option<String> {
+        self.silence.map(|(cause, _)| format!("doing without the control socket, and probing by RDMA: {cause}"))
+    }
+
+    /// An error once the peer has hung up, or has fallen silent and cannot be probed.
     pub fn check(&mut self) -> Result<()> {
+        if self.silence.is_some() {
+            return Ok(());
+        }
         let mut byte = [0];
         let cause = match self.socket.try_read(&mut byte, drop) {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(()),
+            // Even a reset, which is also how a host answers once it has given the connection up for silent.
+            Err(cause) if self.probe_interval.is_some() => {
+                self.silence = Some((cause, Instant::now()));
+                tracing::warn!("{}", self.setback().unwrap_or_default());
+                return Ok(());
+            }
             Ok(0) | Err(Errno::CONNRESET) => "its process ended or dropped the connection".into(),
             Ok(_) if byte == [GOODBYE] => {
                 self.heard_goodbye = true;

@@ -80,6 +80,11 @@ impl Credits {
         self.is_urgent || self.accounts.iter().zip(LIMITS).any(|(it, limit)| it.freed - it.told >= limit / 2)
     }
 
+    /// How many of our messages the peer has yet to return the credit for. At most [`CELLS`].
+    pub fn unreturned(&self) -> u64 {
+        self.accounts.iter().map(|account| account.sent - account.returned).sum()
+    }
+
     /// How many of our frames the peer has finished with. It does so in order.
     pub fn frames_returned(&self) -> u64 {
         self.accounts[Class::Frame as usize].returned

@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 use super::channel::{Cell, Message};
-use super::rails::{Rails, Tickets};
+use super::lanes::Tickets;
+use super::rails::Rails;
 use super::staging::{Regions, Staging};
-use super::wire::{Kind, Piece};
+use super::wire::{Keys, Kind, Piece};
 use crate::error::Result;
 use crate::link::pool::Share;
 use crate::link::{Direct, Direction, INLINE_LIMIT, Received, Slot};
@@ -28,8 +29,15 @@ struct Arrival {
 
 enum Place {
     Inline(Span),
-    Slot(Slot, Tickets),
-    Placed(Direct, Tickets),
+    Slot(Slot, Read),
+    Placed(Direct, Read),
+}
+
+/// Where the bytes come from, in case they have to be read again.
+struct Read {
+    address: usize,
+    keys: Keys,
+    tickets: Tickets,
 }
 
 /// What one call of `receive` will return.
@@ -70,38 +78,62 @@ impl Incoming {
 
     /// Starts to read the pieces that have arrived, for as long as there are rails and room.
     pub fn read_ahead(&mut self, rails: &mut Rails, staging: &Staging, share: &mut Share) -> Result<()> {
+        if rails.has_lost_reads && !self.read_again(rails, staging)? {
+            return Ok(());
+        }
         while self.pass_inline_frames()
             && let Some(Arrival { frame, body: Body::Piece(piece, started), .. }) = self.arrivals.front_mut()
         {
             let (frame, rest) = (*frame, piece.span.part(*started, piece.span.len - *started));
             let chunk_of = if let Frame::Chunk { id } = frame { Some(id) } else { None };
+            let mut read = Read { address: rest.address, keys: piece.keys.clone(), tickets: Tickets::default() };
             let (place, len) =
                 if let Some((id, target)) = chunk_of.and_then(|id| Some((id, self.expected.get_mut(&id)?))) {
                     let span = target.span.get(0, rest.len).ok_or(Violation("a chunk runs past its message"))?;
                     let part = Direct { span, ..target.clone() };
                     let Some(lanes) = rails.choose(&regions(target), &piece.keys, piece.span.len)? else { break };
                     // SAFETY: `expect`'s caller keeps it valid until its delivery or the fence, and `part` registered.
-                    let tickets = unsafe { rails.read(&lanes, span, rest.address) };
+                    unsafe { rails.read(&lanes, span, rest.address, &mut read.tickets) };
                     drop(lanes);
                     target.span = target.span.part(span.len, target.span.len - span.len);
                     if target.span.len == 0 {
                         self.expected.remove(&id);
                     }
-                    (Place::Placed(part, tickets), span.len)
+                    (Place::Placed(part, read), span.len)
                 } else {
                     let len = if chunk_of.is_some() { rest.len.min(share.max_slot()) } else { rest.len };
-                    let regions = staging.regions(rails.first_pair.ours);
+                    let regions = staging.regions(rails.first_pair().ours);
                     let Some(lanes) = rails.choose(&regions, &piece.keys, piece.span.len)? else { break };
                     let Some(slot) = share.take(Direction::Incoming, len) else { break };
                     // SAFETY: the slot is ours until its delivery, and the link drops its rails before its share.
-                    let tickets = unsafe { rails.read(&lanes, slot.span(), rest.address) };
-                    (Place::Slot(slot, tickets), len)
+                    unsafe { rails.read(&lanes, slot.span(), rest.address, &mut read.tickets) };
+                    (Place::Slot(slot, read), len)
                 };
             *started += len;
             let cell = self.arrivals.pop_front_if(|_| len == rest.len).map(|arrival| arrival.cell);
             self.deliveries.push_back(Delivery { frame, place, cell });
         }
         Ok(())
+    }
+
+    /// Repeats the reads that lost a stripe, whose sender still keeps the bytes. False while one waits for a rail.
+    #[cold]
+    fn read_again(&mut self, rails: &mut Rails, staging: &Staging) -> Result<bool> {
+        for Delivery { place, .. } in &mut self.deliveries {
+            let (span, regions, read) = match place {
+                Place::Inline(_) => continue,
+                Place::Slot(slot, read) => (slot.span(), staging.regions(rails.first_pair().ours), read),
+                Place::Placed(direct, read) => (direct.span, regions(direct), read),
+            };
+            if rails.has_lost(&read.tickets) {
+                let Some(lanes) = rails.choose(&regions, &read.keys, span.len)? else { return Ok(false) };
+                rails.forget_lost(&mut read.tickets);
+                // SAFETY: as for its first read.
+                unsafe { rails.read(&lanes, span, read.address, &mut read.tickets) };
+            }
+        }
+        rails.has_lost_reads = false;
+        Ok(true)
     }
 
     /// False while an `Abort` is undelivered: its target is then given up, so nothing behind it may be read ahead.
@@ -118,7 +150,7 @@ impl Incoming {
         self.pass_inline_frames();
         self.deliveries.front().is_some_and(|next| match &next.place {
             Place::Inline(_) => true,
-            Place::Slot(_, tickets) | Place::Placed(_, tickets) => rails.has_read(tickets),
+            Place::Slot(_, read) | Place::Placed(_, read) => rails.has_read(&read.tickets),
         })
     }
 

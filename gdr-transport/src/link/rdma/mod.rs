@@ -5,23 +5,27 @@
 //! tells the sender so. No peer may write to our memory.
 //!
 //! A *rail* is a queue pair between one of our NICs and one of the peer's. The first carries the frames; others are
-//! connected when a piece first needs them.
+//! connected when a piece first needs them. With several NICs, a *spare* stands by to take the frames over, and reads
+//! that were on a lost rail are repeated on another.
 //!
 //! | | registered memory | descriptors | queue pairs |
 //! |---|---|---|---|
-//! | a peer | 520 KiB of cells | 2: control socket, completion channel | 1, and 1 a direction for each other rail |
+//! | a peer | 520 KiB of cells | the control socket, and a completion channel each for the first rail and the spare | those two, and 1 a direction for each other rail |
 //! | a context | 8 × `GDRT_STAGING_SIZE`, with every NIC | those of the open devices | none |
 
 mod carrier;
 mod channel;
 mod control;
 mod credits;
+mod failover;
 mod incoming;
+mod lanes;
 mod loopback;
 mod nics;
 mod outgoing;
 mod rail;
 mod rails;
+mod sequence;
 mod setup;
 mod staging;
 #[cfg(test)]

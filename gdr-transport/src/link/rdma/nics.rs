@@ -18,6 +18,13 @@ pub(crate) struct Nic {
     pub bus: Option<BusId>,
 }
 
+impl Nic {
+    /// An error once the device has been removed. A port that is only down is none.
+    pub fn check(&self) -> Result<(), verbs::Error> {
+        self.domain.device().port(self.port.number).map(drop)
+    }
+}
+
 impl std::fmt::Display for Nic {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}:{}", self.domain.device().name(), self.port.number)
@@ -26,6 +33,24 @@ impl std::fmt::Display for Nic {
 
 /// One range of memory, registered with the cards that should carry it: indices into [`Nics::get`], best first.
 pub(crate) struct Registration(pub Vec<(usize, MemoryRegion)>);
+
+impl Registration {
+    /// With each of `nics` that has not been removed, or with none.
+    pub fn with_each<'a>(
+        nics: impl Iterator<Item = (usize, &'a Nic)>,
+        register: impl Fn(&Nic) -> Result<MemoryRegion, verbs::Error>,
+    ) -> Result<Self, verbs::Error> {
+        let (mut regions, mut removal) = (Vec::new(), None);
+        for (index, nic) in nics {
+            match register(nic) {
+                Ok(region) => regions.push((index, region)),
+                Err(error) if nic.check().is_err() => removal = Some(error),
+                Err(error) => return Err(error),
+            }
+        }
+        removal.filter(|_| regions.is_empty()).map_or(Ok(Self(regions)), Err)
+    }
+}
 
 /// Opened on first use, so that a job on one host never loads libibverbs.
 pub(crate) struct Nics {
@@ -42,6 +67,10 @@ impl Nics {
     /// not be passed over in silence, and otherwise `NoPath`.
     pub fn get(&self) -> Result<&[Nic]> {
         self.opened.get_or_init(|| open(&self.settings)).as_deref().map_err(Clone::clone)
+    }
+
+    pub fn at(&self, index: usize) -> &Nic {
+        &self.opened.get().and_then(|nics| nics.as_ref().ok()).expect("an index comes from the open NICs")[index]
     }
 
     pub fn is_open(&self) -> bool {

@@ -45,10 +45,18 @@ impl Outgoing {
         self.loans.push_back((self.frames + 1, loan));
     }
 
-    pub fn send(&mut self, channel: &mut Channel, rail: &Rail, kind: Kind, frame: &Frame, body: &[u8]) -> Result<()> {
+    pub fn send(
+        &mut self,
+        channel: &mut Channel,
+        rail: &mut Rail,
+        kind: Kind,
+        frame: &Frame,
+        body: &[u8],
+    ) -> Result<()> {
         self.frames += 1;
         if self.has_room(channel) {
-            return channel.send(rail, kind, &frame.encode(), body);
+            channel.send(rail, kind, &frame.encode(), body);
+            return Ok(());
         }
         if self.backlog.len() == MAX_BACKLOG {
             return Err(Violation("it keeps asking and does not read the answers").into());
@@ -57,11 +65,10 @@ impl Outgoing {
         Ok(())
     }
 
-    pub fn send_backlog(&mut self, channel: &mut Channel, rail: &Rail) -> Result<()> {
+    pub fn send_backlog(&mut self, channel: &mut Channel, rail: &mut Rail) {
         while let Some((kind, frame, body)) = self.backlog.pop_front_if(|_| channel.has_room(Class::Frame)) {
-            channel.send(rail, kind, &frame.encode(), &body)?;
+            channel.send(rail, kind, &frame.encode(), &body);
         }
-        Ok(())
     }
 
     /// Ends the loans of the first `frames` frames.

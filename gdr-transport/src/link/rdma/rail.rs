@@ -1,11 +1,14 @@
 //! One queue pair between one of our NICs and one of the peer's, and the reads that wait for it.
+//!
+//! Any failure is the end of a rail. It takes no more requests, and its next poll fences it and gives the error.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Nic;
 use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::Violation;
 use crate::verbs::{
     self, Completion, CompletionChannel, CompletionFailure, CompletionQueue, PathConfig, QueuePair, QueuePairAddress,
     QueuePairConfig, RemoteSegment, Segment, SendOptions, Unconnected,
@@ -14,6 +17,10 @@ use crate::verbs::{
 /// How long a new rail has to carry its first message.
 pub(super) const PROOF_TIME: Duration = Duration::from_secs(3);
 const MAX_READS: u32 = 16;
+/// Besides messages and reads: a probe, and a request to resume.
+const SPECIAL_SENDS: u32 = 2;
+/// Reads that have gone unanswered for this long are cause to look whether the device is still there.
+const STALL_TIME: Duration = Duration::from_secs(1);
 const MAX_INLINE: u32 = 220;
 const BATCH: usize = 16;
 
@@ -21,12 +28,15 @@ const BATCH: usize = 16;
 const SEND: u64 = 0;
 const RECEIVE: u64 = 1;
 const READ: u64 = 2;
-const KIND_BITS: u32 = 2;
+const PROBE: u64 = 3;
+const RESUME_SENT: u64 = 4;
+const RESUME_HEARD: u64 = 5;
+const KIND_BITS: u32 = 3;
 
-/// Retries that run out within `peer_timeout`.
-pub(super) fn path_config(peer_timeout: Duration) -> PathConfig {
+/// Retries that run out within `patience`.
+pub(super) fn path_config(patience: Duration) -> PathConfig {
     const RETRIES: u8 = 6;
-    let units = peer_timeout.as_nanos() / 4096 / u128::from(RETRIES + 1);
+    let units = patience.as_nanos() / 4096 / u128::from(RETRIES + 1);
     // A lost packet can cost one time-out, so that stays within seconds.
     let ack_timeout = units.max(2).ilog2().min(20) as u8;
     // Credits see to it that a receive is posted, so there is no reason to wait for one for ever.
@@ -42,10 +52,10 @@ pub(super) struct Opening {
 impl Opening {
     /// Has room for `messages` sends and as many receives. Without `events` it can only be polled.
     pub fn new(nic: &Nic, messages: u32, events: Option<&Arc<CompletionChannel>>) -> Result<Self, verbs::Error> {
-        let send_depth = messages + MAX_READS;
+        let (send_depth, receive_depth) = (messages + MAX_READS + SPECIAL_SENDS, messages + 1);
         let completions = match events {
-            Some(events) => CompletionQueue::new(events, send_depth + messages),
-            None => CompletionQueue::polled(nic.domain.device(), send_depth + messages),
+            Some(events) => CompletionQueue::new(events, send_depth + receive_depth),
+            None => CompletionQueue::polled(nic.domain.device(), send_depth + receive_depth),
         }?;
         let config = QueuePairConfig {
             port: &nic.port,
@@ -53,7 +63,7 @@ impl Opening {
             send_completions: &completions,
             receive_completions: &completions,
             send_depth,
-            receive_depth: messages,
+            receive_depth,
             max_inline: MAX_INLINE,
         };
         Ok(Self { queue_pair: QueuePair::new(&nic.domain, config)?, completions })
@@ -65,12 +75,16 @@ impl Opening {
 
     pub fn connect(self, peer: &QueuePairAddress, path: &PathConfig) -> Result<Rail, verbs::Error> {
         Ok(Rail {
+            ends: [self.address(), *peer],
             queue_pair: Some(self.queue_pair.connect(peer, path)?),
+            failing: None,
             completions: self.completions,
             batch: Box::new([Completion::default(); BATCH]),
             waiting: VecDeque::new(),
             reads_posted: 0,
             bytes: Progress::default(),
+            is_probing: false,
+            silent_since: None,
         })
     }
 }
@@ -81,6 +95,10 @@ pub(super) enum Event {
     Arrived {
         cell: usize,
         len: usize,
+    },
+    /// The peer has moved the frames to this rail, having taken in so many messages.
+    Resume {
+        arrived: u32,
     },
 }
 
@@ -93,13 +111,18 @@ struct Progress {
 }
 
 pub(super) struct Rail {
-    /// `None` once fenced.
+    /// `None` once failing or fenced.
     queue_pair: Option<QueuePair>,
+    /// Kept until the next poll, since its completions may go with it.
+    failing: Option<(QueuePair, Error)>,
+    ends: [QueuePairAddress; 2],
     completions: Arc<CompletionQueue>,
     batch: Box<[Completion; BATCH]>,
     waiting: VecDeque<(Segment, RemoteSegment)>,
     reads_posted: u32,
     bytes: Progress,
+    is_probing: bool,
+    silent_since: Option<Instant>,
 }
 
 impl Rail {
@@ -107,19 +130,66 @@ impl Rail {
     ///
     /// # Safety
     /// `from` is registered host memory, and stays unchanged until [`Event::Sent`] or the fence.
-    pub unsafe fn send(&self, number: u64, from: Segment, signalled: bool) -> Result<()> {
-        let Some(queue_pair) = &self.queue_pair else { return Ok(()) };
-        let options = SendOptions { signalled, inline: from.len <= queue_pair.max_inline() };
-        // SAFETY: the caller's promise.
-        unsafe { queue_pair.post_send(number << KIND_BITS | SEND, from, options) }.map_err(broken)
+    pub unsafe fn send(&mut self, number: u64, from: Segment, signalled: bool) {
+        self.attempt(|queue_pair| {
+            let options = SendOptions { signalled, inline: from.len <= queue_pair.max_inline() };
+            // SAFETY: the caller's promise.
+            unsafe { queue_pair.post_send(number << KIND_BITS | SEND, from, options) }
+        });
     }
 
     /// # Safety
     /// `into` stays registered and unused until [`Event::Arrived`] or the fence.
-    pub unsafe fn receive(&self, cell: usize, into: Segment) -> Result<()> {
-        let Some(queue_pair) = &self.queue_pair else { return Ok(()) };
+    pub unsafe fn receive(&mut self, cell: usize, into: Segment) {
         // SAFETY: the caller's promise.
-        unsafe { queue_pair.post_receive((cell as u64) << KIND_BITS | RECEIVE, into) }.map_err(broken)
+        self.attempt(|queue_pair| unsafe { queue_pair.post_receive((cell as u64) << KIND_BITS | RECEIVE, into) });
+    }
+
+    /// Has the next message that arrives be an [`Event::Resume`].
+    pub fn expect_resume(&mut self) {
+        // SAFETY: no memory is involved.
+        self.attempt(|queue_pair| unsafe { queue_pair.post_receive(RESUME_HEARD, Segment::default()) });
+    }
+
+    pub fn ask_to_resume(&mut self, arrived: u32) {
+        self.attempt(|queue_pair| queue_pair.post_word(RESUME_SENT, arrived));
+    }
+
+    /// Fails the rail unless the peer's NIC answers. An empty read needs no credit, key or running process.
+    pub fn probe(&mut self) {
+        if !std::mem::replace(&mut self.is_probing, true) {
+            // SAFETY: no memory is involved.
+            self.attempt(|it| unsafe { it.post_read(PROBE, Segment::default(), RemoteSegment::default(), true) });
+        }
+    }
+
+    pub fn arm(&mut self) {
+        if let Err(error) = self.completions.arm() {
+            self.fail(error);
+        }
+    }
+
+    #[inline]
+    fn attempt(&mut self, post: impl FnOnce(&QueuePair) -> Result<(), verbs::Error>) {
+        if let Some(Err(error)) = self.queue_pair.as_ref().map(post) {
+            self.fail(error);
+        }
+    }
+
+    #[cold]
+    pub fn fail(&mut self, error: verbs::Error) {
+        if let Some(queue_pair) = self.queue_pair.take() {
+            self.failing = Some((queue_pair, broken(error)));
+        }
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.failing.is_some()
+    }
+
+    /// Gives the rail back unless a request has been refused.
+    pub fn checked(mut self) -> Result<Self> {
+        self.failing.take().map_or(Ok(self), |(_, error)| Err(error))
     }
 
     /// Queues a read for [`post_reads`](Self::post_reads), and gives a ticket for [`has_read`](Self::has_read).
@@ -137,19 +207,36 @@ impl Rail {
     }
 
     pub fn is_reading(&self) -> bool {
-        !self.has_read(self.bytes.asked)
+        !self.has_read(self.bytes.asked) && !self.has_lost(self.bytes.asked)
     }
 
-    pub fn post_reads(&mut self) -> Result<()> {
-        let Some(queue_pair) = &self.queue_pair else { return Ok(()) };
+    /// Whether this ticket will never be reached, and nothing is written for it any more.
+    pub fn has_lost(&self, ticket: u64) -> bool {
+        self.queue_pair.is_none() && self.failing.is_none() && !self.has_read(ticket)
+    }
+
+    /// To be told whether each poll `found` anything. True once for each [`STALL_TIME`] in which none did.
+    pub fn has_stalled(&mut self, found: bool) -> bool {
+        let now = Instant::now();
+        let has_stalled = !found && now - *self.silent_since.get_or_insert(now) >= STALL_TIME;
+        if found || has_stalled {
+            self.silent_since = None;
+        }
+        has_stalled
+    }
+
+    pub fn post_reads(&mut self) {
         while self.reads_posted < MAX_READS
             && let Some((into, from)) = self.waiting.front_mut()
+            && let Some(queue_pair) = &self.queue_pair
         {
             let len = into.len.min(queue_pair.max_message_len());
             self.bytes.posted += u64::from(len);
             let id = self.bytes.posted << KIND_BITS | READ;
             // SAFETY: promised to `read`.
-            unsafe { queue_pair.post_read(id, Segment { len, ..*into }, *from, true) }.map_err(broken)?;
+            if let Err(error) = unsafe { queue_pair.post_read(id, Segment { len, ..*into }, *from, true) } {
+                return self.fail(error);
+            }
             self.reads_posted += 1;
             into.address += u64::from(len);
             from.address += u64::from(len);
@@ -158,18 +245,28 @@ impl Rail {
                 self.waiting.pop_front();
             }
         }
-        Ok(())
     }
 
     /// Takes every completion, and tells whether there was any. Successes go to `events` even if another failed.
     pub fn poll(&mut self, events: &mut Vec<Event>) -> Result<bool> {
-        let Some(queue_pair) = &self.queue_pair else { return Ok(false) };
+        if self.queue_pair.is_some() {
+            return self.take_completions(events).inspect_err(|_| self.fence());
+        }
+        let Some((_queue_pair, error)) = self.failing.take() else { return Ok(false) };
+        // A failed completion would be what made the queue pair refuse.
+        self.take_completions(events).and(Err(error))
+    }
+
+    #[inline]
+    fn take_completions(&mut self, events: &mut Vec<Event>) -> Result<bool> {
         let (mut found, mut first_failure) = (false, None);
         loop {
             let batch = self.completions.poll(&mut *self.batch).map_err(broken)?;
             for completion in batch {
                 if let Err(failure) = completion.result() {
-                    first_failure.get_or_insert(failure);
+                    // The cause may come after the receives that it has flushed.
+                    first_failure =
+                        first_failure.filter(|first: &CompletionFailure| !first.is_flush()).or(Some(failure));
                     continue;
                 }
                 let number = completion.id() >> KIND_BITS;
@@ -178,47 +275,46 @@ impl Rail {
                     RECEIVE => {
                         events.push(Event::Arrived { cell: number as usize, len: completion.byte_len() as usize })
                     }
-                    _ => (self.bytes.read, self.reads_posted) = (number, self.reads_posted - 1),
+                    READ => (self.bytes.read, self.reads_posted) = (number, self.reads_posted - 1),
+                    PROBE => self.is_probing = false,
+                    RESUME_HEARD => {
+                        let arrived = completion.word().ok_or(Violation("it sent a message over the spare rail"))?;
+                        events.push(Event::Resume { arrived });
+                    }
+                    _ => {}
                 }
             }
             found |= !batch.is_empty();
             if batch.len() < BATCH {
-                return first_failure.map_or(Ok(found), |failure| Err(explain(failure, queue_pair)));
+                return first_failure.map_or(Ok(found), |failure| Err(self.explain(failure)));
             }
         }
     }
 
-    pub fn arm(&self) -> Result<()> {
-        self.completions.arm().map_err(broken)
-    }
-
     /// Destroys the queue pair. From then on neither NIC touches any memory through it.
     pub fn fence(&mut self) {
-        self.queue_pair = None;
+        (self.queue_pair, self.failing) = (None, None);
     }
 
     /// The error for a first message that did not get through within its time.
     pub fn silence(&self) -> Error {
-        let ends = self.queue_pair.as_ref().map(ends).unwrap_or_default();
+        let [ours, theirs] = self.ends;
         let remedy = "check that each can ping the other, or choose with GDRT_RDMA_DEVICES and GDRT_GID_INDEX";
-        Error::new(ErrorKind::NoPath, format_args!("no RDMA message got through {ends}; {remedy}"))
+        Error::new(ErrorKind::NoPath, format_args!("no RDMA message got through between {ours} and {theirs}; {remedy}"))
     }
-}
 
-fn ends(queue_pair: &QueuePair) -> String {
-    format!("between {} and {}", queue_pair.address(), queue_pair.peer())
+    /// A refused key counts as a loss: the kernel may take a dying process's registrations before its queue pairs.
+    #[cold]
+    fn explain(&self, failure: CompletionFailure) -> Error {
+        let [ours, theirs] = self.ends;
+        let kind = if failure.is_misuse() { ErrorKind::Protocol } else { ErrorKind::PeerLost };
+        let cause = failure.likely_cause().map(|cause| format!("; {cause}")).unwrap_or_default();
+        Error::new(kind, format_args!("RDMA failed between {ours} and {theirs}: {failure}{cause}"))
+    }
 }
 
 pub(super) fn broken(error: verbs::Error) -> Error {
     Error::new(ErrorKind::System, error)
-}
-
-/// A refused key counts as a loss: the kernel may take a dying process's registrations before its queue pairs.
-#[cold]
-fn explain(failure: CompletionFailure, queue_pair: &QueuePair) -> Error {
-    let kind = if failure.is_misuse() { ErrorKind::Protocol } else { ErrorKind::PeerLost };
-    let cause = failure.likely_cause().map(|cause| format!("; {cause}")).unwrap_or_default();
-    Error::new(kind, format_args!("RDMA failed {}: {failure}{cause}", ends(queue_pair)))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! A link's rails: which of them carry a piece, and connecting more on demand.
+//! A link's rails: connecting more on demand, and giving up those that fail.
 //!
 //! The side that wants to read asks for a rail and proves it with an empty message. Only that side reads through it,
 //! so requests that cross need no arbitration.
@@ -8,20 +8,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
-use smallvec::{SmallVec, smallvec};
 use zerocopy::FromBytes;
 
-use super::Nics;
 use super::rail::{Opening, PROOF_TIME, Rail, broken};
-use super::wire::{Key, Kind, RailNote};
+use super::wire::{Kind, RailNote};
+use super::{Nic, Nics};
 use crate::error::{Error, ErrorKind, Result};
-use crate::os::Span;
 use crate::protocol::Violation;
-use crate::verbs::{MemoryRegion, PathConfig, RemoteSegment, Segment};
-
-/// A shorter piece takes one rail.
-const STRIPING_MIN_LEN: usize = 256 << 10;
-const STRIPE_GRANULE: usize = 4096;
+use crate::verbs::{PathConfig, Segment};
 
 /// The NICs at the ends of a rail.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -32,27 +26,23 @@ pub(super) struct Pair {
 
 enum State {
     Asked(Opening),
-    Proving(Rail, Instant),
+    Proving(Box<Rail>, Instant),
     /// With its index among the ready rails.
     Ready(usize),
-    Failed(Error),
+    Failed,
 }
 
-/// A rail, and the keys of a piece and its target at the two ends.
-pub(super) struct Lane<'a> {
-    rail: usize,
-    target: &'a MemoryRegion,
-    source_key: u32,
+pub(super) enum Standing {
+    Connecting,
+    Ready(usize),
+    Failed,
 }
-
-pub(super) type Lanes<'a> = SmallVec<[Lane<'a>; 8]>;
-
-/// For each rail that has a part in some read, its ticket.
-pub(super) struct Tickets(SmallVec<[(usize, u64); 2]>);
 
 pub(super) struct Rails {
-    /// The first carries the frames.
-    ready: Vec<Rail>,
+    /// One that has failed stays, fenced, so that tickets keep their meaning.
+    ready: Vec<(Pair, Rail)>,
+    /// The index of the one that carries the frames.
+    first: usize,
     /// Those that we read through, or wanted to. Like `served`, at most one for each pair of NICs.
     states: FxHashMap<Pair, State>,
     proving: Vec<Pair>,
@@ -60,7 +50,10 @@ pub(super) struct Rails {
     served: FxHashMap<Pair, Option<Rail>>,
     /// To be sent.
     pub notes: VecDeque<(Kind, RailNote)>,
-    pub first_pair: Pair,
+    /// What has failed, in words. At most one for each pair of NICs, and a few for the link.
+    pub setbacks: Vec<String>,
+    /// A rail has been fenced since this was last reset, so some reads may have to be repeated.
+    pub has_lost_reads: bool,
     pub peer_nics: usize,
     nics: Arc<Nics>,
     path: PathConfig,
@@ -69,12 +62,14 @@ pub(super) struct Rails {
 impl Rails {
     pub fn new(first: Rail, first_pair: Pair, peer_nics: usize, nics: Arc<Nics>, path: PathConfig) -> Self {
         Self {
-            ready: vec![first],
+            ready: vec![(first_pair, first)],
+            first: 0,
             states: FxHashMap::from_iter([(first_pair, State::Ready(0))]),
             proving: Vec::new(),
             served: FxHashMap::default(),
             notes: VecDeque::new(),
-            first_pair,
+            setbacks: Vec::new(),
+            has_lost_reads: false,
             peer_nics,
             nics,
             path,
@@ -82,95 +77,108 @@ impl Rails {
     }
 
     pub fn first(&mut self) -> &mut Rail {
-        &mut self.ready[0]
+        self.rail_mut(self.first)
     }
 
-    /// The lanes for a piece of `len` bytes; `None` while one is being connected.
-    pub fn choose<'a>(
-        &mut self,
-        targets: &[(usize, &'a MemoryRegion)],
-        sources: &[Key],
-        len: usize,
-    ) -> Result<Option<Lanes<'a>>> {
-        let ends = |(&(ours, target), source): (&(usize, &'a MemoryRegion), &Key)| {
-            (Pair { ours, theirs: source.nic.into() }, target, source.key.get())
-        };
-        let width = if len >= STRIPING_MIN_LEN { usize::MAX } else { 1 };
-        let (mut lanes, mut is_connecting, mut failure) = (Lanes::new(), false, None);
-        // Stripes are equal, so a slow management port among them would set the pace.
-        let nics = Arc::clone(&self.nics);
-        let rate = |nic: usize| nics.get().map_or(0, |nics| nics[nic].port.megabits_per_second);
-        let pairs = targets.iter().zip(sources).map(ends);
-        let fastest = pairs.clone().map(|(pair, ..)| rate(pair.ours)).max();
-        for (pair, target, source_key) in pairs.filter(|(pair, ..)| Some(rate(pair.ours)) == fastest).take(width) {
-            match self.want(pair) {
-                State::Ready(rail) => lanes.push(Lane { rail: *rail, target, source_key }),
-                State::Failed(error) => failure = Some(error.clone()),
-                State::Asked(_) | State::Proving(..) => is_connecting = true,
+    pub fn first_pair(&self) -> Pair {
+        self.ready[self.first].0
+    }
+
+    pub fn first_with_nic(&mut self) -> (&Nic, &mut Rail) {
+        let (pair, rail) = &mut self.ready[self.first];
+        (self.nics.at(pair.ours), rail)
+    }
+
+    pub fn rail(&self, index: usize) -> &Rail {
+        &self.ready[index].1
+    }
+
+    pub fn rail_mut(&mut self, index: usize) -> &mut Rail {
+        &mut self.ready[index].1
+    }
+
+    pub fn rate(&self, pair: Pair) -> u32 {
+        self.nics.at(pair.ours).port.megabits_per_second
+    }
+
+    pub fn is_ready(&self, pair: Pair) -> bool {
+        matches!(self.states.get(&pair), Some(State::Ready(_)))
+    }
+
+    /// Asks for the rail, the first time.
+    pub fn want(&mut self, pair: Pair) -> Standing {
+        match self.states.get(&pair) {
+            Some(State::Ready(rail)) => Standing::Ready(*rail),
+            Some(State::Asked(_) | State::Proving(..)) => Standing::Connecting,
+            Some(State::Failed) => Standing::Failed,
+            None => {
+                let asked = open(&self.nics, pair.ours).map(|opening| {
+                    let (reader, owner, address) = (pair.ours as u8, pair.theirs as u8, opening.address());
+                    self.notes.push_back((Kind::RailWanted, RailNote { reader, owner, address }));
+                    State::Asked(opening)
+                });
+                self.enter(pair, asked);
+                self.want(pair)
             }
         }
-        let Some(failure) = failure.filter(|_| lanes.is_empty() && !is_connecting) else {
-            return Ok((!is_connecting).then_some(lanes));
-        };
+    }
 
-        // Any other pair will do: one that is known to work, else like with like, which a railed fabric connects.
-        let all = targets.iter().flat_map(|target| sources.iter().map(move |source| (target, source)));
-        let mut all: Vec<_> = all.map(ends).collect();
-        all.sort_by_key(|(pair, ..)| {
-            (!matches!(self.states.get(pair), Some(State::Ready(_))), pair.ours != pair.theirs)
-        });
-        for (pair, target, source_key) in all {
-            match self.want(pair) {
-                State::Ready(rail) => return Ok(Some(smallvec![Lane { rail: *rail, target, source_key }])),
-                State::Failed(_) => {}
-                State::Asked(_) | State::Proving(..) => return Ok(None),
-            }
+    /// The old one must be fenced.
+    pub fn replace_first(&mut self, rail: Rail, pair: Pair, cause: &Error) {
+        let old = std::mem::replace(&mut self.first, self.ready.len());
+        self.ready.push((pair, rail));
+        self.lose(old, cause.clone());
+        if matches!(self.states.get(&pair), None | Some(State::Failed)) {
+            self.states.insert(pair, State::Ready(self.first));
         }
-        Err(Error::new(ErrorKind::PeerLost, format_args!("no pair of NICs joins the two buffers: {failure}")))
     }
 
-    /// Queues an equal stripe on each lane.
-    ///
-    /// # Safety
-    /// `into` stays registered and unused until it has been read, or the fence.
-    pub unsafe fn read(&mut self, lanes: &[Lane<'_>], into: Span, from: usize) -> Tickets {
-        let stripe = into.len.div_ceil(lanes.len()).next_multiple_of(STRIPE_GRANULE);
-        let tickets = lanes.iter().zip((0..into.len).step_by(stripe)).map(|(lane, at)| {
-            let target = lane.target.segment((into.address + at) as u64, stripe.min(into.len - at) as u32);
-            let source = RemoteSegment { address: (from + at) as u64, key: lane.source_key };
-            // SAFETY: the caller's promise.
-            (lane.rail, unsafe { self.ready[lane.rail].read(target, source) })
-        });
-        Tickets(tickets.collect())
+    fn lose(&mut self, index: usize, cause: Error) {
+        self.has_lost_reads = true;
+        self.enter(self.ready[index].0, Err(cause));
     }
 
-    pub fn has_read(&self, Tickets(tickets): &Tickets) -> bool {
-        tickets.iter().all(|&(rail, ticket)| self.ready[rail].has_read(ticket))
+    pub fn report(&mut self, Pair { ours, theirs }: Pair, cause: &Error) {
+        let setback = format!("doing without the rail from {} to the peer's NIC {theirs}: {cause}", self.nics.at(ours));
+        tracing::warn!("{setback}");
+        self.setbacks.push(setback);
     }
 
-    pub fn post_reads(&mut self) -> Result<()> {
-        self.ready.iter_mut().try_for_each(Rail::post_reads)
+    pub fn post_reads(&mut self) {
+        self.ready.iter_mut().for_each(|(_, rail)| rail.post_reads());
     }
 
     /// Takes the completions of all rails but the first.
-    pub fn poll_others(&mut self) -> Result<()> {
-        for rail in self.ready[1..].iter_mut().filter(|rail| rail.is_reading()) {
-            rail.poll(&mut Vec::new())?;
+    pub fn poll_others(&mut self) {
+        for index in 0..self.ready.len() {
+            let (pair, rail) = &mut self.ready[index];
+            if index == self.first || !rail.is_reading() {
+                continue;
+            }
+            match rail.poll(&mut Vec::new()) {
+                // A device that has been removed completes nothing, not even with an error.
+                Ok(found) if rail.has_stalled(found) => _ = self.nics.at(pair.ours).check().map_err(|it| rail.fail(it)),
+                Ok(_) => {}
+                Err(error) => {
+                    self.lose(index, error);
+                    // If the whole fabric has gone, finding that out must not wait for each rail in turn.
+                    self.first().probe();
+                }
+            }
         }
         for pair in std::mem::take(&mut self.proving) {
             let Some(State::Proving(mut rail, deadline)) = self.states.remove(&pair) else { continue };
             let state = match rail.poll(&mut Vec::new()) {
                 Ok(true) => {
-                    self.ready.push(rail);
-                    State::Ready(self.ready.len() - 1)
+                    self.ready.push((pair, *rail));
+                    Ok(State::Ready(self.ready.len() - 1))
                 }
-                Ok(false) if Instant::now() < deadline => State::Proving(rail, deadline),
-                Ok(false) => failed(rail.silence()),
-                Err(error) => failed(error),
+                Ok(false) if Instant::now() < deadline => Ok(State::Proving(rail, deadline)),
+                Ok(false) => Err(rail.silence()),
+                Err(error) => Err(error),
             };
             self.enter(pair, state);
         }
-        Ok(())
     }
 
     pub fn on_note(&mut self, kind: Kind, body: &[u8]) -> Result<()> {
@@ -186,39 +194,32 @@ impl Rails {
             Some(State::Asked(opening)) if kind == Kind::RailOffered => self.prove(opening, &note),
             _ => Err(Error::new(ErrorKind::NoPath, format_args!("the peer cannot connect to {}", note.address))),
         };
-        self.enter(pair, state.unwrap_or_else(failed));
+        self.enter(pair, state);
         Ok(())
     }
 
     pub fn fence(&mut self) {
-        self.ready.iter_mut().for_each(Rail::fence);
+        self.ready.iter_mut().for_each(|(_, rail)| rail.fence());
         self.states.clear();
         self.served.clear();
     }
 
-    fn want(&mut self, pair: Pair) -> &State {
-        self.states.entry(pair).or_insert_with(|| match open(&self.nics, pair.ours) {
-            Ok(opening) => {
-                let note = RailNote { reader: pair.ours as u8, owner: pair.theirs as u8, address: opening.address() };
-                self.notes.push_back((Kind::RailWanted, note));
-                State::Asked(opening)
-            }
-            Err(error) => failed(error),
-        })
-    }
-
-    fn enter(&mut self, pair: Pair, state: State) {
-        if matches!(state, State::Proving(..)) {
-            self.proving.push(pair);
+    fn enter(&mut self, pair: Pair, state: Result<State>) {
+        match &state {
+            Ok(State::Proving(..)) => self.proving.push(pair),
+            Ok(_) => {}
+            Err(error) => self.report(pair, error),
         }
-        self.states.insert(pair, state);
+        // The spare may have taken the frames over beside another rail of the same pair.
+        let failed = if pair == self.first_pair() { State::Ready(self.first) } else { State::Failed };
+        self.states.insert(pair, state.unwrap_or(failed));
     }
 
     fn prove(&self, opening: Opening, offer: &RailNote) -> Result<State> {
-        let rail = opening.connect(&offer.address, &self.path).map_err(broken)?;
+        let mut rail = opening.connect(&offer.address, &self.path).map_err(broken)?;
         // SAFETY: no memory is involved.
-        unsafe { rail.send(0, Segment::default(), true) }?;
-        Ok(State::Proving(rail, Instant::now() + PROOF_TIME))
+        unsafe { rail.send(0, Segment::default(), true) };
+        Ok(State::Proving(Box::new(rail), Instant::now() + PROOF_TIME))
     }
 
     fn serve(&mut self, note: RailNote) -> Result<()> {
@@ -228,10 +229,10 @@ impl Rails {
         }
         let connected = open(&self.nics, pair.ours).and_then(|opening| {
             let address = opening.address();
-            let rail = opening.connect(&note.address, &self.path).map_err(broken)?;
+            let mut rail = opening.connect(&note.address, &self.path).map_err(broken)?;
             // SAFETY: no memory is involved.
-            unsafe { rail.receive(0, Segment::default()) }?;
-            Ok((rail, address))
+            unsafe { rail.receive(0, Segment::default()) };
+            Ok((rail.checked()?, address))
         });
         self.notes.push_back(match &connected {
             Ok((_, address)) => (Kind::RailOffered, RailNote { address: *address, ..note }),
@@ -254,19 +255,13 @@ impl Rails {
 
     /// The pairs that bytes have been read through.
     pub fn pairs_used(&self) -> Vec<(usize, usize)> {
-        let is_used = |state: &State| matches!(state, State::Ready(rail) if self.ready[*rail].has_read(1));
-        let mut pairs: Vec<_> =
-            self.states.iter().filter(|it| is_used(it.1)).map(|it| (it.0.ours, it.0.theirs)).collect();
+        let used = self.ready.iter().filter(|(_, rail)| rail.has_read(1));
+        let mut pairs: Vec<_> = used.map(|(pair, _)| (pair.ours, pair.theirs)).collect();
         pairs.sort_unstable();
         pairs
     }
 }
 
 fn open(nics: &Nics, nic: usize) -> Result<Opening> {
-    Opening::new(&nics.get()?[nic], 1, None).map_err(broken)
-}
-
-fn failed(error: Error) -> State {
-    tracing::warn!(%error, "doing without a pair of NICs");
-    State::Failed(error)
+    Opening::new(nics.at(nic), 1, None).map_err(broken)
 }

@@ -14,6 +14,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::channel::Channel;
 use super::control::Control;
 use super::credits::CELLS;
+use super::failover::Spare;
 use super::nics::MAX_NICS;
 use super::rail::{Event, Opening, PROOF_TIME, Rail, broken, path_config};
 use super::rails::{Pair, Rails};
@@ -29,6 +30,9 @@ use crate::verbs::{self, CompletionChannel};
 
 /// No further pair of NICs is tried after this.
 const SEARCH_TIME: Duration = Duration::from_secs(5);
+/// With several NICs, this many waits may follow each other before a peer is known to be lost: for the control socket
+/// or a read, for the first rail, and for the spare.
+const WAITS_IN_A_ROW: u32 = 3;
 const MAX_COMPLAINT_LEN: usize = 512;
 
 /// How many NICs a side has, and which it would like to carry the frames.
@@ -37,6 +41,14 @@ const MAX_COMPLAINT_LEN: usize = 512;
 struct Hello {
     nics: u8,
     preferred: u8,
+}
+
+impl Hello {
+    fn checked(self) -> io::Result<Self> {
+        let is_sound = usize::from(self.nics) <= MAX_NICS && self.preferred < self.nics;
+        let unsound = || io::Error::new(io::ErrorKind::InvalidData, Violation("it names a NIC that it cannot have"));
+        is_sound.then_some(self).ok_or_else(unsound)
+    }
 }
 
 /// What all the `rdma` links of a context share.
@@ -65,12 +77,12 @@ macro_rules! agreed {
 }
 
 impl RdmaLinks {
-    fn path(&self) -> PathConfig {
-        let Settings { peer_timeout, rdma_traffic_class, rdma_service_level, .. } = *self.settings;
+    fn path(&self, patience: Duration) -> PathConfig {
+        let Settings { rdma_traffic_class, rdma_service_level, .. } = *self.settings;
         PathConfig {
             traffic_class: rdma_traffic_class as u8,
             service_level: rdma_service_level as u8,
-            ..path_config(peer_timeout)
+            ..path_config(patience)
         }
     }
 
@@ -83,22 +95,30 @@ impl RdmaLinks {
     pub fn establish(&self, socket: &Socket, is_caller: bool, near: Option<usize>) -> io::Result<Result<Rdma>> {
         let nics = agreed!(socket, self.nics.get());
         let control = Control::new(socket).map_err(Error::system("keep a control socket"));
-        let (control, staging) = agreed!(socket, control.and_then(|control| Ok((control, self.staging(nics)?))));
+        let (mut control, staging) = agreed!(socket, control.and_then(|control| Ok((control, self.staging(nics)?))));
 
         let preferred = near.filter(|near| *near < nics.len()).unwrap_or(0);
         let ours = Hello { nics: nics.len() as u8, preferred: preferred as u8 };
-        let theirs = swap(socket, &ours)?;
-        if usize::from(theirs.nics) > MAX_NICS || theirs.preferred >= theirs.nics {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, Violation("it names a NIC that it cannot have")));
-        }
+        let theirs = swap(socket, &ours)?.checked()?;
+        let has_several = ours.nics > 1 || theirs.nics > 1;
+        let patience = self.settings.peer_timeout / if has_several { WAITS_IN_A_ROW } else { 1 };
+        let path = self.path(patience);
 
         let (began, mut first_error) = (Instant::now(), None);
         for pair in candidates(ours, theirs, is_caller) {
-            match self.connect(socket, &nics[pair.ours])? {
+            match connect(socket, &nics[pair.ours], &path)? {
                 Ok(Proven { rail, channel, wake_ups }) => {
-                    let path = self.path();
-                    let rails = Rails::new(rail, pair, theirs.nics.into(), Arc::clone(&self.nics), path);
-                    return Ok(Ok(Rdma::new(rails, channel, wake_ups, control, staging)));
+                    let mut rails = Rails::new(rail, pair, theirs.nics.into(), Arc::clone(&self.nics), path);
+                    let mut spare = None;
+                    if has_several {
+                        let hello = Hello { preferred: spare_nic(nics, pair.ours) as u8, ..ours };
+                        match connect_spare(socket, nics, hello, &path)? {
+                            Ok(connected) => spare = Some(connected),
+                            Err(error) => rails.setbacks.push(format!("no rail is spare: {error}")),
+                        }
+                        control.make_dispensable(patience)?;
+                    }
+                    return Ok(Ok(Rdma::new(rails, spare, channel, wake_ups, control, staging)));
                 }
                 Err(error) => first_error.get_or_insert(error),
             };
@@ -117,23 +137,60 @@ impl RdmaLinks {
             none => none.insert(Arc::new(Staging::new(nics, self.settings.staging_size.0)?)),
         }))
     }
+}
 
-    fn connect(&self, socket: &Socket, nic: &Nic) -> io::Result<Result<Proven>> {
-        let opened = Channel::new(nic).and_then(|channel| {
-            let wake_ups = CompletionChannel::new(nic.domain.device()).map_err(unusable)?;
-            Ok((channel, Opening::new(nic, CELLS as u32, Some(&wake_ups)).map_err(unusable)?, wake_ups))
-        });
-        let (channel, opening, wake_ups) = agreed!(socket, opened);
+fn open(nic: &Nic) -> Result<(Opening, Arc<CompletionChannel>)> {
+    let wake_ups = CompletionChannel::new(nic.domain.device()).map_err(unusable)?;
+    Ok((Opening::new(nic, CELLS as u32, Some(&wake_ups)).map_err(unusable)?, wake_ups))
+}
 
-        let peer = swap(socket, &opening.address())?;
-        let rail = opening.connect(&peer, &self.path()).map_err(unusable);
-        let rail = agreed!(socket, rail.and_then(|rail| channel.start(&rail).map(|()| rail)));
+/// Joins the two sides' openings, and has `prepare` post what the peer's first message needs.
+fn join(
+    socket: &Socket,
+    opening: Opening,
+    path: &PathConfig,
+    prepare: impl FnOnce(&mut Rail),
+) -> io::Result<Result<Rail>> {
+    let peer = swap(socket, &opening.address())?;
+    let rail = opening.connect(&peer, path).map_err(unusable).and_then(|mut rail| {
+        prepare(&mut rail);
+        rail.checked()
+    });
+    agree(socket, rail)
+}
 
-        // Leaves most of the socket's time for another pair, or another link.
-        let patience = PROOF_TIME.min(socket.deadline.saturating_duration_since(Instant::now()) / 3);
-        let proof = prove(Proven { rail, channel, wake_ups }, Instant::now() + patience);
-        agree(socket, proof.map_err(|error| Error::new(ErrorKind::NoPath, error)))
-    }
+fn connect(socket: &Socket, nic: &Nic, path: &PathConfig) -> io::Result<Result<Proven>> {
+    let (channel, (opening, wake_ups)) = agreed!(socket, Channel::new(nic).and_then(|it| Ok((it, open(nic)?))));
+    let rail = match join(socket, opening, path, |rail| channel.start(rail))? {
+        Ok(rail) => rail,
+        Err(error) => return Ok(Err(error)),
+    };
+
+    // Leaves most of the socket's time for another pair, or another link.
+    let patience = PROOF_TIME.min(socket.deadline.saturating_duration_since(Instant::now()) / 3);
+    let proof = prove(Proven { rail, channel, wake_ups }, Instant::now() + patience);
+    agree(socket, proof.map_err(|error| Error::new(ErrorKind::NoPath, error)))
+}
+
+/// It is not proven: where its NICs do not meet, that would cost every connection seconds.
+fn connect_spare(socket: &Socket, nics: &[Nic], ours: Hello, path: &PathConfig) -> io::Result<Result<Spare>> {
+    let pair = Pair { ours: ours.preferred.into(), theirs: swap(socket, &ours)?.checked()?.preferred.into() };
+    let (opening, wake_ups) = agreed!(socket, open(&nics[pair.ours]));
+    let rail = join(socket, opening, path, |rail| {
+        rail.expect_resume();
+        rail.arm();
+    });
+    Ok(rail?.map(|rail| Spare { rail, pair, wake_ups }))
+}
+
+/// The next after `first`, which keeps like with like; if possible on another device, and no slow management port.
+fn spare_nic(nics: &[Nic], first: usize) -> usize {
+    let drawbacks = |nic: &usize| {
+        let (nic, first) = (&nics[*nic], &nics[first]);
+        let is_slower = nic.port.megabits_per_second < first.port.megabits_per_second;
+        (is_slower, nic.domain.device().name() == first.domain.device().name())
+    };
+    (first + 1..nics.len()).chain(0..first).min_by_key(drawbacks).unwrap_or(first)
 }
 
 /// The same on both sides: what each prefers, then like with like, beginning at the caller's choice.
@@ -148,26 +205,30 @@ fn candidates(ours: Hello, theirs: Hello, is_caller: bool) -> impl Iterator<Item
 /// Connecting exchanges no packet, so only a message each way shows that the two GIDs reach each other.
 fn prove(mut link: Proven, deadline: Instant) -> Result<Proven> {
     let Proven { rail, channel, wake_ups } = &mut link;
-    channel.send(rail, Kind::Status, &[], &[])?;
+    channel.send(rail, Kind::Status, &[], &[]);
     let (mut events, mut has_heard) = (Vec::new(), false);
     loop {
-        rail.arm()?;
+        rail.arm();
         rail.poll(&mut events)?;
         for event in events.drain(..) {
             match event {
                 Event::Sent(number) => channel.on_sent(number),
+                Event::Resume { .. } => unreachable!("only a spare expects that"),
                 Event::Arrived { cell, len } => {
                     let message = channel.on_arrival(cell, len)?;
                     if message.kind != Kind::Status {
                         return Err(Violation("it began before the link was up").into());
                     }
-                    channel.free(rail, message.cell)?;
+                    channel.free(rail, message.cell);
                     has_heard = true;
                 }
             }
         }
         if has_heard && channel.is_delivered() {
-            return Ok(link);
+            return Ok(Proven { rail: link.rail.checked()?, ..link });
+        }
+        if rail.is_failing() {
+            continue;
         }
         let left = deadline.checked_duration_since(Instant::now()).ok_or_else(|| rail.silence())?;
         // However the wait ends, the next round looks again.
@@ -211,5 +272,11 @@ mod tests {
         let answered: Vec<_> = candidates(answerer, caller, false).map(|pair| (pair.theirs, pair.ours)).collect();
         assert_eq!(called, [(1, 0), (1, 1), (2, 0), (0, 1)]);
         assert_eq!(called, answered);
+    }
+
+    #[test]
+    fn a_hello_must_prefer_one_of_a_bounded_number_of_nics() {
+        let passes = |(nics, preferred)| Hello { nics, preferred }.checked().is_ok();
+        assert_eq!([(1, 0), (32, 31), (0, 0), (2, 2), (33, 0)].map(passes), [true, true, false, false, false]);
     }
 }

@@ -70,12 +70,14 @@ pub(super) struct Key {
     pub key: U32,
 }
 
+pub(super) type Keys = SmallVec<[Key; 8]>;
+
 /// Bytes in the sender's memory, for the receiver to read.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Piece {
     pub span: Span,
     /// Best first, and never empty.
-    pub keys: SmallVec<[Key; 8]>,
+    pub keys: Keys,
 }
 
 impl Piece {

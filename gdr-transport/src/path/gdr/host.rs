@@ -104,5 +104,5 @@ fn register(nics: &[Nic], span: Span, writable: bool) -> Result<Registration, ve
     let access = local | Access::REMOTE_READ | Access::RELAXED_ORDERING;
     // SAFETY: peers can only read it, and the region keeps its pages even if the application unmaps them.
     let region = |nic: &Nic| unsafe { MemoryRegion::register(&nic.domain, span.address as u64, span.len, access) };
-    nics.iter().enumerate().map(|(index, nic)| Ok((index, region(nic)?))).collect::<Result<_, _>>().map(Registration)
+    Registration::with_each(nics.iter().enumerate(), region)
 }

@@ -25,7 +25,7 @@ use super::Setback;
 use crate::config::Settings;
 use crate::cuda::gdrcopy::{self, GdrCopy};
 use crate::cuda::{CudaResult, Gpu, Piece};
-use crate::link::rdma::{Loopback, Nic, Nics, Registration};
+use crate::link::rdma::{Loopback, Nics, Registration};
 use crate::os::Span;
 use crate::topology::{NearestNics, Topology};
 
@@ -157,8 +157,4 @@ impl Gdr {
         });
         &mut self.gpus[index]
     }
-}
-
-fn nic_at(nics: &Nics, index: usize) -> &Nic {
-    &nics.get().expect("an index comes from the open NICs")[index]
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Gdr, nic_at};
+use super::Gdr;
 use crate::config::Settings;
 use crate::cuda::Gpu;
 use crate::error::{Error, ErrorKind, Result};
@@ -60,7 +60,7 @@ impl Gdr {
 
     pub(super) fn check_distance(&mut self, gpu: &Arc<Gpu>) -> Result<(), Setback> {
         let NearestNics { distance, indices } = self.nearest(gpu).clone()?;
-        let (nic, level) = (nic_at(&self.nics, indices[0]), self.settings.gdr_level);
+        let (nic, level) = (self.nics.at(indices[0]), self.settings.gdr_level);
         if !distance.exceeds(level) {
             return Ok(());
         }

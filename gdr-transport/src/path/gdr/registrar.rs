@@ -3,9 +3,9 @@
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use super::{Gdr, nic_at};
+use super::Gdr;
 use crate::cuda::{Backing, CudaError, DmaBuf, Gpu, Pinning};
-use crate::link::rdma::{Nics, Registration};
+use crate::link::rdma::{Nic, Nics, Registration};
 use crate::os::Span;
 use crate::path::Setback;
 use crate::route::Reason;
@@ -37,7 +37,7 @@ impl Registrar {
         }
     }
 
-    /// With all of `chosen`, or with none.
+    /// With all of `chosen` that are still there, or with none.
     pub(super) fn register(
         self,
         gpu: &Gpu,
@@ -47,10 +47,9 @@ impl Registrar {
     ) -> Result<Registration, RegistrationError> {
         let dma_buf = (self == Self::DmaBuf).then(|| DmaBuf::export(gpu, span)).transpose()?;
         let (address, access) = (span.address as u64, Access::LOCAL_WRITE | Access::REMOTE_READ);
-        let register = |&index: &usize| {
-            let domain = &nic_at(nics, index).domain;
+        let register = |Nic { domain, .. }: &Nic| {
             // SAFETY: peers can only read it, and the region keeps its pages even if the application frees them.
-            let region = unsafe {
+            unsafe {
                 match &dma_buf {
                     Some(DmaBuf { descriptor, offset }) => {
                         let (descriptor, offset) = (descriptor.as_fd(), *offset as u64);
@@ -58,10 +57,9 @@ impl Registrar {
                     }
                     None => MemoryRegion::register(domain, address, span.len, access),
                 }
-            };
-            Ok((index, region?))
+            }
         };
-        chosen.iter().map(register).collect::<Result<_, _>>().map(Registration)
+        Ok(Registration::with_each(chosen.iter().map(|&index| (index, nics.at(index))), register)?)
     }
 }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
+use super::Gdr;
 use super::registrar::pinnable;
-use super::{Gdr, nic_at};
 use crate::cuda::Gpu;
 use crate::cuda::gdrcopy::{self, GdrCopy};
 use crate::link::Direction;
@@ -180,7 +180,7 @@ impl Gdr {
         self.loopbacks.resize_with(self.loopbacks.len().max(nic + 1), || None);
         // It is put back only after a success, since a failed queue pair is of no more use.
         let loopback = self.loopbacks[nic].take();
-        let loopback = loopback.map_or_else(|| Loopback::new(nic_at(&self.nics, nic), SMALL_COPY_LIMIT), Ok);
+        let loopback = loopback.map_or_else(|| Loopback::new(self.nics.at(nic), SMALL_COPY_LIMIT), Ok);
         let mut loopback = loopback.map_err(Setback::of(Reason::NoCopier))?;
         // SAFETY: passed on to the caller.
         let copied = unsafe {

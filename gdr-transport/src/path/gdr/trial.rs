@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::placement::bus_id;
 use super::registrar::RegistrationError;
-use super::{Gdr, Registrar, SMALL_COPY_LIMIT, nic_at};
+use super::{Gdr, Registrar, SMALL_COPY_LIMIT};
 use crate::cuda::{DeviceMemory, DmaBuf, Gpu, Pinnable, Stream};
 use crate::link::Direction;
 use crate::link::rdma::{Loopback, LoopbackError};
@@ -116,7 +116,7 @@ impl Gdr {
 
     fn try_nic(&mut self, gpu: &Arc<Gpu>, registrar: Registrar, index: usize) -> Result<(), Setback> {
         let (nics, wants_flush) = (Arc::clone(&self.nics), self.known(gpu).wants_flush);
-        let (nic, workbench) = (nic_at(&nics, index), self.workbench(gpu)?);
+        let (nic, workbench) = (nics.at(index), self.workbench(gpu)?);
         let registration = registrar.register(gpu, workbench.span(), &nics, &[index]);
         let registration = registration.map_err(|error| explain_refusal(gpu, registrar, error))?;
         let (region, mut loopback) = (&registration.0[0].1, Loopback::new(nic, SMALL_COPY_LIMIT).map_err(unavailable)?);

@@ -41,7 +41,7 @@ fn a_queue_pair_connected_to_itself_copies_locally() {
     unsafe { loopback.post_read(1, target.all(), source.remote(), true) }.unwrap();
     a.expect(1);
     assert_eq!(target.contents(), b"loop");
-    assert_eq!((loopback.peer(), loopback.max_message_len()), (address, a.port.max_message_len));
+    assert_eq!(loopback.max_message_len(), a.port.max_message_len);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use super::*;
 
 /// What `link` still delivers when its peer does nothing more, up to a `Goodbye` or an error.
-fn last_words(link: &mut Rdma) -> (Vec<Frame>, Option<Error>) {
+pub(super) fn last_words(link: &mut Rdma) -> (Vec<Frame>, Option<Error>) {
     let mut frames = Vec::new();
     let error = until(|| {
         link.on_readable();
@@ -100,6 +100,7 @@ fn a_dead_peer_is_reported_after_the_frames_that_arrived() {
 fn a_peer_whose_nic_falls_silent_is_lost_though_its_socket_lives() {
     let Some(host) = Host::with_nics(1, &[("peer_timeout", "1 s")]) else { return };
     let [mut a, mut b] = establish([&host; 2], [0, 0]).map(Result::unwrap);
+    a.spare = None;
     a.rails.fence();
     b.send(&eager(0), Payload::Inline(&[]));
     let error = last_words(&mut b).1.unwrap();
@@ -130,12 +131,32 @@ fn a_malformed_message_ends_the_link_after_the_frames_before_it() {
         (Kind::Piece, &chunk, b"short"),
         (Kind::RailWanted, &[], &rail_note),
         (Kind::RailOffered, &[], &rail_note),
+        (Kind::RailRefused, &[], &rail_note[1..]),
     ] {
         let [mut a, mut b] = establish([&host; 2], [0, 0]).map(Result::unwrap);
         a.send(&eager(0), Payload::Inline(&[]));
-        a.channel.send(a.rails.first(), kind, frame, body).unwrap();
+        a.channel.send(a.rails.first(), kind, frame, body);
         a.send(&eager(1), Payload::Inline(&[]));
         let (frames, error) = last_words(&mut b);
         assert_eq!((frames, error.unwrap().kind()), (vec![eager(0)], ErrorKind::Protocol), "{kind:?}");
+    }
+}
+
+#[test]
+fn a_piece_outside_the_senders_registration_ends_the_link_and_delivers_nothing() {
+    use super::super::wire::{Kind, Piece};
+
+    let Some(host) = Host::with_nics(1, &[]) else { return };
+    let source = host.buffer(&[7; 4096], &[0]);
+    let (span, region) = (source.memory.span(), &source.registration.0[0].1);
+    let past_its_end = Piece::encode(Span { len: span.len + 1, ..span }, [(0, region)].into_iter());
+    let mut wrong_key = Piece::encode(span, [(0, region)].into_iter());
+    *wrong_key.last_mut().unwrap() ^= 0x40;
+    for body in [past_its_end, wrong_key] {
+        let [mut a, mut b] = establish([&host; 2], [0, 0]).map(Result::unwrap);
+        b.spare = None;
+        a.channel.send(a.rails.first(), Kind::Piece, &eager(0).encode(), &body);
+        let (frames, error) = last_words(&mut b);
+        assert_eq!((frames, error.unwrap().kind()), (vec![], ErrorKind::PeerLost));
     }
 }

@@ -4,6 +4,7 @@
 
 mod connecting;
 mod ending;
+mod failover;
 mod transfers;
 
 use std::net::{TcpListener, TcpStream};

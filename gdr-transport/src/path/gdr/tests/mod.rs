@@ -93,7 +93,7 @@ impl Rig {
     }
 
     fn loopbacks<'a>(&self, registration: &'a Registration) -> impl Iterator<Item = (Loopback, &'a MemoryRegion)> {
-        let loopback = |nic| Loopback::new(nic_at(&self.gdr.nics, nic), SMALL_COPY_LIMIT).unwrap();
+        let loopback = |nic| Loopback::new(self.gdr.nics.at(nic), SMALL_COPY_LIMIT).unwrap();
         registration.0.iter().map(move |(nic, region)| (loopback(*nic), region))
     }
 

@@ -1,0 +1,61 @@
+//! Links with two NICs that lose a rail.
+
+use super::ending::last_words;
+use super::*;
+
+fn lose_first_rail(link: &mut Rdma) {
+    link.change_rail(Error::new(ErrorKind::PeerLost, "the test says so")).unwrap();
+}
+
+#[test]
+fn frames_and_pieces_under_way_go_on_over_the_spare() {
+    const COUNT: usize = 60;
+    let payload = |tag: usize| pattern(tag, [1, 300, 20_000][tag % 3]);
+    // After how many frames each end gives the rail up by itself.
+    for losses in [[0, COUNT], [7, COUNT], [20, 20]] {
+        let Some((_host, a, b)) = linked(2) else { return };
+        let mut ends = [(a, 0, losses[0]), (b, 0, losses[1])];
+        for (link, ..) in &mut ends {
+            (0..COUNT).for_each(|tag| send_slot(link, eager(tag), &payload(tag)));
+        }
+        until(|| {
+            for (link, count, loss) in &mut ends {
+                if count == loss && *loss < COUNT && link.spare.is_some() {
+                    lose_first_rail(link);
+                }
+                link.on_readable();
+                if let Some((frame, _, bytes)) = try_take(link).unwrap() {
+                    assert!((frame, bytes) == (eager(*count), payload(*count)), "frame {count} of {losses:?}");
+                    *count += 1;
+                }
+            }
+            ends.iter().all(|(_, count, _)| *count == COUNT).then_some(())
+        });
+        let [(a, ..), (b, ..)] = &mut ends;
+        settle(a, b);
+        assert!([a, b].iter().all(|link| link.rails.first_pair().ours == 1 && link.setbacks().len() == 1));
+    }
+}
+
+#[test]
+fn a_stripe_that_is_lost_is_read_again_over_the_other_rail() {
+    let Some(host) = Host::with_nics(2, &[("peer_timeout", "2 s")]) else { return };
+    let [mut a, mut b] = establish([&host; 2], [0, 0]).map(Result::unwrap);
+    let mut new_id = message_ids();
+    for round in 0..2 {
+        let (id, bytes) = (new_id(), pattern(round, 256 << 10));
+        let (source, target) = (host.buffer(&bytes, &[0, 1]), host.buffer(&vec![0; bytes.len()], &[0, 1]));
+        target.expect(&mut b, id);
+        source.send(&mut a, id);
+        assert!(chunks(&mut b, &mut a, id, How::Placed, bytes.len()) == bytes);
+        assert_eq!((b.rails.pairs_used(), b.setbacks().len()), (vec![(0, 0), (1, 1)], round));
+        a.rails.sever_served();
+    }
+}
+
+#[test]
+fn a_peer_that_claims_messages_which_were_never_sent_ends_the_link() {
+    let Some((_host, mut a, mut b)) = linked(2) else { return };
+    a.spare.as_mut().unwrap().rail.ask_to_resume(1000);
+    assert_eq!(last_words(&mut b).1.unwrap().kind(), ErrorKind::Protocol);
+}
