@@ -3,11 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
-use gdr_transport::{Address, Context, Endpoint, Error, ErrorKind, Result};
+use gdr_transport::{Address, Context, Endpoint, Error, ErrorKind, Memory, Result};
 use gpu_kit::{Gpu, StandIn};
 use serde::{Deserialize, Serialize};
 
-use super::flow::{Flow, Traffic};
+use super::flow::{Calls, Flow, Traffic};
 use super::holdings::Holdings;
 use crate::harness::process::{self, Process};
 use crate::harness::{RIG, Rank, Scenario};
@@ -128,7 +128,10 @@ impl Round<'_> {
         let pair = Pair::with(rank, &self.settings());
         let context = pair.context();
 
-        // This sets up what the context keeps for all peers.
+        // These set up what the context keeps for all peers. A relayed flow needs the GPU's part only after a death.
+        if self.traffic.calls == Calls::Relayed {
+            pair.peer.warm_up(Memory::Device(0)).unwrap();
+        }
         let rehearsal = self.meet(1, context, &mut || rank.hear::<()>(1)).map(|(peer, flow)| self.talk(&peer, flow));
         assert_eq!(rehearsal.unwrap().0.iter().map(Error::kind).collect::<Vec<_>>(), [ErrorKind::Closed]);
         rank.hear::<()>(1);
