@@ -103,9 +103,7 @@ impl Error {
     pub(crate) fn system<E: Into<io::Error>>(action: impl fmt::Display) -> impl FnOnce(E) -> Self {
         move |error| {
             let error = error.into();
-            let out_of_descriptors = error.raw_os_error() == Some(rustix::io::Errno::MFILE.raw_os_error());
-            let remedy = if out_of_descriptors { "; raise the limit with \"ulimit -n\"" } else { "" };
-            Self::new(ErrorKind::System, format_args!("cannot {action}: {error}{remedy}"))
+            Self::new(ErrorKind::System, format_args!("cannot {action}: {}", with_remedy(&error)))
         }
     }
 
@@ -137,6 +135,16 @@ impl Error {
         change(Arc::make_mut(&mut self.0));
         self
     }
+}
+
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EMFILE)
+}
+
+/// What the system said, and what to do about it if that is known.
+pub(crate) fn with_remedy(error: &io::Error) -> String {
+    let remedy = if is_out_of_descriptors(error) { "; raise the limit with \"ulimit -n\"" } else { "" };
+    format!("{error}{remedy}")
 }
 
 /// Someone else's text, fit to be quoted: what would break a line or steer a terminal becomes a question mark.

@@ -11,7 +11,7 @@ use super::handshake::{self, Failure, Hello};
 use super::secret::{Secret, Source};
 use super::{Host, Way, local_name};
 use crate::engine::{Attachment, Veil};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, is_out_of_descriptors};
 use crate::link::shm::Shm;
 use crate::os::Socket;
 use crate::route::{Allowed, Link};
@@ -59,11 +59,13 @@ impl Host {
                 Err(Failure::Fatal(error)) => {
                     return Err(Error::new(error.kind(), format_args!("cannot connect to {whom}: {error}")));
                 }
-                Err(Failure::Io(error)) if error.raw_os_error() == Some(libc::EMFILE) => {
-                    return Err(Error::system(format_args!("connect to {whom}"))(error));
-                }
                 Err(Failure::Io(error)) if Instant::now() + pause >= deadline => {
-                    let text = format!("cannot connect to {whom} within {timeout:?} (GDRT_CONNECT_TIMEOUT): {error}");
+                    let hint = match error.kind() {
+                        io::ErrorKind::ConnectionRefused => "",
+                        _ => "; the peer may be unreachable, stopped, or at its \"ulimit -n\"",
+                    };
+                    let text =
+                        format!("cannot connect to {whom} within {timeout:?} (GDRT_CONNECT_TIMEOUT): {error}{hint}");
                     return Err(Error::new(ErrorKind::Timeout, text));
                 }
                 Err(Failure::Io(_)) => std::thread::sleep(pause),
@@ -75,11 +77,14 @@ impl Host {
     /// The port only says who is there. If that context can be reached on this host, the call is made again that way.
     fn call_door(&self, socket: Socket, secret: &Secret) -> Result<Attachment, Failure> {
         let (theirs, veil) = self.greet(&socket, secret, 0)?;
-        if self.both_allow(&theirs, Link::Shm)
-            && let Ok(local) = call_locally(theirs.context, socket.deadline)
-            && let Some(attachment) = self.join_locally(local, secret, theirs.door.get())?
-        {
-            return Ok(attachment);
+        match self.both_allow(&theirs, Link::Shm).then(|| call_locally(theirs.context, socket.deadline)) {
+            Some(Ok(local)) => {
+                if let Some(attachment) = self.join_locally(local, secret, theirs.door.get())? {
+                    return Ok(attachment);
+                }
+            }
+            Some(Err(error)) if is_out_of_descriptors(&error) => return Err(error.into()),
+            _ => {}
         }
         self.join(socket, Way::Network, true, (theirs, veil), false)
     }

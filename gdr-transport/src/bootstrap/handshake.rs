@@ -29,7 +29,7 @@ use super::address::ContextId;
 use super::secret::{Secret, Source};
 use crate::config::Settings;
 use crate::engine::{PeerTerms, Veil};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, is_out_of_descriptors};
 use crate::os::{Socket, random};
 use crate::route::{Allowed, Link};
 
@@ -41,9 +41,20 @@ const WIRE_VERSION: u16 = 1;
 pub(super) enum Failure {
     /// Trying again may work.
     #[error(transparent)]
-    Io(#[from] io::Error),
+    Io(io::Error),
     #[error(transparent)]
     Fatal(#[from] Error),
+}
+
+impl From<io::Error> for Failure {
+    /// A lack of descriptors is no reason to try again, nor to settle for another link.
+    fn from(error: io::Error) -> Self {
+        if is_out_of_descriptors(&error) {
+            Self::Fatal(Error::system("set the connection up")(error))
+        } else {
+            Self::Io(error)
+        }
+    }
 }
 
 /// A caller that knows the secret and is of this job.

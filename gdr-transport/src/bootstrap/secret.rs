@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::address::hex;
 use crate::config::Settings;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, with_remedy};
 use crate::os::random;
 
 const MAX_FILE_LEN: u64 = 4096;
@@ -82,6 +82,7 @@ impl Secret {
             (named, _) => named.into(),
         };
         let material = read_or_create(&path).map_err(|error| {
+            let error = with_remedy(&error);
             let text = format!("cannot use the secret file {path:?}: {error}; or set GDRT_SECRET or GDRT_SECRET_FILE");
             Error::new(ErrorKind::Config, text)
         })?;

@@ -75,6 +75,8 @@ pub(crate) struct Engine {
     pollers: CachePadded<AtomicUsize>,
     /// Counts the application's rounds of progress. While it moves, the background thread stays out of the way.
     activity: CachePadded<AtomicU64>,
+    /// How many peers calls have looked at on behalf of the parked background thread.
+    looks: AtomicUsize,
     /// Tells the background thread to take over at once, whatever `activity` says.
     handed_over: AtomicBool,
     poller: background::Poller,
@@ -100,6 +102,7 @@ impl Engine {
             callers: CachePadded::default(),
             pollers: CachePadded::default(),
             activity: CachePadded::default(),
+            looks: AtomicUsize::new(0),
             handed_over: AtomicBool::new(false),
             poller: background::Poller::new().map_err(Error::system("create the context's event queue"))?,
             background_thread: OnceLock::new(),

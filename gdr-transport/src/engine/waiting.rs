@@ -20,6 +20,10 @@ const YIELD_AFTER: Duration = Duration::from_micros(30);
 /// A transfer that is under way will end soon, and waking up would cost a good part of its time.
 const TRANSFER_PATIENCE: u32 = 10;
 const ROUNDS_PER_CLOCK_READING: u64 = 64;
+/// A look at so few costs less than the call that makes it.
+const FEW_PEERS: usize = 8;
+/// So many take about a tenth of the time for which the background thread then stands by.
+const MAX_LOOKS: usize = 4096;
 
 /// The state, locked. Dropping it wakes whoever has to hear of what was done.
 pub(super) struct Locked<'a> {
@@ -77,7 +81,7 @@ impl Engine {
         if let Some(parked) = state.parked {
             let timer_is_sooner =
                 state.next_timer().is_some_and(|timer| parked.until.is_none_or(|until| timer < until));
-            if needs_arming || timer_is_sooner || state.needs_polling() {
+            if needs_arming || timer_is_sooner || state.needs_polling() || self.is_kept_looking(state.peers.len()) {
                 state.parked = None;
                 self.poller.wake();
             }
@@ -89,6 +93,19 @@ impl Engine {
             // A waker's panic is not the business of whichever call happens to run it, whose own buffer may be in use.
             wakers.drain(..).for_each(|waker| drop(panic::catch_unwind(|| waker.wake())));
         }
+    }
+
+    /// While the background thread is parked, every call looks at every peer for it. So a long run of calls counts as
+    /// driving, which has that thread stand by.
+    fn is_kept_looking(&self, peers: usize) -> bool {
+        // The lock makes this the only writer.
+        let looks = self.looks.load(Relaxed) + peers.saturating_sub(FEW_PEERS);
+        let is_too_many = looks > MAX_LOOKS && self.background_thread.get() != Some(&thread::current().id());
+        self.looks.store(if looks > MAX_LOOKS { 0 } else { looks }, Relaxed);
+        if is_too_many {
+            self.activity.fetch_add(1, Relaxed);
+        }
+        is_too_many
     }
 
     pub(super) fn lock_and_progress(&self) -> Result<Locked<'_>> {

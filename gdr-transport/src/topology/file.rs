@@ -11,7 +11,7 @@ use roxmltree::{Document, Node};
 
 use super::bus_id::{BusId, excerpt, hex};
 use super::tree::{NVIDIA_VENDOR, Place, Tree, is_gpu_class};
-use crate::error::printable;
+use crate::error::{printable, with_remedy};
 
 const MAX_BYTES: u64 = 1 << 20;
 pub(super) const MAX_DEPTH: usize = 16;
@@ -43,7 +43,7 @@ fn read_bounded(path: &Path) -> Result<Vec<u8>, Fault> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| (None, format!("cannot read it: {error}")))?;
+        .map_err(|error| (None, format!("cannot read it: {}", with_remedy(&error))))?;
     if bytes.len() as u64 > MAX_BYTES {
         return Err((None, format!("it is larger than the limit of {} MiB", MAX_BYTES >> 20)));
     }

@@ -1,5 +1,6 @@
 //! Many messages at once: credits, limits and crowded pipelines.
 
+mod descriptors;
 mod floods;
 mod limits;
 mod threads;
@@ -18,7 +19,8 @@ pub fn scenarios() -> Vec<Scenario> {
     ];
     all.extend(on_every_way(concurrent_messages_share_two_tiny_slots));
     all.extend(on_every_way(unmatched_messages_hold_no_slot_that_a_later_one_needs));
-    all.extend([floods::scenarios, limits::scenarios, threads::scenarios].into_iter().flat_map(|topic| topic()));
+    let topics = [descriptors::scenarios, floods::scenarios, limits::scenarios, threads::scenarios];
+    all.extend(topics.into_iter().flat_map(|topic| topic()));
     all
 }
 
