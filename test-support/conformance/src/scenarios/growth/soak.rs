@@ -19,11 +19,11 @@ const RESIDENT_SLACK: usize = 8 * MIB;
 const NEVER_MATCHED: u64 = u64::MAX;
 
 pub fn scenarios() -> Vec<Scenario> {
-    let short = RIG.scaled(Job { messages: 15_000, lap: 250 }, Job { messages: 500, lap: 50 });
+    let short = Job { messages: 15_000, lap: 250 };
     // On a busy machine each lap waits for the scheduler several times.
     let long = Job { messages: 10_000_000, lap: 2000 };
     vec![
-        Scenario::variant(memory_stays_flat, "host", (short, Mem::LibraryHost)).many_rounds(),
+        Scenario::variant(memory_stays_flat, "host", (short, Mem::LibraryHost)).at_full_scale().many_rounds(),
         Scenario::variant(memory_stays_flat, "device", (short, Mem::Device)).gpu().at_full_scale().many_rounds(),
         Scenario::variant(memory_stays_flat, "ten_million", (long, Mem::Device)).gpu().on_request(),
     ]
