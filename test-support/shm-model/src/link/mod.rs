@@ -1,0 +1,1 @@
+../../../../gdr-transport/src/link/mod.rs

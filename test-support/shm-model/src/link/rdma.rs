@@ -1,0 +1,3 @@
+//! Not part of the model.
+
+pub struct Registration;
