@@ -1,18 +1,31 @@
 //! The functions of `libgdrapi.so.2`. Each returns 0 or an `errno` value.
 
 use std::collections::BTreeMap;
-use std::ffi::{c_int, c_ulong, c_void};
+use std::ffi::{CStr, c_int, c_ulong, c_void};
 use std::ptr::{dangling_mut, null_mut};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use libc::{EAGAIN, EFAULT, EINVAL, ENOMEM};
+use libc::{EAGAIN, EFAULT, EINVAL, EIO, ENOMEM};
 use parking_lot::Mutex;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
+use crate::faults::{declare, strikes};
 use crate::pin::{Pin, Refusal};
 use crate::settings::SETTINGS;
 
 const GPU_PAGE: u64 = 64 << 10;
+
+const FUNCTIONS: [&CStr; 9] = [
+    c"gdr_open",
+    c"gdr_close",
+    c"gdr_pin_buffer",
+    c"gdr_unpin_buffer",
+    c"gdr_get_info_v2",
+    c"gdr_map",
+    c"gdr_unmap",
+    c"gdr_copy_to_mapping",
+    c"gdr_copy_from_mapping",
+];
 
 type Session = *mut c_void;
 /// `gdr_mh_t` is a struct of this alone, and is passed in the same way.
@@ -39,7 +52,10 @@ struct Info {
     page_size: u32,
 }
 
-fn with_buffer(handle: Handle, action: impl FnOnce(&mut Buffer) -> Result<(), c_int>) -> c_int {
+fn with_buffer(function: &CStr, handle: Handle, action: impl FnOnce(&mut Buffer) -> Result<(), c_int>) -> c_int {
+    if strikes(function) {
+        return EIO;
+    }
     BUFFERS.lock().get_mut(&handle).ok_or(EINVAL).and_then(action).err().unwrap_or(0)
 }
 
@@ -54,17 +70,21 @@ impl Buffer {
 
 #[unsafe(no_mangle)]
 extern "C" fn gdr_open() -> Session {
-    if SETTINGS.gdrdrv { dangling_mut() } else { null_mut() }
+    FUNCTIONS.into_iter().for_each(declare);
+    if SETTINGS.gdrdrv && !strikes(c"gdr_open") { dangling_mut() } else { null_mut() }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gdr_close(_: Session) -> c_int {
-    0
+    if strikes(c"gdr_close") { EIO } else { 0 }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gdr_pin_buffer(_: Session, address: c_ulong, len: usize, _: u64, _: u32, handle: &mut Handle) -> c_int {
     static NEXT: AtomicU64 = AtomicU64::new(1);
+    if strikes(c"gdr_pin_buffer") {
+        return ENOMEM;
+    }
     let va = address - address % GPU_PAGE;
     let size = ((address + len as u64).next_multiple_of(GPU_PAGE) - va) as usize;
     match Pin::by_address(va, size) {
@@ -80,6 +100,9 @@ extern "C" fn gdr_pin_buffer(_: Session, address: c_ulong, len: usize, _: u64, _
 
 #[unsafe(no_mangle)]
 extern "C" fn gdr_unpin_buffer(_: Session, handle: Handle) -> c_int {
+    if strikes(c"gdr_unpin_buffer") {
+        return EIO;
+    }
     let buffer = BUFFERS.lock().remove(&handle);
     assert!(buffer.as_ref().is_none_or(|buffer| buffer.mapping.is_none()), "gdr_unpin_buffer came before gdr_unmap");
     buffer.map_or(EINVAL, |_| 0)
@@ -87,7 +110,7 @@ extern "C" fn gdr_unpin_buffer(_: Session, handle: Handle) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn gdr_get_info_v2(_: Session, handle: Handle, info: &mut Info) -> c_int {
-    with_buffer(handle, |buffer| {
+    with_buffer(c"gdr_get_info_v2", handle, |buffer| {
         *info = Info { va: buffer.va, mapped_size: buffer.size as u64, page_size: GPU_PAGE as u32 };
         Ok(())
     })
@@ -95,7 +118,7 @@ extern "C" fn gdr_get_info_v2(_: Session, handle: Handle, info: &mut Info) -> c_
 
 #[unsafe(no_mangle)]
 extern "C" fn gdr_map(_: Session, handle: Handle, start: &mut *mut c_void, len: usize) -> c_int {
-    with_buffer(handle, |buffer| {
+    with_buffer(c"gdr_map", handle, |buffer| {
         if buffer.mapping.is_some() {
             return Err(EAGAIN);
         }
@@ -112,16 +135,17 @@ extern "C" fn gdr_map(_: Session, handle: Handle, start: &mut *mut c_void, len: 
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gdr_unmap(_: Session, handle: Handle, start: *mut c_void, len: usize) -> c_int {
-    with_buffer(handle, |buffer| {
-        buffer.mapping.take_if(|mapping| *mapping == (start.addr(), len)).ok_or(EINVAL)?;
-        // SAFETY: it is the mapping that `gdr_map` made.
-        unsafe { munmap(start, len) }.map_err(|_| EINVAL)
-    })
+    let mapping = BUFFERS.lock().get_mut(&handle).and_then(|it| it.mapping.take_if(|it| *it == (start.addr(), len)));
+    if mapping.is_none() || strikes(c"gdr_unmap") {
+        return EINVAL;
+    }
+    // SAFETY: it is the mapping that `gdr_map` made.
+    unsafe { munmap(start, len) }.map_or(EINVAL, |()| 0)
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gdr_copy_to_mapping(handle: Handle, to: *mut c_void, from: *const c_void, len: usize) -> c_int {
-    with_buffer(handle, |buffer| {
+    with_buffer(c"gdr_copy_to_mapping", handle, |buffer| {
         let to = buffer.reach(to, len)?;
         if !SETTINGS.drop_cpu_writes {
             // SAFETY: the pin keeps `to` mapped, and `from` is the caller's.
@@ -133,6 +157,8 @@ unsafe extern "C" fn gdr_copy_to_mapping(handle: Handle, to: *mut c_void, from: 
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gdr_copy_from_mapping(handle: Handle, to: *mut c_void, from: *const c_void, len: usize) -> c_int {
-    // SAFETY: the pin keeps `from` mapped, and `to` is the caller's.
-    with_buffer(handle, |buffer| buffer.reach(from, len).map(|from| unsafe { to.copy_from(from, len) }))
+    with_buffer(c"gdr_copy_from_mapping", handle, |buffer| {
+        // SAFETY: the pin keeps `from` mapped, and `to` is the caller's.
+        buffer.reach(from, len).map(|from| unsafe { to.copy_from(from, len) })
+    })
 }

@@ -18,12 +18,20 @@
 //! | `PEER_MEMORY` | `works` | `broken`: sysfs shows the module, yet registering fails with `EFAULT`. `absent`: the same, with no module. |
 //! | `DMA_BUF` | `works` | `absent`: registering a dma-buf fails with `EOPNOTSUPP`, as on Soft-RoCE itself. |
 //! | `NIC_WRITES` | `work` | `drop`: what a NIC reads or receives into device memory is lost without an error, as behind ACS. |
+//! | `LIBIBVERBS` | `installed` | `old`: it has no function newer than version 1.1 of its interface. |
 //! | `GDRDRV` | `works` | `absent`: `gdr_open` fails. |
 //! | `CPU_WRITES` | `work` | `drop`: `gdr_copy_to_mapping` succeeds and moves nothing. |
 //!
 //! The GPU's side is set in `cuda-stand-in`: `BAR1_MIB`, `DMA_BUF`, `GPU_DIRECT` and `REMOTE_WRITES`. Its
 //! `gpu_kit::StandIn` counts live pins, and counts or fails the calls `standInPin` (by address, for a NIC or GDRCopy)
 //! and `standInPinDmaBuf`.
+//!
+//! # Faults
+//!
+//! With `--verbs`, the conformance suite's `kit::verbs` counts the calls of each verb and GDRCopy function that can fail, and makes one of
+//! them fail. Two more names stand for work that fails after it was posted: `completion` reports an error and breaks its
+//! queue pair, and `remote_key` spoils the key of a read. It can also remove a device, which then completes nothing and
+//! refuses every verb that needs the kernel.
 //!
 //! # Where it is strict
 //!
@@ -38,7 +46,10 @@
 //! - Registered device memory is host memory to the kernel: it takes RAM and counts against the memlock limit.
 //! - Only a program that finds verbs with `dlvsym` is served.
 
+mod faults;
 mod gdrcopy;
+mod lookup;
 mod pin;
+mod queues;
 mod settings;
 mod verbs;

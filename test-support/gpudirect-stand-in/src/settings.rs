@@ -7,6 +7,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
         "PEER_MEMORY",
         [("works", PeerMemory::Works), ("broken", PeerMemory::Broken), ("absent", PeerMemory::Absent)],
     ),
+    old_library: choice("LIBIBVERBS", [("installed", false), ("old", true)]),
     dma_buf: choice("DMA_BUF", [("works", true), ("absent", false)]),
     drop_nic_writes: choice("NIC_WRITES", [("work", false), ("drop", true)]),
     gdrdrv: choice("GDRDRV", [("works", true), ("absent", false)]),
@@ -15,6 +16,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
 
 pub struct Settings {
     pub peer_memory: PeerMemory,
+    pub old_library: bool,
     pub dma_buf: bool,
     pub drop_nic_writes: bool,
     pub gdrdrv: bool,

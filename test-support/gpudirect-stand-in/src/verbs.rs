@@ -1,17 +1,14 @@
 //! The registering verbs. Device memory is registered as the host pages that back it, under its device address.
-//!
-//! This is preloaded and answers `dlvsym`, rather than being found as `libibverbs.so.1`, because providers link to
-//! that name for their private symbols and must get the real library.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::mem::transmute;
 use std::ptr::null_mut;
 use std::sync::LazyLock;
 
 use gdr_rdma_core_sys::{self as sys, ibv_mr, ibv_pd};
 use parking_lot::Mutex;
 
+use crate::lookup::{self, real};
 use crate::pin::{Pin, Refusal};
 use crate::settings::{PeerMemory, SETTINGS};
 
@@ -26,14 +23,8 @@ const DMA_BUF_ACCESS: c_uint = sys::IBV_ACCESS_LOCAL_WRITE
     | sys::IBV_ACCESS_RELAXED_ORDERING;
 
 static REAL: LazyLock<(Register, Deregister)> = LazyLock::new(|| {
-    // SAFETY: the caller has the library open, and a symbol's version fixes its signature.
-    unsafe {
-        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW);
-        let find = |name: &CStr, version: &CStr| real_dlvsym(library, name.as_ptr(), version.as_ptr());
-        let register = transmute::<*mut c_void, Option<Register>>(find(c"ibv_reg_mr_iova2", c"IBVERBS_1.8"));
-        let deregister = transmute::<*mut c_void, Option<Deregister>>(find(c"ibv_dereg_mr", c"IBVERBS_1.1"));
-        register.zip(deregister).expect("rdma-core 28 or later")
-    }
+    // SAFETY: a symbol's version fixes its signature.
+    unsafe { (real(c"ibv_reg_mr_iova2", c"IBVERBS_1.8"), real(c"ibv_dereg_mr", c"IBVERBS_1.1")) }
 });
 
 /// By the address of the `ibv_mr`.
@@ -43,29 +34,6 @@ struct DeviceRegion {
     _pin: Pin,
     /// Where dropped writes go: the address of another `ibv_mr`, and its memory.
     sink: Option<(usize, Vec<u8>)>,
-}
-
-unsafe fn real_dlvsym(library: *mut c_void, name: *const c_char, version: *const c_char) -> *mut c_void {
-    type Dlvsym = unsafe extern "C" fn(*mut c_void, *const c_char, *const c_char) -> *mut c_void;
-    // SAFETY: the C library has it, with this type; the arguments are the caller's.
-    unsafe {
-        transmute::<*mut c_void, Dlvsym>(libc::dlsym(libc::RTLD_NEXT, c"dlvsym".as_ptr()))(library, name, version)
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn dlvsym(library: *mut c_void, name: *const c_char, version: *const c_char) -> *mut c_void {
-    // SAFETY: the caller passes what `dlvsym` takes.
-    let (real, name, version) =
-        unsafe { (real_dlvsym(library, name, version), CStr::from_ptr(name), CStr::from_ptr(version)) };
-    match (name.to_bytes(), version.to_bytes()) {
-        _ if real.is_null() => real,
-        (b"ibv_reg_mr", b"IBVERBS_1.1") => register as _,
-        (b"ibv_reg_mr_iova2", b"IBVERBS_1.8") => register_as as _,
-        (b"ibv_reg_dmabuf_mr", b"IBVERBS_1.12") => register_dma_buf as _,
-        (b"ibv_dereg_mr", b"IBVERBS_1.1") => deregister as _,
-        _ => real,
-    }
 }
 
 /// Has the module's file in sysfs exist.
@@ -80,18 +48,7 @@ unsafe extern "C" fn statx(at: c_int, path: *const c_char, flags: c_int, mask: c
     }
 }
 
-unsafe extern "C" fn register(domain: *mut ibv_pd, start: *mut c_void, len: usize, access: c_uint) -> *mut ibv_mr {
-    // SAFETY: the caller passes what the verb takes.
-    unsafe { register_as(domain, start, len, start as u64, access) }
-}
-
-unsafe extern "C" fn register_as(
-    domain: *mut ibv_pd,
-    start: *mut c_void,
-    len: usize,
-    iova: u64,
-    access: c_uint,
-) -> *mut ibv_mr {
+pub unsafe fn register(domain: *mut ibv_pd, start: *mut c_void, len: usize, iova: u64, access: c_uint) -> *mut ibv_mr {
     // SAFETY: the caller passes what the verb takes.
     unsafe {
         match Pin::by_address(start as u64, len) {
@@ -107,7 +64,7 @@ unsafe extern "C" fn register_as(
     }
 }
 
-unsafe extern "C" fn register_dma_buf(
+pub unsafe fn register_dma_buf(
     domain: *mut ibv_pd,
     offset: u64,
     len: usize,
@@ -168,7 +125,7 @@ unsafe fn register_pinned(
     region
 }
 
-unsafe extern "C" fn deregister(region: *mut ibv_mr) -> c_int {
+pub unsafe fn deregister(region: *mut ibv_mr) -> c_int {
     let device_region = DEVICE_REGIONS.lock().remove(&(region as usize));
     // SAFETY: the caller passes a live region, and a sink lives as long as its region.
     unsafe {
@@ -180,7 +137,5 @@ unsafe extern "C" fn deregister(region: *mut ibv_mr) -> c_int {
 }
 
 fn failure(errno: c_int) -> *mut ibv_mr {
-    // SAFETY: each thread has its own.
-    unsafe { *libc::__errno_location() = errno };
-    null_mut()
+    lookup::failure(errno, null_mut())
 }

@@ -6,6 +6,7 @@ use std::process::Command;
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use super::eventually;
+use crate::harness::Rank;
 
 /// Runs a shell script, which stops at its first failure.
 #[track_caller]
@@ -47,9 +48,24 @@ impl Fabric {
         fabric
     }
 
+    /// Rank 0 makes it.
+    pub fn shared(rank: &Rank, number: u8) -> Self {
+        let fabric = if rank.leads() { Self::new(number) } else { Self::existing(number) };
+        rank.meet();
+        fabric
+    }
+
     /// The one that another rank has made.
     pub fn existing(number: u8) -> Self {
         Self(number)
+    }
+
+    /// Has it lose all packets with no sign to either end, TCP's too, which would otherwise be delivered locally.
+    pub fn cut(&self) {
+        // A full queue would tell the sender, and TCP would not count its probes.
+        let qdiscs = [0, 1].map(|end| format!("qdisc add dev {} root netem loss 100%", self.interface(end)));
+        let routes = [0, 1].map(|end| format!("route delete local {} table local", self.address(end)));
+        shell(&format!("echo '{}' | tc -batch -; echo '{}' | ip -batch -", qdiscs.join("\n"), routes.join("\n")));
     }
 
     pub fn device(&self, end: usize) -> String {

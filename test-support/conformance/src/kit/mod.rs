@@ -7,6 +7,7 @@ mod expected;
 mod machine;
 mod ordered;
 mod pair;
+pub mod verbs;
 mod way;
 
 pub use block::{Block, Mem, UNTOUCHED};

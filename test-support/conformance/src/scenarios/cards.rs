@@ -28,16 +28,9 @@ pub fn scenarios() -> Vec<Scenario> {
     all.map(|it| it.over(&[Link::Rdma])).into()
 }
 
-/// Rank 0 makes it.
-fn shared_fabric(rank: &Rank, number: u8) -> Fabric {
-    let fabric = if rank.leads() { Fabric::new(number) } else { Fabric::existing(number) };
-    rank.meet();
-    fabric
-}
-
 fn a_named_device_and_port_carry_all_the_traffic(rank: &Rank) {
     const MOST_IN_A_PACKET: usize = 4096;
-    let fabric = shared_fabric(rank, 0);
+    let fabric = Fabric::shared(rank, 0);
     for (named, suffix) in [(1, ":1"), (0, "")] {
         let before = [0, 1].map(|end| fabric.packets_sent(end));
         rank.meet();
@@ -73,7 +66,7 @@ fn a_device_or_gid_that_is_not_there_is_an_error(rank: &Rank) {
 }
 
 fn a_routable_gid_is_chosen_and_an_unreachable_one_is_named(rank: &Rank) {
-    let fabric = shared_fabric(rank, 1);
+    let fabric = Fabric::shared(rank, 1);
     let (interface, device) = (fabric.interface(rank.index), fabric.device(rank.index));
     // Each table gets link-local addresses first, and then a hole. The ranks' indices differ.
     let (own, link_local) = (fabric.address(rank.index), format!("169.254.{}.1", rank.index));
@@ -105,7 +98,7 @@ fn a_routable_gid_is_chosen_and_an_unreachable_one_is_named(rank: &Rank) {
 
 /// The control socket stays up, so only the card can tell.
 fn a_cut_fabric_fails_a_send_within_the_peer_timeout(rank: &Rank) {
-    let fabric = shared_fabric(rank, 2);
+    let fabric = Fabric::shared(rank, 2);
     let pair = Pair::with(rank, &[("GDRT_RDMA_DEVICES", &fabric.device(rank.index)), ("GDRT_PEER_TIMEOUT", "2 s")]);
     pair.assert_alive();
     rank.meet();

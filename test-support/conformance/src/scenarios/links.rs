@@ -6,7 +6,6 @@ use gdr_transport::{Context, Endpoint, ErrorKind, Link, Path, Reason, Result, Tr
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::UnshareFlags;
 
-use super::connecting::greet;
 use crate::harness::{Feature, RIG, Rank, Scenario};
 use crate::kit::*;
 
@@ -14,7 +13,7 @@ pub const EITHER_NETWORK: (&str, &str) = ("GDRT_LINKS", "rdma,tcp");
 const ANY_LINK: Settings = &[("GDRT_LINKS", "all")];
 const NETWORKS: &[Link] = &[Link::Tcp, Link::Rdma];
 /// The ends of the veth pair of [`part_hosts`].
-const HOSTS: [&str; 2] = ["203.0.113.1", "203.0.113.2"];
+pub const HOSTS: [&str; 2] = ["203.0.113.1", "203.0.113.2"];
 
 pub fn scenarios() -> Vec<Scenario> {
     let rearranging = |it: Scenario| it.needs(Feature::Namespaces).on_one_host();
@@ -33,7 +32,6 @@ pub fn scenarios() -> Vec<Scenario> {
             .on_one_host(),
         Scenario::new(a_peer_that_forbids_rdma_gets_tcp).over(NETWORKS),
         Scenario::new(a_device_pointer_is_recognised_after_host_traffic).gpu(),
-        rearranging(Scenario::new(a_cut_wire_fails_within_the_peer_timeout)).over(&[Link::Tcp]),
         rearranging(Scenario::new(hosts_with_one_name_use_the_network)).over(&[Link::Tcp]),
         rearranging(Scenario::new(one_host_with_two_names_uses_shm)),
         Scenario::new(a_failure_to_share_memory_falls_back_to_the_network).over(NETWORKS).on_one_host(),
@@ -83,7 +81,7 @@ pub fn assert_lost_in_time(rank: &Rank, peer: &Endpoint, timeout: Duration) {
 }
 
 /// Puts each rank in a network namespace of its own, and joins the two by a veth pair.
-fn part_hosts(rank: &Rank) {
+pub fn part_hosts(rank: &Rank) {
     unshare(UnshareFlags::NEWNET);
     let other = rank.swap(std::process::id());
     if rank.leads() {
@@ -95,7 +93,7 @@ fn part_hosts(rank: &Rank) {
 }
 
 /// Rank 0 listens at `host`, and rank 1 calls it in the same words.
-fn connect_at(rank: &Rank, context: &Context, host: &str) -> Endpoint {
+pub fn connect_at(rank: &Rank, context: &Context, host: &str) -> Endpoint {
     if !rank.leads() {
         return context.connect(&format!("{host}:{}", rank.hear::<u16>(0))).unwrap();
     }
@@ -151,17 +149,6 @@ fn a_device_pointer_is_recognised_after_host_traffic(rank: &Rank) {
     let block = pair.alloc(Mem::Device, SMALL);
     assert_ne!(pair.pass(&block, 0, SMALL).path(), Path::Host);
     super::routing::assert_no_path(&host_only, &block, SMALL);
-}
-
-fn a_cut_wire_fails_within_the_peer_timeout(rank: &Rank) {
-    part_hosts(rank);
-    let peer = connect_at(rank, &context_with(&[("GDRT_PEER_TIMEOUT", "2 s")]), HOSTS[0]);
-    greet(rank, &peer);
-    rank.meet();
-    // Each end then drops what arrives, which the other cannot tell from a broken wire.
-    shell("ip address flush dev wire; ip route add 203.0.113.0/24 dev wire");
-    rank.meet();
-    assert_lost_in_time(rank, &peer, Duration::from_secs(2));
 }
 
 fn hosts_with_one_name_use_the_network(rank: &Rank) {

@@ -7,8 +7,10 @@ mod channels;
 mod closing;
 mod connecting;
 mod copiers;
+mod cuts;
 mod dead_peers;
 mod enqueued;
+mod failover;
 mod faults;
 mod flow;
 mod gpudirect;
@@ -29,6 +31,7 @@ mod secrets;
 mod settings;
 mod streams;
 mod teardown;
+mod verbs_faults;
 mod wakers;
 
 use crate::harness::Scenario;
@@ -50,6 +53,8 @@ pub fn all() -> Vec<Scenario> {
         joint::scenarios,
         links::scenarios,
         cards::scenarios,
+        cuts::scenarios,
+        failover::scenarios,
         gpudirect::scenarios,
         copiers::scenarios,
         layouts::scenarios,
@@ -58,6 +63,7 @@ pub fn all() -> Vec<Scenario> {
         enqueued::scenarios,
         mappings::scenarios,
         faults::scenarios,
+        verbs_faults::scenarios,
         guest::scenarios,
         growth::scenarios,
         closing::scenarios,
