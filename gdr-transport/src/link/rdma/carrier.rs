@@ -207,7 +207,7 @@ impl Carrier for Rdma {
                 self.unreserve(slot);
             }
             Payload::Slot(slot) => {
-                let piece = Piece::encode(slot.span(), self.staging.regions(self.rails.first_pair().ours).into_iter());
+                let piece = Piece::encode(slot.span(), self.staging.regions(self.rails.home()).into_iter());
                 self.outgoing.lend(Loan::Slot(slot));
                 self.push(Kind::Piece, frame, &piece);
             }
@@ -217,6 +217,7 @@ impl Carrier for Rdma {
     fn flush(&mut self) -> bool {
         if !self.is_idle() {
             self.advance();
+            self.rails.watch_first();
         }
         self.ended.is_some() || self.is_idle()
     }

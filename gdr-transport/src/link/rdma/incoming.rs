@@ -102,7 +102,7 @@ impl Incoming {
                     (Place::Placed(part, read), span.len)
                 } else {
                     let len = if chunk_of.is_some() { rest.len.min(share.max_slot()) } else { rest.len };
-                    let regions = staging.regions(rails.first_pair().ours);
+                    let regions = staging.regions(rails.home());
                     let Some(lanes) = rails.choose(&regions, &piece.keys, piece.span.len)? else { break };
                     let Some(slot) = share.take(Direction::Incoming, len) else { break };
                     // SAFETY: the slot is ours until its delivery, and the link drops its rails before its share.
@@ -122,7 +122,7 @@ impl Incoming {
         for Delivery { place, .. } in &mut self.deliveries {
             let (span, regions, read) = match place {
                 Place::Inline(_) => continue,
-                Place::Slot(slot, read) => (slot.span(), staging.regions(rails.first_pair().ours), read),
+                Place::Slot(slot, read) => (slot.span(), staging.regions(rails.home()), read),
                 Place::Placed(direct, read) => (direct.span, regions(direct), read),
             };
             if rails.has_lost(&read.tickets) {

@@ -19,8 +19,9 @@ pub(super) const PROOF_TIME: Duration = Duration::from_secs(3);
 const MAX_READS: u32 = 16;
 /// Besides messages and reads: a probe, and a request to resume.
 const SPECIAL_SENDS: u32 = 2;
-/// Reads that have gone unanswered for this long are cause to look whether the device is still there.
+/// Work that has gone unanswered for this long is cause to look whether the device is still there.
 const STALL_TIME: Duration = Duration::from_secs(1);
+const POLLS_PER_CLOCK: u64 = 64;
 const MAX_INLINE: u32 = 220;
 const BATCH: usize = 16;
 
@@ -84,7 +85,8 @@ impl Opening {
             reads_posted: 0,
             bytes: Progress::default(),
             is_probing: false,
-            silent_since: None,
+            empty_polls: 0,
+            silent_since: Instant::now(),
         })
     }
 }
@@ -122,7 +124,9 @@ pub(super) struct Rail {
     reads_posted: u32,
     bytes: Progress,
     is_probing: bool,
-    silent_since: Option<Instant>,
+    /// Since the last completion.
+    empty_polls: u64,
+    silent_since: Instant,
 }
 
 impl Rail {
@@ -215,12 +219,17 @@ impl Rail {
         self.queue_pair.is_none() && self.failing.is_none() && !self.has_read(ticket)
     }
 
-    /// To be told whether each poll `found` anything. True once for each [`STALL_TIME`] in which none did.
-    pub fn has_stalled(&mut self, found: bool) -> bool {
+    /// To be asked after each poll while work is outstanding. True once for each [`STALL_TIME`] with no completion.
+    #[inline]
+    pub fn has_stalled(&mut self) -> bool {
+        self.empty_polls += 1;
+        if !self.empty_polls.is_multiple_of(POLLS_PER_CLOCK) {
+            return false;
+        }
         let now = Instant::now();
-        let has_stalled = !found && now - *self.silent_since.get_or_insert(now) >= STALL_TIME;
-        if found || has_stalled {
-            self.silent_since = None;
+        let has_stalled = self.empty_polls > POLLS_PER_CLOCK && now - self.silent_since >= STALL_TIME;
+        if has_stalled || self.empty_polls == POLLS_PER_CLOCK {
+            self.silent_since = now;
         }
         has_stalled
     }
@@ -263,6 +272,7 @@ impl Rail {
         loop {
             let batch = self.completions.poll(&mut *self.batch).map_err(broken)?;
             for completion in batch {
+                self.empty_polls = 0;
                 if let Err(failure) = completion.result() {
                     // The cause may come after the receives that it has flushed.
                     first_failure =

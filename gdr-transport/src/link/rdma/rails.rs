@@ -84,6 +84,11 @@ impl Rails {
         self.ready[self.first].0
     }
 
+    /// The NIC that staging memory is offered on first. It stays after a loss, so that the same rails go on being chosen.
+    pub fn home(&self) -> usize {
+        self.ready[0].0.ours
+    }
+
     pub fn first_with_nic(&mut self) -> (&Nic, &mut Rail) {
         let (pair, rail) = &mut self.ready[self.first];
         (self.nics.at(pair.ours), rail)
@@ -138,27 +143,44 @@ impl Rails {
         self.enter(self.ready[index].0, Err(cause));
     }
 
+    /// Once for a pair, whose spare and whose rail for reads go together.
     pub fn report(&mut self, Pair { ours, theirs }: Pair, cause: &Error) {
-        let setback = format!("doing without the rail from {} to the peer's NIC {theirs}: {cause}", self.nics.at(ours));
-        tracing::warn!("{setback}");
-        self.setbacks.push(setback);
+        let loss = format!("doing without the rail from {} to the peer's NIC {theirs}: ", self.nics.at(ours));
+        if !self.setbacks.iter().any(|setback| setback.starts_with(&loss)) {
+            tracing::warn!("{loss}{cause}");
+            self.setbacks.push(format!("{loss}{cause}"));
+        }
     }
 
     pub fn post_reads(&mut self) {
         self.ready.iter_mut().for_each(|(_, rail)| rail.post_reads());
     }
 
+    /// To be called after each poll while the first rail has work outstanding.
+    pub fn watch_first(&mut self) {
+        self.watch(self.first);
+    }
+
+    /// A device that has been removed completes nothing, not even with an error.
+    #[inline]
+    fn watch(&mut self, index: usize) {
+        let (pair, rail) = &mut self.ready[index];
+        if rail.has_stalled()
+            && let Err(error) = self.nics.at(pair.ours).check()
+        {
+            rail.fail(error);
+        }
+    }
+
     /// Takes the completions of all rails but the first.
     pub fn poll_others(&mut self) {
         for index in 0..self.ready.len() {
-            let (pair, rail) = &mut self.ready[index];
+            let rail = &mut self.ready[index].1;
             if index == self.first || !rail.is_reading() {
                 continue;
             }
             match rail.poll(&mut Vec::new()) {
-                // A device that has been removed completes nothing, not even with an error.
-                Ok(found) if rail.has_stalled(found) => _ = self.nics.at(pair.ours).check().map_err(|it| rail.fail(it)),
-                Ok(_) => {}
+                Ok(_) => self.watch(index),
                 Err(error) => {
                     self.lose(index, error);
                     // If the whole fabric has gone, finding that out must not wait for each rail in turn.
