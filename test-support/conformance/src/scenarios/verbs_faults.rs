@@ -46,7 +46,7 @@ const OLD_LIBRARY: Machine = Machine {
 };
 
 pub fn scenarios() -> Vec<Scenario> {
-    let mut all = vec![Scenario::new(every_function_fails_once)];
+    let mut all = vec![Scenario::new(a_few_calls_fail), Scenario::new(every_function_fails_once).on_request()];
     for (label, machine) in [("one_card", ONE_CARD), ("two_cards", TWO_CARDS), ("old_library", OLD_LIBRARY)] {
         for (side, name) in ["listener", "caller"].into_iter().enumerate() {
             let sweep = Scenario::variant(every_call_fails_in_turn, label, (machine, side)).labelled(name).on_request();
@@ -57,7 +57,25 @@ pub fn scenarios() -> Vec<Scenario> {
     all.into_iter().map(|it| in_guest(it).stand_in().over(&[Link::Rdma])).collect()
 }
 
-/// The short form: all the functions that have yet to fail are set to, each at a seeded call, until none is left.
+/// One round for each way to end: refused, lost, and delivered by a spare or in spite of failed copiers and releases.
+fn a_few_calls_fail(rank: &Rank) {
+    let functions = loaded_functions(rank, ONE_CARD);
+    let is_harmless =
+        |name: &&str| name.starts_with("gdr_copy") || name.starts_with("ibv_de") || name.contains("close");
+    let harmless: Vec<_> = functions.iter().map(|it| it.0.as_str()).filter(is_harmless).map(|it| (it, 1)).collect();
+    let nth = 1 + RIG.seed % 4;
+    for (machine, side, faults, expected) in [
+        (ONE_CARD, 0, &[("ibv_create_qp", 1)][..], Ending::Refused),
+        (ONE_CARD, 1, &[("remote_key", 1)], Ending::Lost),
+        (TWO_CARDS, 0, &[("completion", 4 + nth)], Ending::Delivered),
+        (ONE_CARD, 1, &harmless, Ending::Delivered),
+    ] {
+        let (struck, ending) = round_with(rank, machine, side, faults);
+        assert_eq!((struck.is_empty(), ending), (false, expected), "{faults:?}");
+    }
+}
+
+/// All the functions that have yet to fail are set to, each at a seeded call, until none is left.
 fn every_function_fails_once(rank: &Rank) {
     let mut left = loaded_functions(rank, ONE_CARD);
     let mut rounds = 0;
