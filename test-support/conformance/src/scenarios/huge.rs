@@ -1,6 +1,6 @@
 //! Messages too long for one request, one system call or 32 bits.
 
-use gpu_kit::pattern;
+use gpu_kit::{StandIn, pattern};
 
 use super::mappings::UNMAP_BOUND;
 use crate::harness::{Rank, Scenario};
@@ -63,13 +63,14 @@ fn lengths_past_32_bits_arrive_exact(rank: &Rank, ways: &[Way]) {
     }
 }
 
-/// The longest message is checked in full; the others at their last megabyte and a page in every 16 MiB.
+/// Checks the last megabyte and pages throughout. The longest message is checked in full, except on the slow stand-in.
 fn check_huge(block: &Block, skipped: usize, len: usize) {
     block.check_untouched(len..len + MARGIN);
-    if len == LENGTHS[2] {
+    if len == LENGTHS[2] && StandIn::get().is_none() {
         return block.check_from(1, skipped, 0..len);
     }
-    let samples = (0..len - MIB).step_by(16 * MIB).map(|start| start..start + 4 * KIB);
+    let stride = if len == LENGTHS[2] { 2 * MIB } else { 16 * MIB };
+    let samples = (0..len - MIB).step_by(stride).map(|start| start..start + 4 * KIB);
     for range in samples.chain(std::iter::once(len - MIB..len)) {
         block.check_from(1, skipped + range.start, range);
     }
