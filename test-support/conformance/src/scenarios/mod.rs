@@ -1,5 +1,6 @@
 //! The scenarios, one topic a file.
 
+mod bad_bytes;
 mod buffers;
 mod cancelling;
 mod cards;
@@ -40,6 +41,7 @@ pub fn all() -> Vec<Scenario> {
     let topics = [
         connecting::scenarios,
         secrets::scenarios,
+        bad_bytes::scenarios,
         settings::scenarios,
         matching::scenarios,
         cancelling::scenarios,
