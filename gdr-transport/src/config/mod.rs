@@ -92,7 +92,7 @@ settings! {
     "GDRT_PMIX_LIBRARY" pmix_library: String = "";
 
     "GDRT_RDMA_DEVICES" rdma_devices: Names = "";
-    "GDRT_GID_INDEX" gid_index: Option<u8> = "auto";
+    "GDRT_RDMA_GID_INDEX" gid_index: Option<u8> = "auto";
     "GDRT_RDMA_TRAFFIC_CLASS" rdma_traffic_class: usize = "0", 0..=255;
     "GDRT_RDMA_SERVICE_LEVEL" rdma_service_level: usize = "0", 0..=15;
     "GDRT_TOPO_FILE" topo_file: String = "";

@@ -309,7 +309,7 @@ impl Rail {
     /// The error for a first message that did not get through within its time.
     pub fn silence(&self) -> Error {
         let [ours, theirs] = self.ends;
-        let remedy = "check that each can ping the other, or choose with GDRT_RDMA_DEVICES and GDRT_GID_INDEX";
+        let remedy = "check that each can ping the other, or choose with GDRT_RDMA_DEVICES and GDRT_RDMA_GID_INDEX";
         Error::new(ErrorKind::NoPath, format_args!("no RDMA message got through between {ours} and {theirs}; {remedy}"))
     }
 

@@ -54,7 +54,7 @@ fn a_device_or_gid_that_is_not_there_is_an_error(rank: &Rank) {
         ("GDRT_RDMA_DEVICES", "absent7", &["GDRT_RDMA_DEVICES", "absent7", &device]),
         ("GDRT_RDMA_DEVICES", &no_port, &["GDRT_RDMA_DEVICES", &no_port]),
         ("GDRT_RDMA_DEVICES", &no_number, &["name:port"]),
-        ("GDRT_GID_INDEX", "250", &["no GID at index 250"]),
+        ("GDRT_RDMA_GID_INDEX", "250", &["no GID at index 250"]),
     ];
     for (name, value, words) in cases {
         // Although tcp is allowed.
@@ -90,7 +90,7 @@ fn a_routable_gid_is_chosen_and_an_unreachable_one_is_named(rank: &Rank) {
     cut(&interface);
     let index = fabric.gid_index(rank.index, &link_local).unwrap().to_string();
     let start = Instant::now();
-    if let Some(outcome) = try_to_connect(rank, &[("GDRT_RDMA_DEVICES", &device), ("GDRT_GID_INDEX", &index)]) {
+    if let Some(outcome) = try_to_connect(rank, &[("GDRT_RDMA_DEVICES", &device), ("GDRT_RDMA_GID_INDEX", &index)]) {
         assert_mentions(fails_with(ErrorKind::NoPath, outcome), &["169.254.0.1", "169.254.1.1"]);
         assert!(start.elapsed() < RIG.allow(Duration::from_secs(5)), "after {:?}", start.elapsed());
     }

@@ -33,7 +33,7 @@ fn each_side_carries_frames_on_the_nic_that_it_prefers() {
 #[test]
 fn gids_that_cannot_meet_are_both_named_on_both_sides() {
     let Some(host) = Host::with_nics(1, &[]) else { return };
-    let link_local = Host::new(&[("gid_index", "0")]);
+    let link_local = Host::new(&[("rdma_gid_index", "0")]);
     let gids = [&host, &link_local].map(|host| host.nics.get().unwrap()[0].gid);
     if gids[0].address.to_ipv4_mapped().is_none() || gids[1].address.to_ipv4_mapped().is_some() {
         return skip("it needs a port with an IPv4 and an IPv6 GID");

@@ -7,8 +7,32 @@ use fastrand::Rng;
 /// The fields of each kind of frame, by its number: a message's `i`d, a `n`umber, a `b`yte, a `r`oute, an optional
 /// `g`PU, an optional `c`ause, and a `w`hole GPU number.
 const LAYOUTS: [&str; 26] = [
-    "nnbc", "n", "innngbbbnn", "i", "inrgb", "ib", "i", "i", "innn", "nn", "i", "ic", "ibr", "wnnbnww", "nbng", "n",
-    "bg", "gc", "", "n", "ir", "i", "", "nwb", "inn", "in",
+    "nnbc",
+    "n",
+    "innngbbbnn",
+    "i",
+    "inrgb",
+    "ib",
+    "i",
+    "i",
+    "innn",
+    "nn",
+    "i",
+    "ic",
+    "ibr",
+    "wnnbnww",
+    "nbng",
+    "n",
+    "bg",
+    "gc",
+    "",
+    "n",
+    "ir",
+    "i",
+    "",
+    "nwb",
+    "inn",
+    "in",
 ];
 const ANNOUNCE: u8 = 2;
 const ACCEPT: u8 = 4;
@@ -57,7 +81,11 @@ pub const SCRIPTS: [Script; 9] = [
     // A pull, under the name of the path `staged`.
     Script { kind: ACCEPT, lie: |it| vec![it.with(17, &[2, 2])], complaint: "accepted in a way" },
     Script { kind: CLOSED, lie: |it| vec![it.with(8, &[1])], complaint: "a message that is not open" },
-    Script { kind: CLOSED, lie: |it| vec![Record { claimed_len: Some(1 << 20), ..it }], complaint: "broke the protocol" },
+    Script {
+        kind: CLOSED,
+        lie: |it| vec![Record { claimed_len: Some(1 << 20), ..it }],
+        complaint: "broke the protocol",
+    },
 ];
 
 #[derive(Clone, Copy)]

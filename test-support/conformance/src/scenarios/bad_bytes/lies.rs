@@ -125,7 +125,8 @@ struct Liar {
 
 impl Liar {
     fn new(door: Place) -> Self {
-        let (forger, activity) = (Arc::new(Mutex::new(Forger::new(Plot::Honest, LENGTHS))), Arc::<AtomicU64>::default());
+        let (forger, activity) =
+            (Arc::new(Mutex::new(Forger::new(Plot::Honest, LENGTHS))), Arc::<AtomicU64>::default());
         let forge = {
             let (forger, activity) = (Arc::clone(&forger), Arc::clone(&activity));
             move |from: &Stream, to: &Stream| forge_stream(from, to, &forger, &activity)
@@ -189,7 +190,9 @@ fn forge_stream(mut from: &Stream, mut to: &Stream, forger: &Mutex<Forger>, acti
         from.read_exact(&mut header).and_then(|()| from.read_exact(&mut payload))?;
         let lies = forger.lock().unwrap().forge(Record { header, payload, ..Record::default() });
         for lie in lies {
-            to.write_all(&[&lie.len().to_le_bytes()[..], &[lie.header.len() as u8], &lie.header, &lie.payload].concat())?;
+            to.write_all(
+                &[&lie.len().to_le_bytes()[..], &[lie.header.len() as u8], &lie.header, &lie.payload].concat(),
+            )?;
         }
         activity.fetch_add(1, Release);
     }

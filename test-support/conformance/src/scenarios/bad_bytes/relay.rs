@@ -52,9 +52,10 @@ impl Place {
     /// A new place of the same kind, which leads here. `up` carries each caller's bytes, and `down` the answers.
     pub fn relay(&self, up: impl Carry, down: impl Carry) -> Self {
         let (listener, place): (OwnedFd, _) = match (self, Self::new_name()) {
-            (Self::Name(_), Self::Name(name)) => {
-                (UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap().into(), Self::Name(name))
-            }
+            (Self::Name(_), Self::Name(name)) => (
+                UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap().into(),
+                Self::Name(name),
+            ),
             _ => {
                 let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
                 let port = listener.local_addr().unwrap().port();

@@ -38,7 +38,8 @@ struct View(Range<usize>);
 impl View {
     fn of(range: Range<usize>) -> Self {
         // SAFETY: with an old length of 0 this leaves the mapping as it is, and makes another.
-        let start = unsafe { mm::mremap(ptr::without_provenance_mut(range.start), 0, range.len(), MremapFlags::MAYMOVE) };
+        let start =
+            unsafe { mm::mremap(ptr::without_provenance_mut(range.start), 0, range.len(), MremapFlags::MAYMOVE) };
         let start = start.unwrap().expose_provenance();
         Self(start..start + range.len())
     }

@@ -115,7 +115,8 @@ impl Ways {
 
 pub fn join(root: &Place, rank: &str, more: Settings) -> gdr_transport::Result<World> {
     let root = root.to_string();
-    let seat = [("GDRT_ROOT", &*root), ("GDRT_RANK", rank), ("GDRT_WORLD_SIZE", "2"), ("GDRT_CONNECT_TIMEOUT", "3600 s")];
+    let seat =
+        [("GDRT_ROOT", &*root), ("GDRT_RANK", rank), ("GDRT_WORLD_SIZE", "2"), ("GDRT_CONNECT_TIMEOUT", "3600 s")];
     World::join(&context_with(&[&seat, more].concat()))
 }
 
@@ -144,7 +145,10 @@ fn garbage_wrong_secrets_and_replays_admit_nobody(rank: &Rank) {
     forged[TOKEN_AT] ^= 1;
     reseal(&mut forged);
     for settings in [TCP, SHM] {
-        fails_with(ErrorKind::Authentication, context_with(settings).connect_to(&Address::from_bytes(&forged).unwrap()));
+        fails_with(
+            ErrorKind::Authentication,
+            context_with(settings).connect_to(&Address::from_bytes(&forged).unwrap()),
+        );
     }
 
     let [by_secret, by_address] = [(); 2].map(|()| Recording::default());
@@ -184,7 +188,8 @@ fn both_sides_name_an_older_or_newer_wire_version(rank: &Rank) {
             assert_eq!(answer_to(&place, &opening)[..PREAMBLE], *OUR_PREAMBLE);
         }
         let in_place_of_answer = move |_: &Stream, mut caller: &Stream| caller.write_all(&opening);
-        let (down, unheard) = (in_place_of_answer, |mut caller: &Stream, _: &Stream| io::copy(&mut caller, &mut io::sink()).map(drop));
+        let (down, unheard) =
+            (in_place_of_answer, |mut caller: &Stream, _: &Stream| io::copy(&mut caller, &mut io::sink()).map(drop));
         let context = context_with(TCP);
         let outcomes = [
             context.connect(&ways.door.relay(unheard, down.clone()).to_string()).map(drop),
@@ -210,7 +215,8 @@ fn a_true_handshake_may_come_a_byte_at_a_time(rank: &Rank) {
 
 fn a_thousand_silent_callers_cost_little(rank: &Rank, (descriptors, kept): (u64, usize)) {
     let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: Some(if rank.leads() { descriptors } else { 4096 }), ..limit }).unwrap();
+    setrlimit(Resource::Nofile, Rlimit { current: Some(if rank.leads() { descriptors } else { 4096 }), ..limit })
+        .unwrap();
     if rank.leads() {
         let host = Host::open(rank);
         let usage = || [process::open_descriptors(), status("Threads:"), status("RssAnon:")];
