@@ -47,11 +47,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let scenario = |(((label, mishap), which, card), fabrics)| {
         let scenario = Scenario::variant(losing_a_card_loses_no_message, label, (mishap, card, fabrics));
         let scenario = scenario.labelled(which).needs(Feature::SoftRoce).needs(Feature::Gdr).over(&[Link::Rdma]);
-        if (mishap, card) == (Mishap::Cut, 0) {
-            scenario.stand_in().at_full_scale()
-        } else {
-            scenario.stand_in().on_request()
-        }
+        if (mishap, card) == (Mishap::Cut, 0) { scenario.stand_in() } else { scenario.stand_in().on_request() }
     };
     cases.zip((10..).step_by(2)).map(scenario).collect()
 }

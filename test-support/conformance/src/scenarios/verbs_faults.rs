@@ -46,8 +46,7 @@ const OLD_LIBRARY: Machine = Machine {
 };
 
 pub fn scenarios() -> Vec<Scenario> {
-    let mut all =
-        vec![Scenario::new(a_few_calls_fail).on_request(), Scenario::new(every_function_fails_once).on_request()];
+    let mut all = vec![Scenario::new(a_few_calls_fail), Scenario::new(every_function_fails_once).on_request()];
     for (label, machine) in [("one_card", ONE_CARD), ("two_cards", TWO_CARDS), ("old_library", OLD_LIBRARY)] {
         for (side, name) in ["listener", "caller"].into_iter().enumerate() {
             let sweep = Scenario::variant(every_call_fails_in_turn, label, (machine, side)).labelled(name).on_request();
