@@ -73,6 +73,7 @@ fn losing_a_card_loses_no_message(rank: &Rank, (mishap, card, number): (Mishap, 
     let explanation = || pair.peer.explain(&[0u8]).to_string();
     traffic.round();
     assert!(!explanation().contains("doing without"), "{}", explanation());
+    rank.meet();
 
     let loss = format!("{LOST_RAIL}{}:1", devices[card]);
     thread::scope(|scope| {
