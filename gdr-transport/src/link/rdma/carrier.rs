@@ -318,6 +318,7 @@ impl Carrier for Rdma {
 
     fn has_drained(&mut self) -> bool {
         self.advance();
+        self.rails.watch_first();
         self.attempt(|link| link.control.check());
         // Not earlier, or the end of the socket could overtake the last frames.
         if self.ended.is_none() && self.outgoing.is_empty() && self.channel.is_delivered() {

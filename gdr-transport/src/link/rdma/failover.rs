@@ -32,7 +32,11 @@ impl Rdma {
         self.rails.replace_first(rail, pair, &cause);
         self.wake_ups = wake_ups;
         let (nic, rail) = self.rails.first_with_nic();
-        self.channel.move_to(nic, rail).map_err(|error| Error::new(cause.kind(), format_args!("{cause}; then {error}")))
+        self.channel.move_to(nic, rail).map_err(|error| {
+            // The peer may already have asked to resume, and cells that are not registered must not be sent.
+            rail.fence();
+            Error::new(cause.kind(), format_args!("{cause}; then {error}"))
+        })
     }
 
     /// Looks whether the peer has changed rail.
