@@ -156,15 +156,17 @@ impl Core {
     }
 
     fn start(self: &Arc<Self>, stream: Stream<'_>) -> Result<()> {
+        let opened = self.opened()?;
+        // Held past a failure, so that no other thread's step gets behind one that is half enqueued.
+        let _in_turn = self.starting.lock();
         // Whichever driver call fails, the peer must not be left waiting for the step.
         let abandon = |error: &Error| (error.kind() == ErrorKind::Cuda).then(|| self.end.abandon(error));
-        self.enqueue_step(self.opened()?, stream).inspect_err(|error| _ = abandon(error))
+        self.enqueue_step(opened, stream).inspect_err(|error| _ = abandon(error))
     }
 
     fn enqueue_step(self: &Arc<Self>, opened: &Opened, stream: Stream<'_>) -> Result<()> {
         let (Opened { stepper, site, .. }, end) = (opened, &self.end);
         let queue = Placed::queue(site, stream.raw)?;
-        let _in_turn = self.starting.lock();
         end.check_usable(&end.state.lock())?;
         let capture = queue.capture()?;
         match &capture {
