@@ -1,6 +1,10 @@
 //! The chain of options that ends in a send, a receive or a probe.
 
+mod message;
+
 use std::time::Duration;
+
+pub use message::Message;
 
 use crate::buffer::{RecvBuffer, SendBuffer, Stream};
 use crate::channel::Channel;
@@ -164,7 +168,7 @@ impl<'a, P: Party> Options<'a, P> {
     }
 
     fn message(&self, (op, envelope): (OpId, Envelope)) -> Message {
-        Message { owner: self.party.owner(), op: Some(op), envelope }
+        Message::new(self.party.owner(), op, envelope)
     }
 
     /// # Safety
@@ -267,62 +271,5 @@ impl Options<'_, Endpoint> {
         let engine = self.party.context().engine();
         // SAFETY: passed on to the caller.
         buffer.describe(|it| unsafe { engine.send(self.party.id(), it.after(self.stream), self.terms) })
-    }
-}
-
-/// A message that [`Options::claim`] took out of matching. Dropping it discards the message.
-#[derive(Debug)]
-#[must_use = "dropping a claimed message discards it"]
-pub struct Message {
-    owner: Owner,
-    op: Option<OpId>,
-    envelope: Envelope,
-}
-
-impl Message {
-    /// Its sender, tag, word and length.
-    pub fn envelope(&self) -> Envelope {
-        self.envelope
-    }
-
-    /// Receives it, as [`Options::recv`] would.
-    pub fn recv<B: RecvBuffer + ?Sized>(mut self, buffer: &mut B) -> Result<Transfer> {
-        // SAFETY: `buffer` stays borrowed until the operation has ended.
-        let op = unsafe { self.post(buffer, None) }?;
-        self.owner.engine().wait(op)
-    }
-
-    /// Starts to receive it, as [`Options::recv_owned`] would.
-    pub fn recv_owned<B: RecvBuffer + 'static>(self, buffer: B) -> Request<B> {
-        self.start(buffer, None)
-    }
-
-    /// Like [`recv_owned`](Self::recv_owned), but leaves the buffer alone until the work now queued on `stream` has
-    /// finished. A cudarc buffer is ordered after its own stream without this.
-    pub fn recv_owned_after<'a, B: RecvBuffer + 'static>(self, buffer: B, stream: impl Into<Stream<'a>>) -> Request<B> {
-        self.start(buffer, Some(stream.into()))
-    }
-
-    fn start<B: RecvBuffer + 'static>(mut self, buffer: B, stream: Option<Stream<'_>>) -> Request<B> {
-        // SAFETY: the request keeps the buffer in place until the operation has ended.
-        Request::start(self.owner.clone(), buffer, |buffer| unsafe { self.post(buffer, stream) })
-    }
-
-    /// # Safety
-    /// As for [`Options::post_recv`].
-    unsafe fn post<B: RecvBuffer + ?Sized>(&mut self, buffer: &mut B, stream: Option<Stream<'_>>) -> Result<OpId> {
-        let op = self.op.expect("only consuming methods take it");
-        // SAFETY: passed on to the caller.
-        buffer.describe_mut(|it| unsafe { self.owner.engine().recv_claimed(op, it.after(stream)) })?;
-        self.op = None;
-        Ok(op)
-    }
-}
-
-impl Drop for Message {
-    fn drop(&mut self) {
-        if let Some(op) = self.op {
-            self.owner.engine().abandon(op);
-        }
     }
 }

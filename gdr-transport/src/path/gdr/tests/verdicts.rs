@@ -1,6 +1,7 @@
 //! Whether a GPU gets the path, and what it is told if not.
 
 use super::*;
+use crate::error::ErrorKind;
 
 #[test]
 fn dma_buf_is_preferred() {
@@ -82,7 +83,7 @@ fn a_bad_topology_file_is_a_configuration_error() {
     let file = folder.path().join("topo.xml");
     let check = || check_topology_file(&Settings::load(&[("TOPO_FILE".into(), file.display().to_string())]).unwrap());
     let error = check().unwrap_err();
-    assert!(error.kind() == crate::ErrorKind::Config && error.to_string().starts_with("GDRT_TOPO_FILE"), "{error}");
+    assert!(error.kind() == ErrorKind::Config && error.to_string().starts_with("GDRT_TOPO_FILE"), "{error}");
     let gpu = r#"<pci busid="0000:10:00.0" class="0x030200"/>"#;
     std::fs::write(&file, format!(r#"<system version="1"><cpu numaid="0">{gpu}</cpu></system>"#)).unwrap();
     check().unwrap();

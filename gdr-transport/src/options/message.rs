@@ -1,0 +1,69 @@
+//! A message that a matched probe has claimed.
+
+use crate::buffer::{RecvBuffer, Stream};
+use crate::engine::OpId;
+use crate::error::Result;
+use crate::protocol::Envelope;
+use crate::report::Transfer;
+use crate::request::{Owner, Request};
+
+/// A message that [`Options::claim`](crate::Options::claim) took out of matching. Dropping it discards the message.
+#[derive(Debug)]
+#[must_use = "dropping a claimed message discards it"]
+pub struct Message {
+    owner: Owner,
+    op: Option<OpId>,
+    envelope: Envelope,
+}
+
+impl Message {
+    pub(super) fn new(owner: Owner, op: OpId, envelope: Envelope) -> Self {
+        Self { owner, op: Some(op), envelope }
+    }
+
+    /// Its sender, tag, word and length.
+    pub fn envelope(&self) -> Envelope {
+        self.envelope
+    }
+
+    /// Receives it, as [`Options::recv`](crate::Options::recv) would.
+    pub fn recv<B: RecvBuffer + ?Sized>(mut self, buffer: &mut B) -> Result<Transfer> {
+        // SAFETY: `buffer` stays borrowed until the operation has ended.
+        let op = unsafe { self.post(buffer, None) }?;
+        self.owner.engine().wait(op)
+    }
+
+    /// Starts to receive it, as [`Options::recv_owned`](crate::Options::recv_owned) would.
+    pub fn recv_owned<B: RecvBuffer + 'static>(self, buffer: B) -> Request<B> {
+        self.start(buffer, None)
+    }
+
+    /// Like [`recv_owned`](Self::recv_owned), but leaves the buffer alone until the work now queued on `stream` has
+    /// finished. A cudarc buffer is ordered after its own stream without this.
+    pub fn recv_owned_after<'a, B: RecvBuffer + 'static>(self, buffer: B, stream: impl Into<Stream<'a>>) -> Request<B> {
+        self.start(buffer, Some(stream.into()))
+    }
+
+    fn start<B: RecvBuffer + 'static>(mut self, buffer: B, stream: Option<Stream<'_>>) -> Request<B> {
+        // SAFETY: the request keeps the buffer in place until the operation has ended.
+        Request::start(self.owner.clone(), buffer, |buffer| unsafe { self.post(buffer, stream) })
+    }
+
+    /// # Safety
+    /// As for [`Options::post_recv`](crate::Options::post_recv).
+    unsafe fn post<B: RecvBuffer + ?Sized>(&mut self, buffer: &mut B, stream: Option<Stream<'_>>) -> Result<OpId> {
+        let op = self.op.expect("only consuming methods take it");
+        // SAFETY: passed on to the caller.
+        buffer.describe_mut(|it| unsafe { self.owner.engine().recv_claimed(op, it.after(stream)) })?;
+        self.op = None;
+        Ok(op)
+    }
+}
+
+impl Drop for Message {
+    fn drop(&mut self) {
+        if let Some(op) = self.op {
+            self.owner.engine().abandon(op);
+        }
+    }
+}
