@@ -1,10 +1,10 @@
 //! What goes to standard error.
 
+use std::fmt;
 use std::io::{self, Write};
 use std::sync::{Mutex, PoisonError};
-use std::{env, fmt};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Subscriber};
 use tracing_subscriber::fmt::format::{Format, Full, Writer};
@@ -22,7 +22,7 @@ pub fn note(text: impl fmt::Display) {
 /// Logs as `-v` or else `GDRT_LOG` says. `process` tells apart the processes that share a terminal.
 pub fn start(verbosity: u8, process: &'static str) -> Result<()> {
     let level = match verbosity {
-        0 => level_in_environment()?,
+        0 => gdr_transport::log_level(None)?,
         1 => LevelFilter::DEBUG,
         _ => LevelFilter::TRACE,
     };
@@ -35,16 +35,6 @@ pub fn start(verbosity: u8, process: &'static str) -> Result<()> {
         .event_format(format)
         .init();
     Ok(())
-}
-
-fn level_in_environment() -> Result<LevelFilter> {
-    let text = env::var_os("GDRT_LOG").unwrap_or_default().to_string_lossy().into_owned();
-    match text.trim().trim_matches(['"', '\'']).trim() {
-        "" => Ok(LevelFilter::WARN),
-        word => {
-            word.parse().map_err(|_| anyhow!("GDRT_LOG is {text:?}; expected off, error, warn, info, debug or trace"))
-        }
-    }
 }
 
 /// For a process that learns late which it is.

@@ -14,7 +14,7 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber, span};
 
 use crate::boundary::{Failure, Result, call, one_line};
-use crate::status::{GDRT_ERROR_CONFIG, gdrt_status};
+use crate::status::gdrt_status;
 
 /// How much is logged: a `GDRT_LOG_*`. Each level includes those before it.
 pub type gdrt_log_level = u32;
@@ -37,16 +37,14 @@ pub const GDRT_LOG_TRACE: gdrt_log_level = 5;
 pub type gdrt_log_callback =
     Option<unsafe extern "C" fn(user: *mut c_void, level: gdrt_log_level, line: *const c_char)>;
 
-const VARIABLE: &str = "GDRT_LOG";
-
-/// By level, with the ways in which people spell it.
-const LEVELS: [(LevelFilter, &[&str]); 6] = [
-    (LevelFilter::OFF, &["off", "none", "no", "false", "quiet", "0"]),
-    (LevelFilter::ERROR, &["error", "errors", "err", "1"]),
-    (LevelFilter::WARN, &["warn", "warning", "warnings", "2"]),
-    (LevelFilter::INFO, &["info", "3"]),
-    (LevelFilter::DEBUG, &["debug", "4"]),
-    (LevelFilter::TRACE, &["trace", "all", "5"]),
+/// By `gdrt_log_level`.
+const LEVELS: [LevelFilter; 6] = [
+    LevelFilter::OFF,
+    LevelFilter::ERROR,
+    LevelFilter::WARN,
+    LevelFilter::INFO,
+    LevelFilter::DEBUG,
+    LevelFilter::TRACE,
 ];
 
 static LEVEL: AtomicU32 = AtomicU32::new(GDRT_LOG_WARN);
@@ -88,31 +86,20 @@ pub(crate) fn in_callback() -> bool {
 }
 
 pub(crate) fn is_its_setting(name: &str) -> bool {
-    matches!(&*tidy(name).replace('-', "_"), "gdrt_log" | "log")
+    matches!(&*name.trim().trim_matches(['"', '\'']).trim().to_lowercase().replace('-', "_"), "gdrt_log" | "log")
 }
 
 /// Starts logging for a new context, whose config may have given a level.
 pub(crate) fn configure(setting: Option<&str>) -> Result {
-    if let Some(text) = setting {
-        set_level(parse(text)?);
-        PROGRAM_CHOSE_LEVEL.store(true, Relaxed);
-    } else if !PROGRAM_CHOSE_LEVEL.load(Relaxed) {
-        set_level(parse(&std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy())?);
+    if setting.is_some() || !PROGRAM_CHOSE_LEVEL.load(Relaxed) {
+        set_level(number_of(gdr_transport::log_level(setting)?));
+        PROGRAM_CHOSE_LEVEL.fetch_or(setting.is_some(), Relaxed);
     }
     Ok(())
 }
 
-fn tidy(text: &str) -> String {
-    text.trim().trim_matches(['"', '\'']).trim().to_lowercase()
-}
-
-fn parse(text: &str) -> Result<gdrt_log_level> {
-    let word = tidy(text);
-    let level = LEVELS.iter().position(|(_, spellings)| spellings.contains(&&*word));
-    level.map(|level| level as gdrt_log_level).or(word.is_empty().then_some(GDRT_LOG_WARN)).ok_or_else(|| {
-        let text = format_args!("{VARIABLE} is {text:?}; expected off, error, warn, info, debug or trace");
-        Failure::new(GDRT_ERROR_CONFIG, text)
-    })
+fn number_of(filter: LevelFilter) -> gdrt_log_level {
+    LEVELS.iter().position(|it| *it == filter).unwrap_or_default() as gdrt_log_level
 }
 
 fn set_level(level: gdrt_log_level) {
@@ -125,7 +112,7 @@ fn set_level(level: gdrt_log_level) {
 }
 
 fn filter() -> LevelFilter {
-    LEVELS[LEVEL.load(Relaxed) as usize].0
+    LEVELS[LEVEL.load(Relaxed) as usize]
 }
 
 struct Logger;
@@ -143,18 +130,17 @@ impl Subscriber for Logger {
         let mut line = Line::default();
         event.record(&mut line);
         let line = one_line((line.message + &line.fields).trim_start());
-        let level = LEVELS.iter().position(|(filter, _)| filter == event.metadata().level()).unwrap_or_default();
+        let level = LevelFilter::from(*event.metadata().level());
 
         let sink = CALLBACK.read();
         if let (Some(callback), user) = *sink {
             IN_CALLBACK.set(true);
             // SAFETY: the program vouched for the callback and its `user`, and the lock keeps them in force.
-            unsafe { callback(std::ptr::with_exposed_provenance_mut(user), level as gdrt_log_level, line.as_ptr()) };
+            unsafe { callback(std::ptr::with_exposed_provenance_mut(user), number_of(level), line.as_ptr()) };
             IN_CALLBACK.set(false);
         } else {
             // One write, so that the lines of ranks that share a terminal do not mix.
-            let (process, name) = (std::process::id(), LEVELS[level].1[0]);
-            let line = format!("gdr-transport[{process}]: {name}: {}\n", line.to_string_lossy());
+            let line = format!("gdr-transport[{}]: {level}: {}\n", std::process::id(), line.to_string_lossy());
             _ = io::stderr().write_all(line.as_bytes());
         }
     }

@@ -2,27 +2,21 @@
 
 use std::fmt::{self, Write as _};
 use std::io::{self, Write as _};
+use std::process;
 use std::sync::LazyLock;
-use std::{env, process};
 
-use gdr_transport::{Counters, Path};
+use gdr_transport::{Counters, Error, Path};
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber, span};
 
 use crate::boundary::{Errno, Result};
 
-const VARIABLE: &str = "GDRT_LOG";
-
-/// Forcing it starts the log. It holds the variable's text if that was no level.
-static BAD_LEVEL: LazyLock<Option<String>> = LazyLock::new(|| {
-    let text = env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().into_owned();
-    let level = match text.trim().trim_matches(['"', '\'']).trim() {
-        "" => Some(LevelFilter::WARN),
-        word => word.parse().ok(),
-    };
-    _ = tracing::subscriber::set_global_default(Logger(level.unwrap_or(LevelFilter::WARN)));
-    level.is_none().then_some(text)
+/// Forcing it starts the log. It holds an error if the variable named no level.
+static BAD_LEVEL: LazyLock<Option<Error>> = LazyLock::new(|| {
+    let level = gdr_transport::log_level(None);
+    _ = tracing::subscriber::set_global_default(Logger(level.clone().unwrap_or(LevelFilter::WARN)));
+    level.err()
 });
 
 pub fn start_quietly() {
@@ -30,9 +24,7 @@ pub fn start_quietly() {
 }
 
 pub fn start() -> Result {
-    BAD_LEVEL.as_ref().map_or(Ok(()), |text| {
-        Err(Errno::invalid(format_args!("{VARIABLE} is {text:?}; expected off, error, warn, info, debug or trace")))
-    })
+    BAD_LEVEL.as_ref().map_or(Ok(()), |error| Err(Errno::of(error)))
 }
 
 /// What an endpoint has carried. An MPI program has no other way to see the counters.

@@ -64,6 +64,8 @@ pub use bootstrap::Address;
 pub use buffer::{Buffer, Memory, RawBuffer, RecvBuffer, SendBuffer, Stream};
 pub use channel::Channel;
 pub use config::Setting;
+#[doc(hidden)]
+pub use config::log_level;
 pub use context::{Context, ContextBuilder};
 pub use diagnosis::{Check, Component, Diagnosis};
 pub use endpoint::{Endpoint, Listener};

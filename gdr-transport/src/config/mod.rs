@@ -1,9 +1,11 @@
 //! The settings: one table, from which the parser, the listing and the check of the docs all follow.
 
+mod log_level;
 mod values;
 
 use std::time::Duration;
 
+pub use log_level::log_level;
 use values::{Hidden, Names, Value, tidy};
 pub(crate) use values::{LauncherChoice, Size};
 
