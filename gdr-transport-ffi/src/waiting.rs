@@ -81,9 +81,10 @@ pub(crate) fn first_to_finish(awaited: &[Awaited]) -> Result<&Awaited> {
     let home = &awaited[0].pending.origin.home;
     let spare = home.spare_queues.lock().pop();
     let queue = spare.map_or_else(|| home.context.completion_queue(), Ok)?;
-    let finished = wait_on(&queue, awaited);
+    let finished = wait_on(&queue, awaited)?;
+    // Not after a failure: a full queue would refuse every later wait too.
     home.spare_queues.lock().push(queue);
-    finished
+    Ok(finished)
 }
 
 fn wait_on<'a>(queue: &CompletionQueue, awaited: &'a [Awaited]) -> Result<&'a Awaited> {
