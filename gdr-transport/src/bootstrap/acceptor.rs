@@ -22,6 +22,9 @@ use crate::os::{NotInherited, Signal, Socket};
 const MAX_STRANGERS: u64 = 128;
 /// They also get no more than this part of the descriptor limit, since a process may listen at several sockets.
 const PARTS_OF_LIMIT: u64 = 16;
+/// One that has been challenged keeps its place this long, or a crowd of true callers would push each other out faster
+/// than they can answer. Meanwhile the rest wait in the kernel's backlog.
+const TIME_TO_ANSWER: Duration = Duration::from_millis(250);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const WARNINGS_A_MINUTE: u32 = 10;
 
@@ -120,10 +123,13 @@ impl Porch {
 
     /// Whether the stop signal, the listener and each stranger have something to say.
     fn wait(&mut self) -> Vec<bool> {
-        let own = [PollFd::new(&*self.stop, PollFlags::IN), PollFd::new(&self.listener, PollFlags::IN)];
+        let full_until = self.full_until();
+        let for_callers = if full_until.is_some() { PollFlags::empty() } else { PollFlags::IN };
+        let own = [PollFd::new(&*self.stop, PollFlags::IN), PollFd::new(&self.listener, for_callers)];
         let strangers = self.strangers.iter().map(|it| PollFd::new(&it.socket, PollFlags::IN));
         let mut watched: Vec<_> = own.into_iter().chain(strangers).collect();
-        let left = self.strangers.front().map(|it| it.socket.deadline.saturating_duration_since(Instant::now()));
+        let until = full_until.or(self.strangers.front().map(|it| it.socket.deadline));
+        let left = until.map(|until| until.saturating_duration_since(Instant::now()));
         match poll(&mut watched, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
             Ok(_) | Err(Errno::INTR) => watched.iter().map(|it| !it.revents().is_empty()).collect(),
             // There are more to watch than a lowered descriptor limit allows, or memory is short.
@@ -135,13 +141,22 @@ impl Porch {
         }
     }
 
+    /// If there is no place for another caller yet, when there will be one at the latest.
+    fn full_until(&self) -> Option<Instant> {
+        let oldest = self.strangers.front().filter(|it| it.handshake.has_challenged())?;
+        let until = oldest.socket.deadline - (HANDSHAKE_TIMEOUT - TIME_TO_ANSWER);
+        (self.strangers.len() >= places() && Instant::now() < until).then_some(until)
+    }
+
     fn accept(&mut self) -> io::Result<()> {
+        if self.full_until().is_some() {
+            return Ok(());
+        }
         let connection = match accept_with(&self.listener, SocketFlags::CLOEXEC) {
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return Ok(()),
             connection => connection?,
         };
-        let share = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / PARTS_OF_LIMIT;
-        let excess = (self.strangers.len() + 1).saturating_sub(share.clamp(1, MAX_STRANGERS) as usize);
+        let excess = (self.strangers.len() + 1).saturating_sub(places());
         self.strangers.drain(..excess).for_each(Stranger::hang_up);
         let socket = Socket::new(connection, Instant::now() + HANDSHAKE_TIMEOUT);
         self.strangers.push_back(Stranger { socket, handshake: Answering::new()? });
@@ -187,4 +202,10 @@ impl Porch {
             _ => {}
         }
     }
+}
+
+/// How many strangers one socket may have.
+fn places() -> usize {
+    let share = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / PARTS_OF_LIMIT;
+    share.clamp(1, MAX_STRANGERS) as usize
 }

@@ -242,6 +242,11 @@ impl Answering {
         Ok(Self { ours: Opening::new(false)?, theirs: Claim::new_zeroed(), heard: 0 })
     }
 
+    /// Whether the caller has been sent our opening, and owes its proof.
+    pub fn has_challenged(&self) -> bool {
+        self.heard >= size_of::<Preamble>()
+    }
+
     /// Acts on what has come. `None` if that is not all yet. `secret_for` is told whether the caller has our address.
     pub fn advance(
         &mut self,
@@ -249,7 +254,7 @@ impl Answering {
         secret_for: impl FnOnce(bool) -> Option<Secret>,
         job: &str,
     ) -> Result<Option<Proven>, Failure> {
-        if self.heard < size_of::<Preamble>() {
+        if !self.has_challenged() {
             if !self.hear(socket, size_of::<Preamble>())? {
                 return Ok(None);
             }

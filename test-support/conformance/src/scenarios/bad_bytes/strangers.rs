@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use gdr_transport::{Address, Context, ErrorKind, Link, Listener, World};
 use gpu_kit::pattern;
@@ -20,6 +20,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(garbage_wrong_secrets_and_replays_admit_nobody),
         Scenario::new(both_sides_name_an_older_or_newer_wire_version),
         Scenario::new(a_true_handshake_may_come_a_byte_at_a_time),
+        Scenario::new(a_crowd_leaves_a_caller_time_to_answer).ranks(1),
         Scenario::variant(a_thousand_silent_callers_cost_little, "of_1024_descriptors", (1024, 64)),
         Scenario::variant(a_thousand_silent_callers_cost_little, "of_4096_descriptors", (4096, 128)),
     ];
@@ -211,6 +212,23 @@ fn a_true_handshake_may_come_a_byte_at_a_time(rank: &Rank) {
     let ways = Ways::learn(rank);
     let (door, root) = (ways.door.relay(trickle, trickle), ways.root.relay(trickle, trickle));
     Ways { door, root, address: ways.diverted(trickle, trickle) }.come_in(rank);
+}
+
+/// The time is a lower bound, which a slow machine only makes easier to keep.
+fn a_crowd_leaves_a_caller_time_to_answer(rank: &Rank) {
+    const PLACES: usize = 16;
+    setrlimit(Resource::Nofile, Rlimit { current: Some(16 * PLACES as u64), ..getrlimit(Resource::Nofile) }).unwrap();
+    let listener = Context::new().unwrap().listen(&rank.any_port()).unwrap();
+    let (door, began) = (Place::Port(listener.local_addr().port()), Instant::now());
+    let challenged = |_| {
+        let mut caller = door.dial().unwrap();
+        caller.write_all(OUR_PREAMBLE).and_then(|()| caller.read_exact(&mut [0; OPENING])).unwrap();
+        caller
+    };
+    let mut crowd: Vec<Stream> = (0..=PLACES).map(challenged).collect();
+    assert!(began.elapsed() >= Duration::from_millis(250), "the first was pushed out after {:?}", began.elapsed());
+    assert_eq!(crowd[0].read(&mut [0]).unwrap(), 0);
+    Context::new().unwrap().connect(&door.to_string()).unwrap();
 }
 
 fn a_thousand_silent_callers_cost_little(rank: &Rank, (descriptors, kept): (u64, usize)) {
