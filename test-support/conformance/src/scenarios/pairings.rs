@@ -41,6 +41,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(slices_of_one_allocation_keep_their_offsets).gpu().shm_only(),
         Scenario::new(vmm_ranges_cross_seams_and_follow_a_replaced_chunk).gpu(),
     ];
+    all = all.into_iter().map(Scenario::many_rounds).collect();
     all.extend(on_every_way(lengths_around_tiny_chunks_arrive_exact));
     all
 }
