@@ -21,7 +21,7 @@ pub fn scenarios() -> Vec<Scenario> {
             .env("CUDA_STAND_IN_MPS", "off")
     };
     let all = [
-        on_device_ways(a_failed_copy_is_never_a_success),
+        on_device_ways(a_failed_copy_is_never_a_success).many_rounds(),
         on_device_ways(failed_set_up_is_never_a_success_and_is_tried_again),
         Scenario::new(a_failed_launch_fails_only_its_message).shm_only().env("CUDA_STAND_IN_MPS", "on"),
         sharing("import", IMPORTS, Reason::ImportFailed),
