@@ -62,6 +62,7 @@ fn a_nic_beyond_the_level_is_refused_with_its_distance() {
     with(&[], |rig| {
         // Soft-RoCE is on no PCI bus, so the distance is put in by hand.
         let distance = crate::topology::Distance::Phb;
+        rig.gdr.nics.get().unwrap();
         rig.gdr.known(&rig.gpu).nearest = Some(Ok(NearestNics { distance, indices: vec![0] }));
         assert_setback(rig.gdr.check(&rig.gpu), Reason::NicTooFar, &["host bridge (PHB)", "the level is PXB"]);
         assert_eq!(rig.gdr.nearest_nic(&rig.gpu), Some(0));
