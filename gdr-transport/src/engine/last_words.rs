@@ -3,7 +3,7 @@
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
-use super::peer::Peers;
+use super::peers::Peers;
 use crate::protocol::{Ending, Frame, MessageId, PeerId};
 
 /// With the first message they fill a cache line. A longer list would only make the sender wait.

@@ -21,6 +21,7 @@ mod matching;
 mod networking;
 mod op;
 mod peer;
+mod peers;
 mod precedent;
 mod receiving;
 mod relaying;

@@ -1,23 +1,19 @@
 //! What the engine keeps for each peer.
 
 use std::collections::VecDeque;
-use std::ops::{Index, IndexMut};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::ops::Index;
 use std::time::Instant;
 
-use rustc_hash::{FxHashMap, FxHashSet};
-use slab::Slab;
+use rustc_hash::FxHashMap;
 
 use super::holding::Holding;
 use super::locating::MAX_GPUS;
 use super::op::OpId;
 use super::precedent::Precedents;
-use super::rota::Rota;
 use super::veil::Veil;
 use crate::config::Settings;
 use crate::cuda::Imported;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::link::{Carrier, Direction, Payload};
 use crate::os::NotInherited;
 use crate::path::Setback;
@@ -159,6 +155,50 @@ pub(super) struct Peer {
 }
 
 impl Peer {
+    pub fn new(
+        id: PeerId,
+        mut carrier: Box<dyn Carrier>,
+        context: [u8; 16],
+        terms: &PeerTerms,
+        settings: &Settings,
+    ) -> Self {
+        Self {
+            id,
+            context,
+            _not_inherited: NotInherited::new(carrier.descriptors().into_iter().map(|(descriptor, _)| descriptor)),
+            same_process: carrier.neighbour().is_some_and(|neighbour| neighbour.is_same_process()),
+            link: carrier.link(),
+            carrier,
+            paths: Allowed::from_bits(terms.paths.bits() & settings.paths.bits()),
+            credit: SendCredit::new(terms.eager_credit),
+            owed: CreditOwed::new(settings.eager_credit.0),
+            outbox: Outbox::new(),
+            inbox: Inbox::new(),
+            queued: VecDeque::new(),
+            burst: 0,
+            streaming: VecDeque::new(),
+            pieces: VecDeque::new(),
+            backlog: 0,
+            pings: VecDeque::new(),
+            gpus: PeerGpus::default(),
+            recent_gpu: None,
+            introduced: Vec::new(),
+            trials: FxHashMap::default(),
+            precedents: Precedents::default(),
+            holding: Holding::default(),
+            exports: Exports::new(settings.ipc_cache),
+            imports: Imports::default(),
+            ring_parts: Vec::new(),
+            last_setback: None,
+            not_rdma: terms.not_rdma.clone(),
+            proxy_address: None,
+            knows_our_proxy: false,
+            closing: false,
+            ended: None,
+            linger_until: None,
+        }
+    }
+
     pub fn send(&mut self, frame: Frame) {
         self.send_with(frame, &[]);
     }
@@ -216,162 +256,5 @@ impl Peer {
             self.last_setback = Some(setback);
         }
         reason
-    }
-}
-
-/// What is remembered of a peer for as long as the application can name it.
-#[derive(Debug)]
-pub(super) struct Standing {
-    pub link: Link,
-    pub attachments: usize,
-    /// Whether it stays connected with no attachment.
-    pub kept: bool,
-    pub ended: Option<Error>,
-    /// Kept here, since a message that it covers may be received after its sender has gone.
-    pub veil: Veil,
-}
-
-#[derive(Default)]
-pub(super) struct Peers {
-    connected: Slab<Peer>,
-    pub rota: Rota,
-    /// Has been sent frames quietly, and is to be woken before the lock is released.
-    unwoken: Option<PeerId>,
-    pub standings: FxHashMap<PeerId, Standing>,
-    /// Those that have gone and left messages, which may have been received since.
-    pub departed: FxHashSet<PeerId>,
-    pub departed_when_checked: usize,
-}
-
-impl Peers {
-    pub fn add(
-        &mut self,
-        mut carrier: Box<dyn Carrier>,
-        context: [u8; 16],
-        terms: &PeerTerms,
-        settings: &Settings,
-    ) -> &mut Peer {
-        // For the whole process, so that one context's id means nothing in another.
-        static SERIAL: AtomicU64 = AtomicU64::new(1);
-        let entry = self.connected.vacant_entry();
-        let id = PeerId::new(SERIAL.fetch_add(1, Relaxed), entry.key());
-        self.rota.add(id);
-        entry.insert(Peer {
-            id,
-            context,
-            _not_inherited: NotInherited::new(carrier.descriptors().into_iter().map(|(descriptor, _)| descriptor)),
-            same_process: carrier.neighbour().is_some_and(|neighbour| neighbour.is_same_process()),
-            link: carrier.link(),
-            carrier,
-            paths: Allowed::from_bits(terms.paths.bits() & settings.paths.bits()),
-            credit: SendCredit::new(terms.eager_credit),
-            owed: CreditOwed::new(settings.eager_credit.0),
-            outbox: Outbox::new(),
-            inbox: Inbox::new(),
-            queued: VecDeque::new(),
-            burst: 0,
-            streaming: VecDeque::new(),
-            pieces: VecDeque::new(),
-            backlog: 0,
-            pings: VecDeque::new(),
-            gpus: PeerGpus::default(),
-            recent_gpu: None,
-            introduced: Vec::new(),
-            trials: FxHashMap::default(),
-            precedents: Precedents::default(),
-            holding: Holding::default(),
-            exports: Exports::new(settings.ipc_cache),
-            imports: Imports::default(),
-            ring_parts: Vec::new(),
-            last_setback: None,
-            not_rdma: terms.not_rdma.clone(),
-            proxy_address: None,
-            knows_our_proxy: false,
-            closing: false,
-            ended: None,
-            linger_until: None,
-        })
-    }
-
-    pub fn remove(&mut self, id: PeerId) {
-        self.rota.remove(id);
-        self.connected.remove(id.index());
-    }
-
-    pub fn len(&self) -> usize {
-        self.connected.len()
-    }
-
-    pub fn ids(&self) -> Vec<PeerId> {
-        self.rota.all().to_vec()
-    }
-
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Peer> {
-        self.connected.iter_mut().map(|(_, peer)| peer)
-    }
-
-    /// As [`Peer::send_with`], but frames that follow each other share a fence, or a system call.
-    pub fn send_quietly(&mut self, to: PeerId, frame: &Frame, payload: &[u8]) {
-        if self.unwoken != Some(to) {
-            self.wake_the_unwoken();
-        }
-        if self[to].ended.is_none() {
-            self[to].carrier.send_quietly(frame, payload);
-            self.unwoken = Some(to);
-        }
-    }
-
-    #[inline]
-    pub fn wake_the_unwoken(&mut self) {
-        if let Some(peer) = self.unwoken.take().and_then(|id| self.get_mut(id)) {
-            peer.carrier.wake_peer();
-        }
-    }
-
-    /// Passes on the signal of a descriptor, whose peer may have gone since.
-    pub fn on_readable(&mut self, index: usize) {
-        if let Some(peer) = self.connected.get_mut(index) {
-            peer.carrier.on_readable();
-            self.rota.rouse(peer.id);
-        }
-    }
-
-    #[inline]
-    pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
-        self.connected.get_mut(id.index()).filter(|peer| peer.id == id)
-    }
-
-    /// The peer, if frames still pass; else why they do not.
-    #[inline]
-    pub fn live(&mut self, id: PeerId) -> Result<&mut Peer> {
-        match self.connected.get_mut(id.index()) {
-            Some(peer) if peer.id == id && peer.ended.is_none() => Ok(peer),
-            _ => Err(why_ended(&self.standings, id)),
-        }
-    }
-}
-
-#[cold]
-fn why_ended(standings: &FxHashMap<PeerId, Standing>, id: PeerId) -> Error {
-    standings.get(&id).and_then(|it| it.ended.clone()).unwrap_or_else(|| closed(id))
-}
-
-pub(super) fn closed(peer: PeerId) -> Error {
-    Error::new(ErrorKind::Closed, format_args!("the endpoint of {peer} has been closed")).about(peer)
-}
-
-impl Index<PeerId> for Peers {
-    type Output = Peer;
-
-    #[inline]
-    fn index(&self, id: PeerId) -> &Peer {
-        self.connected.get(id.index()).filter(|peer| peer.id == id).expect("the peer is connected")
-    }
-}
-
-impl IndexMut<PeerId> for Peers {
-    #[inline]
-    fn index_mut(&mut self, id: PeerId) -> &mut Peer {
-        self.get_mut(id).expect("the peer is connected")
     }
 }

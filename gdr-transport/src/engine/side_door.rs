@@ -4,7 +4,7 @@
 use std::os::fd::BorrowedFd;
 
 use super::Engine;
-use super::peer::closed;
+use super::peers::closed;
 use super::state::State;
 use super::veil::Veil;
 use crate::error::{Error, ErrorKind, Result};

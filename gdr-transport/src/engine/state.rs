@@ -9,7 +9,7 @@ use super::copies::Then;
 use super::last_words::LastWords;
 use super::matching::Arrival;
 use super::op::{OpId, Ops};
-use super::peer::Peers;
+use super::peers::Peers;
 use super::shielding::Shields;
 use super::shortcuts::Blocked;
 use super::spares::Spares;
