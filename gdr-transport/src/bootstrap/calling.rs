@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
-use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use super::address::{Address, ContextId};
@@ -13,7 +12,7 @@ use super::{Host, Way, local_name};
 use crate::engine::{Attachment, Veil};
 use crate::error::{Error, ErrorKind, Result, is_out_of_descriptors};
 use crate::link::shm::Shm;
-use crate::os::Socket;
+use crate::os::{Socket, connect_locally};
 use crate::route::{Allowed, Link};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
@@ -186,7 +185,7 @@ fn call_first(
 }
 
 fn call_locally(context: ContextId, deadline: Instant) -> io::Result<Socket> {
-    Ok(Socket::new(UnixStream::connect_addr(&local_name(context)?)?, deadline))
+    Ok(Socket::new(connect_locally(&local_name(context), deadline)?, deadline))
 }
 
 fn crossed() -> Failure {

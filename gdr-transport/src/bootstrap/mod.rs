@@ -146,7 +146,8 @@ impl Bootstrap {
         self.host.engine.check_open()?;
         let mut local = self.local.lock();
         if local.is_none() {
-            let listener = local_name(self.host.id).and_then(|name| UnixListener::bind_addr(&name));
+            let listener = SocketAddr::from_abstract_name(local_name(self.host.id))
+                .and_then(|name| UnixListener::bind_addr(&name));
             let started = listener.and_then(|listener| self.accept(listener.into(), Way::Local, None));
             *local = Some(started.map_err(Error::system("listen on a Unix socket"))?);
         }
@@ -181,6 +182,6 @@ impl Host {
 }
 
 /// In the abstract namespace, so that nothing is left in any file system.
-fn local_name(context: ContextId) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("gdr-transport-{}", hex(&context)))
+fn local_name(context: ContextId) -> String {
+    format!("gdr-transport-{}", hex(&context))
 }

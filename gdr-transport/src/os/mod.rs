@@ -17,7 +17,7 @@ pub(crate) use fork::{ForkWatch, NotInherited};
 pub(crate) use mapping::Mapping;
 pub(crate) use ranges::Ranges;
 pub(crate) use signal::Signal;
-pub(crate) use socket::Socket;
+pub(crate) use socket::{Socket, connect_locally};
 pub(crate) use span::Span;
 pub(crate) use yielding::{takes_turns_on_core, yield_core};
 

@@ -7,24 +7,51 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::sockopt;
+use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-    recvmsg, send, sendmsg,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, SocketAddrUnix, SocketFlags, SocketType, connect, recvmsg, send, sendmsg, socket_with,
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::NotInherited;
+
 const MAX_DESCRIPTORS: usize = 2;
+
+/// Connects to an abstract Unix socket. While its backlog is full, this waits until the deadline.
+pub(crate) fn connect_locally(name: &str, deadline: Instant) -> io::Result<OwnedFd> {
+    let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
+    let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    loop {
+        // Such a connect cannot be polled, but heeds the time-out for sending, where 0 would mean none.
+        let left = deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
+        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(left))?;
+        match connect(&socket, &address) {
+            Ok(()) => return Ok(socket),
+            Err(Errno::AGAIN | Errno::INTR) if Instant::now() < deadline => {}
+            Err(Errno::AGAIN | Errno::INTR) => return Err(io::ErrorKind::TimedOut.into()),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Socket {
+    _not_inherited: Option<NotInherited>,
     descriptor: OwnedFd,
     pub deadline: Instant,
 }
 
 impl Socket {
+    /// It is closed in a forked child, which must therefore neither use nor drop it.
     pub fn new(descriptor: impl Into<OwnedFd>, deadline: Instant) -> Self {
-        Self { descriptor: descriptor.into(), deadline }
+        let descriptor = descriptor.into();
+        Self { _not_inherited: Some(NotInherited::new([descriptor.as_fd()].into_iter())), descriptor, deadline }
+    }
+
+    /// For a socket that a forked child can still reach.
+    pub fn inheritable(descriptor: OwnedFd, deadline: Instant) -> Self {
+        Self { _not_inherited: None, descriptor, deadline }
     }
 
     pub fn write<T: IntoBytes + Immutable + ?Sized>(&self, record: &T) -> io::Result<()> {
@@ -119,5 +146,55 @@ impl Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.descriptor.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+    use std::os::unix::net::UnixStream;
+    use std::sync::mpsc;
+    use std::thread;
+
+    use rustix::net::{accept, bind, listen, socket};
+    use rustix::process::{Pid, WaitOptions, waitpid};
+
+    use super::*;
+
+    const HANG: Duration = Duration::from_secs(60);
+
+    #[test]
+    fn a_connect_to_a_full_backlog_waits_for_room_but_not_past_its_deadline() {
+        let name = format!("gdr-transport-test-{:x?}", crate::os::random::<8>().unwrap());
+        let listener = socket(AddressFamily::UNIX, SocketType::STREAM, None).unwrap();
+        bind(&listener, &SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap()).unwrap();
+        listen(&listener, 0).unwrap();
+        let _fills_it = connect_locally(&name, Instant::now()).unwrap();
+
+        let (report, outcomes) = mpsc::channel();
+        thread::spawn(move || {
+            for patience in [Duration::from_millis(20), HANG] {
+                _ = report.send(connect_locally(&name, Instant::now() + patience).map(drop).map_err(|it| it.kind()));
+            }
+        });
+        assert_eq!(outcomes.recv_timeout(HANG), Ok(Err(io::ErrorKind::TimedOut)));
+        accept(&listener).unwrap();
+        assert_eq!(outcomes.recv_timeout(HANG), Ok(Ok(())));
+    }
+
+    #[test]
+    fn a_forked_child_holds_no_socket_but_an_inheritable_one() {
+        let (near, far) = UnixStream::pair().unwrap();
+        let sockets = [Socket::new(near, Instant::now()), Socket::inheritable(far.into(), Instant::now())];
+        // SAFETY: the child makes only system calls, which take any number.
+        let child = unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                let are_open = sockets.each_ref().map(|it| libc::fcntl(it.as_fd().as_raw_fd(), libc::F_GETFD) >= 0);
+                libc::_exit((are_open != [false, true]).into());
+            }
+            Pid::from_raw(child).unwrap()
+        };
+        assert_eq!(waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1.exit_status(), Some(0));
     }
 }

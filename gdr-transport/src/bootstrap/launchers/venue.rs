@@ -3,12 +3,13 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use super::cannot_join;
 use crate::error::{ErrorKind, Result};
+use crate::os::connect_locally;
 
 /// The kernel's limit on the name of a Unix socket.
 const MAX_NAME_LEN: usize = 107;
@@ -62,7 +63,7 @@ impl Venue {
     /// Resolves the name each time, since a container's may appear only once it is running.
     pub fn connect(&self, deadline: Instant) -> io::Result<OwnedFd> {
         let addresses: Vec<_> = match self {
-            Self::Local(name) => return Ok(UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?.into()),
+            Self::Local(name) => return connect_locally(name, deadline),
             Self::Network { host, port } => (&**host, *port).to_socket_addrs()?.collect(),
         };
         let mut failure = io::ErrorKind::AddrNotAvailable.into();

@@ -61,14 +61,14 @@ fn begin(variables: Variables<'_>, deadline: Instant) -> Result<Session> {
     let begun = if let (None, Some(port)) = (variables("PMI_FD"), variables("PMI_PORT")) {
         let (venue, id) = (Venue::parse("PMI_PORT", &port)?, number(variables, "PMI_ID")?);
         venue.connect(deadline).and_then(|connection| {
-            let mut wire = Wire::new(Socket::new(connection, deadline));
+            let mut wire = Wire::new(Socket::inheritable(connection, deadline));
             let seat = Session::ask_for_seat(&mut wire, id)?;
             Session::begin(wire, seat)
         })
     } else {
         let seat = seat_from(variables, "PMI_RANK", "PMI_SIZE")?;
         inherited(number(variables, "PMI_FD")?)
-            .and_then(|it| Session::begin(Wire::new(Socket::new(it, deadline)), seat))
+            .and_then(|it| Session::begin(Wire::new(Socket::inheritable(it, deadline)), seat))
     };
     begun.map_err(|error| cannot_join(ErrorKind::System, format_args!("PMI-1 launcher: {error}; {IF_NOT_A_RANK}")))
 }
