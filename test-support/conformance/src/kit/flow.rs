@@ -6,7 +6,7 @@ use std::time::Duration;
 use gdr_transport::{Channel, Context, Endpoint, Error, RawBuffer, Request, Result};
 use gpu_kit::{Gpu, Graph, Stream};
 
-use crate::kit::{Block, Mem, UNTOUCHED, Way, on};
+use super::{Block, Mem, UNTOUCHED, Way, on};
 
 /// What a receive buffer is overwritten with the moment that its receive has failed.
 const RECLAIMED: u8 = 0x3C;

@@ -7,8 +7,6 @@ use gdr_transport::{Address, Context, Endpoint, Error, ErrorKind, Memory, Result
 use gpu_kit::{Gpu, StandIn};
 use serde::{Deserialize, Serialize};
 
-use super::flow::{Calls, Flow, Traffic};
-use super::holdings::Holdings;
 use crate::harness::process::{self, Process};
 use crate::harness::{RIG, Rank, Scenario};
 use crate::kit::*;

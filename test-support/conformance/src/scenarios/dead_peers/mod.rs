@@ -1,7 +1,5 @@
 //! Peers that are killed, or only seem dead.
 
-pub(super) mod flow;
-pub(super) mod holdings;
 mod kills;
 mod logging;
 mod pauses;

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use gdr_transport::ErrorKind;
 
-use super::flow::{Flow, Traffic};
 use crate::harness::process::Process;
 use crate::harness::{Rank, Scenario};
 use crate::kit::*;

@@ -11,8 +11,6 @@ use gpu_kit::{Gpu, StandIn, Sweep};
 
 use crate::harness::{Feature, RIG, Rank, Scenario};
 use crate::kit::*;
-use crate::scenarios::dead_peers::flow::{Calls, Flow, Traffic};
-use crate::scenarios::dead_peers::holdings::{Holdings, library_threads};
 
 const DRIVER_TABLE: &str = include_str!("../../../../../gdr-transport/src/cuda/driver.rs");
 const FOR_GPUDIRECT: &[&str] =
