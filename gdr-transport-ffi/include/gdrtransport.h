@@ -701,6 +701,11 @@ typedef struct gdrt_counters {
  */
 #define GDRT_REASON_STREAM_ORDERED 22
 
+/**
+ * The network cards nearest to the GPU no longer reach this peer.
+ */
+#define GDRT_REASON_NIC_LOST 23
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus

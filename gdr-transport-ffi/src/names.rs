@@ -109,6 +109,8 @@ pub const GDRT_REASON_REGISTRATION_FAILED: gdrt_reason = 20;
 pub const GDRT_REASON_NO_COPIER: gdrt_reason = 21;
 /// The transfer is in stream order, or a stream was waiting for one.
 pub const GDRT_REASON_STREAM_ORDERED: gdrt_reason = 22;
+/// The network cards nearest to the GPU no longer reach this peer.
+pub const GDRT_REASON_NIC_LOST: gdrt_reason = 23;
 
 pub(crate) trait Choice: Copy + PartialEq + 'static {
     const EVERY: &[Self];

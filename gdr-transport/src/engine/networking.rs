@@ -13,7 +13,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::link::Direct;
 use crate::link::rdma::Nics;
 use crate::os::Span;
-use crate::protocol::{Frame, GpuId, PeerId, Violation};
+use crate::protocol::{Frame, GpuId, MessageId, PeerId, Violation};
 use crate::route::{self, Link, Path, Plan, Reason};
 
 /// From this length, pinning a host buffer with one card for one message costs less than copying it.
@@ -101,9 +101,8 @@ impl State {
 
     /// Starts an accepted send across a network.
     pub fn serve_over_network(&mut self, id: OpId) {
-        let (to, on_device) = (self.ops[id].peer(), self.ops[id].buffer.is_on_device());
         loop {
-            if on_device {
+            if self.ops[id].buffer.is_on_device() {
                 match route::choose(&self.facts_of(id), &self.model) {
                     Ok(route) => self.ops[id].route = route,
                     Err(reason) => return self.fail_for_no_path(id, reason),
@@ -114,9 +113,13 @@ impl State {
                 Err(reason) => self.ops[id].failures.note(Plan::Wire, reason),
             }
         }
+        self.serve_by_route(id);
+    }
+
+    fn serve_by_route(&mut self, id: OpId) {
         let op = &self.ops[id];
-        if let Some(message) = op.message.filter(|_| on_device && !op.remote.is_on_device()) {
-            self.peers[to].send(Frame::Serving { id: message, route: op.route });
+        if let Some(message) = op.message.filter(|_| op.buffer.is_on_device() && !op.remote.is_on_device()) {
+            self.peers[op.peer()].send(Frame::Serving { id: message, route: op.route });
         }
         self.stream(id);
     }
@@ -147,6 +150,10 @@ impl State {
             Some(_) => 0,
             None => peer.carrier.network().map_or(0, |network| network.take_returned()),
         };
+        // First, since a send whose last piece comes back would otherwise count as delivered.
+        for (message, address) in peer.carrier.network().map(|network| network.take_stranded()).unwrap_or_default() {
+            self.send_rest_in_slots(from, message, address);
+        }
         for _ in 0..returned {
             let Some(id) = self.peers[from].pieces.pop_front() else { break };
             self.ops[id].copies -= 1;
@@ -163,11 +170,50 @@ impl State {
         op.moved += place.len;
         if op.moved == op.len {
             op.lent = false;
-            let flushed = op.buffer.gpu.map_or(Ok(()), |gpu| self.gdr.flush(&self.devices[usize::from(gpu)].gpu));
-            let unflushed =
-                |error| Error::new(ErrorKind::Cuda, format_args!("cannot make the message visible: {error}"));
-            self.decide(id, flushed.map_err(unflushed));
+            let flushed = self.flush_placed(id);
+            self.decide(id, flushed);
         }
+        Ok(())
+    }
+
+    fn flush_placed(&mut self, id: OpId) -> Result<()> {
+        let flushed = self.ops[id].buffer.gpu.map_or(Ok(()), |gpu| self.gdr.flush(&self.devices[usize::from(gpu)].gpu));
+        flushed.map_err(|error| Error::new(ErrorKind::Cuda, format_args!("cannot make the message visible: {error}")))
+    }
+
+    /// The link has let go of the receive buffer.
+    #[cold]
+    pub fn receive_rest_in_slots(&mut self, id: OpId) {
+        self.ops[id].lent = false;
+        if let Err(error) = self.flush_placed(id).and_then(|()| self.do_without_direct(id)) {
+            self.decide(id, Err(error));
+        }
+    }
+
+    /// Goes back to `address` in the send buffer, unless an earlier piece has had it do so.
+    #[cold]
+    fn send_rest_in_slots(&mut self, to: PeerId, message: MessageId, address: usize) {
+        let Ok(id) = self.peers[to].outbox.get(message) else { return };
+        let Some(op) = self.ops.undecided(id).filter(|op| op.direct.is_some()) else { return };
+        let Some(read) = address.checked_sub(op.buffer.span.address).filter(|read| *read < op.moved) else { return };
+        op.moved = read;
+        match self.do_without_direct(id) {
+            Ok(()) => self.serve_by_route(id),
+            Err(error) => self.decide(id, Err(error)),
+        }
+    }
+
+    /// Reroutes a transfer whose buffer no rail reaches.
+    fn do_without_direct(&mut self, id: OpId) -> Result<()> {
+        let op = &mut self.ops[id];
+        op.direct = None;
+        if op.buffer.gpu.is_none() {
+            op.route.plan = if op.route.path == Path::Host { Plan::Chunks } else { op.route.plan };
+            return Ok(());
+        }
+        op.failures.note(Plan::Wire, Reason::NicLost);
+        let route = route::choose(&self.facts_of(id), &self.model);
+        self.ops[id].route = route.map_err(|reason| self.no_path(self.ops[id].peer(), reason))?;
         Ok(())
     }
 }

@@ -224,6 +224,7 @@ impl State {
             }
             Received::Slot(_) if op.direct.is_none() => self.copy_in(id, len, payload),
             Received::Placed(place) => self.on_placed(id, place)?,
+            Received::Unplaced => self.receive_rest_in_slots(id),
             _ => return Err(Violation("a chunk came in the wrong form")),
         }
         Ok(())

@@ -38,7 +38,7 @@ impl State {
         }
         let link = peer.carrier.link();
         if let Some(gpu) = our_gpu.filter(|_| link == Link::Rdma && peer.paths.contains(Path::Gdr))
-            && let Err(setback) = self.gdr.check(gpu)
+            && let Err(setback) = self.gdr.check_reach(gpu, peer.carrier.network().map_or(0, |it| it.stranded_nics()))
         {
             failures.note(Plan::Wire, peer.note(setback));
         }

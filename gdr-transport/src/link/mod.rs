@@ -53,6 +53,8 @@ pub(crate) enum Received {
     Slot(Slot),
     /// A chunk that is already in the buffer given to [`Network::expect`], at this place.
     Placed(Span),
+    /// No bytes: the link can no longer reach that buffer and has let go of it. The rest of its message comes in slots.
+    Unplaced,
 }
 
 /// A part of a caller's buffer that a link reads or writes itself.
@@ -76,6 +78,7 @@ impl Received {
     pub fn span(&self) -> Span {
         match self {
             Self::Inline(span) | Self::Slot(Slot(span)) | Self::Placed(span) => *span,
+            Self::Unplaced => Span::of(&[]),
         }
     }
 }
@@ -159,11 +162,22 @@ pub(crate) trait Network {
     /// How many more pieces, in the order of their sending, the link has finished with.
     fn take_returned(&mut self) -> usize;
 
+    /// Messages whose pieces the peer cannot reach, each with the address of the first byte that it lacks. Those pieces
+    /// are returned unread, never sooner than this tells, and the rest has to be sent in slots.
+    fn take_stranded(&mut self) -> Vec<(MessageId, usize)> {
+        Vec::new()
+    }
+
+    /// The NICs, a bit for each, of every buffer of ours that has turned out to be beyond reach.
+    fn stranded_nics(&self) -> u64 {
+        0
+    }
+
     /// Has the chunks of `message` placed one after another in `target`. One that would run past it ends the link.
     ///
     /// # Safety
-    /// It must stay valid until `receive` has returned its last byte or the message's [`Frame::Abort`], or the peer is
-    /// quiet.
+    /// It must stay valid until `receive` has returned its last byte, [`Received::Unplaced`] or the message's
+    /// [`Frame::Abort`], or the peer is quiet.
     unsafe fn expect(&mut self, message: MessageId, target: Direct);
 
     /// When an armed link has to be looked at again, though no descriptor signals.

@@ -88,12 +88,15 @@ reasons! {
         Some("add copy-engine there; see \"gdrt doctor\"");
     StreamOrdered, "stream-ordered", "the transfer is in stream order, or a stream was waiting for one, and then no CUDA call may be left to make",
         Some("on one host, use a channel; keep ordinary device transfers apart from waiting streams");
+    NicLost, "nic-lost", "the network cards nearest to the GPU no longer reach this peer",
+        Some("check those cards and their cables, which \"explain\" names, and connect again");
 }
 
 impl Reason {
     /// Whether something was tried and failed, as opposed to a choice or a property of the buffers.
     pub(crate) fn is_failure(self) -> bool {
-        matches!(self, Self::ExportFailed | Self::ImportFailed | Self::GdrUnavailable | Self::RegistrationFailed)
+        matches!(self, Self::ExportFailed | Self::ImportFailed)
+            || matches!(self, Self::GdrUnavailable | Self::RegistrationFailed | Self::NicLost)
             || self.holds_for_gpu_pair()
     }
 

@@ -18,6 +18,8 @@ static PROVIDER: OnceLock<Provider> = OnceLock::new();
 /// By the address of its completion queue, which it is taken not to share.
 static QUEUE_PAIRS: Mutex<BTreeMap<usize, QueuePair>> = Mutex::new(BTreeMap::new());
 static REMOVED: OnceLock<Box<CStr>> = OnceLock::new();
+/// With the number of reads to let pass first.
+static AMBUSH: Mutex<Option<(u64, extern "C" fn())>> = Mutex::new(None);
 
 struct Provider {
     poll: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
@@ -96,6 +98,17 @@ unsafe extern "C" fn remove(device: *const c_char) {
     }
 }
 
+/// Has `action` run just before the `nth` read from now is posted, in the thread that posts it.
+#[unsafe(export_name = "gpuDirectStandInBeforeRead")]
+extern "C" fn before_read(nth: u64, action: extern "C" fn()) {
+    *AMBUSH.lock() = Some((nth - 1, action));
+}
+
+fn count_read() {
+    let ambush = AMBUSH.lock().take_if(|(left, _)| left.checked_sub(1).inspect(|fewer| *left = *fewer).is_none());
+    ambush.into_iter().for_each(|(_, action)| action());
+}
+
 /// Only a poll that finds something counts, and if it fails, what it found is lost.
 unsafe extern "C" fn poll_cq(queue: *mut ibv_cq, capacity: c_int, out: *mut ibv_wc) -> c_int {
     // SAFETY: the caller passes what the verb takes.
@@ -125,6 +138,10 @@ unsafe extern "C" fn notify_cq(queue: *mut ibv_cq, solicited_only: c_int) -> c_i
 unsafe extern "C" fn post_send(to: *mut ibv_qp, request: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr) -> c_int {
     // SAFETY: the caller passes what the verb takes.
     unsafe {
+        let reads = (*request).opcode == IBV_WR_RDMA_READ && (*request).num_sge > 0;
+        if reads {
+            count_read();
+        }
         if is_removed((*to).context) {
             return 0;
         }
@@ -132,7 +149,7 @@ unsafe extern "C" fn post_send(to: *mut ibv_qp, request: *mut ibv_send_wr, bad: 
             *bad = request;
             return libc::ENOMEM;
         }
-        if (*request).opcode == IBV_WR_RDMA_READ && (*request).num_sge > 0 && strikes(c"remote_key") {
+        if reads && strikes(c"remote_key") {
             (*request).rkey ^= 0xFF;
         }
         (provider().send)(to, request, bad)

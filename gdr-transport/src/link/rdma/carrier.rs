@@ -16,7 +16,7 @@ use super::outgoing::{Loan, Outgoing};
 use super::rail::Event;
 use super::rails::Rails;
 use super::staging::Staging;
-use super::wire::{Kind, Piece};
+use super::wire::{Kind, Piece, StrandedNote};
 use crate::cuda::{CudaResult, Gpu};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::pool::Share;
@@ -134,6 +134,11 @@ impl Rdma {
             }
             // A peer that is closing too needs its credit back to finish.
             Kind::Inline | Kind::Piece | Kind::Status => {}
+            Kind::Stranded => {
+                // SAFETY: we hold the cell.
+                let (id, address) = StrandedNote::decode(unsafe { message.body.bytes() })?;
+                self.rails.stranded_nics |= self.outgoing.strand(id, address)?;
+            }
             // SAFETY: we hold the cell.
             kind => self.rails.on_note(kind, unsafe { message.body.bytes() })?,
         }
@@ -150,6 +155,14 @@ impl Rdma {
         self.incoming.read_ahead(&mut self.rails, &self.staging, &mut self.share)?;
         while let Some((kind, note)) = self.rails.notes.pop_front_if(|_| self.channel.has_room(Class::Note)) {
             self.channel.send(self.rails.first(), kind, &[], note.as_bytes());
+        }
+        // Cells are freed in order, so not while an earlier one is held.
+        while self.held.is_none()
+            && self.channel.has_room(Class::Note)
+            && let Some((note, cell)) = self.incoming.skip(&self.rails)?
+        {
+            self.channel.send(self.rails.first(), Kind::Stranded, &[], note.as_bytes());
+            cell.into_iter().for_each(|cell| self.free(cell));
         }
         self.outgoing.send_backlog(&mut self.channel, self.rails.first());
         // Before the reads, behind which it might have to wait.
@@ -347,6 +360,14 @@ impl Network for Rdma {
 
     fn take_returned(&mut self) -> usize {
         mem::take(&mut self.outgoing.directs_returned)
+    }
+
+    fn take_stranded(&mut self) -> Vec<(MessageId, usize)> {
+        mem::take(&mut self.outgoing.stranded)
+    }
+
+    fn stranded_nics(&self) -> u64 {
+        self.rails.stranded_nics
     }
 
     unsafe fn expect(&mut self, message: MessageId, target: Direct) {

@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 use super::channel::{Cell, Message};
-use super::lanes::Tickets;
+use super::lanes::{Choice, Tickets};
 use super::rails::Rails;
 use super::staging::{Regions, Staging};
-use super::wire::{Keys, Kind, Piece};
-use crate::error::Result;
+use super::wire::{Keys, Kind, Piece, StrandedNote};
+use crate::error::{Error, ErrorKind, Result};
 use crate::link::pool::Share;
 use crate::link::{Direct, Direction, INLINE_LIMIT, Received, Slot};
 use crate::os::Span;
@@ -24,13 +24,25 @@ enum Body {
 struct Arrival {
     frame: Frame,
     body: Body,
-    cell: Cell,
+    /// `None` for a part of a piece that is to be read again, unless it is the last.
+    cell: Option<Cell>,
 }
 
 enum Place {
     Inline(Span),
     Slot(Slot, Read),
     Placed(Direct, Read),
+    Unplaced,
+}
+
+impl Place {
+    #[inline]
+    fn tickets(&self) -> Option<&Tickets> {
+        match self {
+            Self::Slot(_, read) | Self::Placed(_, read) => Some(&read.tickets),
+            Self::Inline(_) | Self::Unplaced => None,
+        }
+    }
 }
 
 /// Where the bytes come from, in case they have to be read again.
@@ -56,6 +68,9 @@ pub(super) struct Incoming {
     arrivals: VecDeque<Arrival>,
     /// What is left of each target.
     expected: FxHashMap<MessageId, Direct>,
+    /// The peer's NICs that none of ours reaches, a bit for each. It never shrinks, so no piece of a message is read
+    /// after an earlier one was not.
+    unreachable: u64,
 }
 
 impl Incoming {
@@ -72,68 +87,122 @@ impl Incoming {
             _ if body.len > INLINE_LIMIT => return Err(Violation("an inline payload is over the limit")),
             _ => Body::Inline(body),
         };
-        self.arrivals.push_back(Arrival { frame, body, cell });
+        self.arrivals.push_back(Arrival { frame, body, cell: Some(cell) });
         Ok(())
     }
 
     /// Starts to read the pieces that have arrived, for as long as there are rails and room.
     pub fn read_ahead(&mut self, rails: &mut Rails, staging: &Staging, share: &mut Share) -> Result<()> {
-        if rails.has_lost_reads && !self.read_again(rails, staging)? {
+        if rails.has_lost_reads && !self.rewind(rails, share) {
             return Ok(());
         }
         while self.pass_inline_frames()
             && let Some(Arrival { frame, body: Body::Piece(piece, started), .. }) = self.arrivals.front_mut()
+            && !is_among(&piece.keys, self.unreachable, rails)
         {
             let (frame, rest) = (*frame, piece.span.part(*started, piece.span.len - *started));
             let chunk_of = if let Frame::Chunk { id } = frame { Some(id) } else { None };
-            let mut read = Read { address: rest.address, keys: piece.keys.clone(), tickets: Tickets::default() };
+            let read = |tickets| Read { address: rest.address, keys: piece.keys.clone(), tickets };
             let (place, len) =
                 if let Some((id, target)) = chunk_of.and_then(|id| Some((id, self.expected.get_mut(&id)?))) {
                     let span = target.span.get(0, rest.len).ok_or(Violation("a chunk runs past its message"))?;
                     let part = Direct { span, ..target.clone() };
-                    let Some(lanes) = rails.choose(&regions(target), &piece.keys, piece.span.len)? else { break };
-                    // SAFETY: `expect`'s caller keeps it valid until its delivery or the fence, and `part` registered.
-                    unsafe { rails.read(&lanes, span, rest.address, &mut read.tickets) };
-                    drop(lanes);
+                    let tickets = match rails.choose(&regions(&part), &piece.keys, piece.span.len) {
+                        // SAFETY: `expect`'s caller keeps it valid until its delivery or the fence, and `part` registered.
+                        Choice::Lanes(lanes) => unsafe { rails.read(&lanes, span, rest.address) },
+                        Choice::Connecting => break,
+                        Choice::Unreachable => return self.give_up_an_end(rails, staging),
+                    };
                     target.span = target.span.part(span.len, target.span.len - span.len);
                     if target.span.len == 0 {
                         self.expected.remove(&id);
                     }
-                    (Place::Placed(part, read), span.len)
+                    (Place::Placed(part, read(tickets)), span.len)
                 } else {
                     let len = if chunk_of.is_some() { rest.len.min(share.max_slot()) } else { rest.len };
-                    let regions = staging.regions(rails.home());
-                    let Some(lanes) = rails.choose(&regions, &piece.keys, piece.span.len)? else { break };
+                    let lanes = match rails.choose(&staging.regions(rails.home()), &piece.keys, piece.span.len) {
+                        Choice::Lanes(lanes) => lanes,
+                        Choice::Connecting => break,
+                        Choice::Unreachable => return self.give_up_an_end(rails, staging),
+                    };
                     let Some(slot) = share.take(Direction::Incoming, len) else { break };
                     // SAFETY: the slot is ours until its delivery, and the link drops its rails before its share.
-                    unsafe { rails.read(&lanes, slot.span(), rest.address, &mut read.tickets) };
-                    (Place::Slot(slot, read), len)
+                    let tickets = unsafe { rails.read(&lanes, slot.span(), rest.address) };
+                    (Place::Slot(slot, read(tickets)), len)
                 };
             *started += len;
-            let cell = self.arrivals.pop_front_if(|_| len == rest.len).map(|arrival| arrival.cell);
+            let cell = self.arrivals.pop_front_if(|_| len == rest.len).and_then(|arrival| arrival.cell);
             self.deliveries.push_back(Delivery { frame, place, cell });
         }
         Ok(())
     }
 
-    /// Repeats the reads that lost a stripe, whose sender still keeps the bytes. False while one waits for a rail.
+    /// Takes back the first read that lost a stripe and all behind it, whose sender still keeps the bytes. False while
+    /// some of them are still under way.
     #[cold]
-    fn read_again(&mut self, rails: &mut Rails, staging: &Staging) -> Result<bool> {
-        for Delivery { place, .. } in &mut self.deliveries {
-            let (span, regions, read) = match place {
-                Place::Inline(_) => continue,
-                Place::Slot(slot, read) => (slot.span(), staging.regions(rails.home()), read),
-                Place::Placed(direct, read) => (direct.span, regions(direct), read),
+    fn rewind(&mut self, rails: &mut Rails, share: &mut Share) -> bool {
+        let is_lost = |it: &Delivery| it.place.tickets().is_some_and(|tickets| rails.has_lost(tickets));
+        let first = self.deliveries.iter().position(is_lost).unwrap_or(self.deliveries.len());
+        if !self.deliveries.range(first..).filter_map(|it| it.place.tickets()).all(|tickets| rails.is_over(tickets)) {
+            return false;
+        }
+        for Delivery { frame, place, cell } in self.deliveries.drain(first..).rev() {
+            let unread = |Read { address, keys, .. }, len| Body::Piece(Piece { span: Span { address, len }, keys }, 0);
+            let body = match (place, frame) {
+                (Place::Inline(span), _) => Body::Inline(span),
+                (Place::Slot(slot, read), _) => {
+                    let len = slot.span().len;
+                    share.give_back(Direction::Incoming, slot);
+                    unread(read, len)
+                }
+                (Place::Placed(part, read), Frame::Chunk { id }) => {
+                    let span = part.span;
+                    self.expected.entry(id).and_modify(|rest| rest.span = span.hull(rest.span)).or_insert(part);
+                    unread(read, span.len)
+                }
+                _ => unreachable!("only chunks are placed, and nothing is ahead of a target that is given up"),
             };
-            if rails.has_lost(&read.tickets) {
-                let Some(lanes) = rails.choose(&regions, &read.keys, span.len)? else { return Ok(false) };
-                rails.forget_lost(&mut read.tickets);
-                // SAFETY: as for its first read.
-                unsafe { rails.read(&lanes, span, read.address, &mut read.tickets) };
-            }
+            self.arrivals.push_front(Arrival { frame, body, cell });
         }
         rails.has_lost_reads = false;
-        Ok(true)
+        true
+    }
+
+    /// No rail joins the next piece to its place. It is the target that is stranded if staging memory would do.
+    #[cold]
+    fn give_up_an_end(&mut self, rails: &mut Rails, staging: &Staging) -> Result<()> {
+        let Some(Arrival { frame, body: Body::Piece(piece, _), .. }) = self.arrivals.front() else { return Ok(()) };
+        match (rails.choose(&staging.regions(rails.home()), &piece.keys, piece.span.len), *frame) {
+            // Earlier reads may yet be lost, and are still writing to the target.
+            _ if !self.deliveries.is_empty() => {}
+            (Choice::Connecting, _) => {}
+            (Choice::Lanes(_), frame @ Frame::Chunk { id }) => {
+                rails.stranded_nics |=
+                    self.expected.remove(&id).and_then(|it| it.registration).map_or(0, |it| it.nics());
+                self.deliveries.push_back(Delivery { frame, place: Place::Unplaced, cell: None });
+            }
+            (_, Frame::Chunk { .. }) if piece.keys.len() < rails.peer_nics => {
+                self.unreachable |= piece.keys.iter().fold(0, |nics, key| nics | 1 << key.nic);
+            }
+            _ => return Err(no_pair(rails)),
+        }
+        Ok(())
+    }
+
+    /// Passes over the next piece if it is stranded, and gives the note to send before its cell is freed.
+    #[inline]
+    pub fn skip(&mut self, rails: &Rails) -> Result<Option<(StrandedNote, Option<Cell>)>> {
+        if self.unreachable == 0 || !self.deliveries.is_empty() {
+            return Ok(None);
+        }
+        let is_stranded = |it: &mut Arrival| matches!(&it.body, Body::Piece(piece, _) if is_among(&piece.keys, self.unreachable, rails));
+        match self.arrivals.pop_front_if(is_stranded) {
+            Some(Arrival { frame: Frame::Chunk { id }, body: Body::Piece(piece, started), cell }) => {
+                Ok(Some((StrandedNote::new(id, piece.span.address + started), cell)))
+            }
+            Some(_) => Err(no_pair(rails)),
+            None => Ok(None),
+        }
     }
 
     /// False while an `Abort` is undelivered: its target is then given up, so nothing behind it may be read ahead.
@@ -141,17 +210,14 @@ impl Incoming {
         while !matches!(self.deliveries.back(), Some(Delivery { frame: Frame::Abort { .. }, .. })) {
             let inline = self.arrivals.pop_front_if(|arrival| matches!(arrival.body, Body::Inline(_)));
             let Some(Arrival { frame, body: Body::Inline(span), cell }) = inline else { return true };
-            self.deliveries.push_back(Delivery { frame, place: Place::Inline(span), cell: Some(cell) });
+            self.deliveries.push_back(Delivery { frame, place: Place::Inline(span), cell });
         }
         false
     }
 
     pub fn is_ready(&mut self, rails: &Rails) -> bool {
         self.pass_inline_frames();
-        self.deliveries.front().is_some_and(|next| match &next.place {
-            Place::Inline(_) => true,
-            Place::Slot(_, read) | Place::Placed(_, read) => rails.has_read(&read.tickets),
-        })
+        self.deliveries.front().is_some_and(|next| next.place.tickets().is_none_or(|tickets| rails.has_read(tickets)))
     }
 
     /// The next frame, and the cell to free once its payload is no longer needed.
@@ -164,6 +230,7 @@ impl Incoming {
             Place::Inline(span) => Received::Inline(span),
             Place::Slot(slot, _) => Received::Slot(slot),
             Place::Placed(direct, _) => Received::Placed(direct.span),
+            Place::Unplaced => Received::Unplaced,
         };
         Some((frame, received, cell))
     }
@@ -182,8 +249,19 @@ impl Incoming {
     /// Forgets everything, and gives the cells in order. Slots may still be read into, so they stay with the share.
     pub fn discard(&mut self) -> impl Iterator<Item = Cell> + use<> {
         let Self { deliveries, arrivals, .. } = std::mem::take(self);
-        deliveries.into_iter().filter_map(|it| it.cell).chain(arrivals.into_iter().map(|it| it.cell))
+        deliveries.into_iter().filter_map(|it| it.cell).chain(arrivals.into_iter().filter_map(|it| it.cell))
     }
+}
+
+/// Whether a piece can be read only through these of the peer's NICs. One that has them all never counts.
+#[inline]
+fn is_among(keys: &Keys, nics: u64, rails: &Rails) -> bool {
+    keys.len() < rails.peer_nics && keys.iter().all(|key| nics & 1 << key.nic != 0)
+}
+
+fn no_pair(rails: &Rails) -> Error {
+    let cause = rails.setbacks.first().map_or("", String::as_str);
+    Error::new(ErrorKind::PeerLost, format_args!("no pair of NICs joins the two buffers; {cause}"))
 }
 
 pub(super) fn regions(direct: &Direct) -> Regions<'_> {

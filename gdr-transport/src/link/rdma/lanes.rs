@@ -4,7 +4,6 @@ use smallvec::{SmallVec, smallvec};
 
 use super::rails::{Pair, Rails, Standing};
 use super::wire::Key;
-use crate::error::{Error, ErrorKind, Result};
 use crate::os::Span;
 use crate::verbs::{MemoryRegion, RemoteSegment};
 
@@ -21,18 +20,19 @@ pub(super) struct Lane<'a> {
 
 pub(super) type Lanes<'a> = SmallVec<[Lane<'a>; 8]>;
 
+pub(super) enum Choice<'a> {
+    Lanes(Lanes<'a>),
+    Connecting,
+    /// Every pair of NICs that could join the two buffers has failed.
+    Unreachable,
+}
+
 /// For each rail that has a part in some read, its ticket.
-#[derive(Default)]
 pub(super) struct Tickets(SmallVec<[(usize, u64); 2]>);
 
 impl Rails {
-    /// The lanes for a piece of `len` bytes; `None` while one is being connected.
-    pub fn choose<'a>(
-        &mut self,
-        targets: &[(usize, &'a MemoryRegion)],
-        sources: &[Key],
-        len: usize,
-    ) -> Result<Option<Lanes<'a>>> {
+    /// The lanes for a piece of `len` bytes.
+    pub fn choose<'a>(&mut self, targets: &[(usize, &'a MemoryRegion)], sources: &[Key], len: usize) -> Choice<'a> {
         let ends = |(&(ours, target), source): (&(usize, &'a MemoryRegion), &Key)| {
             (Pair { ours, theirs: source.nic.into() }, target, source.key.get())
         };
@@ -51,29 +51,30 @@ impl Rails {
             }
         }
         if connecting > 0 || !lanes.is_empty() {
-            return Ok((connecting == 0).then_some(lanes));
+            return if connecting == 0 { Choice::Lanes(lanes) } else { Choice::Connecting };
         }
 
         // Any other pair will do: one that is known to work, else like with like, which a railed fabric connects.
+        // All are asked for at once, since each that leads nowhere takes seconds to tell.
         let all = targets.iter().flat_map(|target| sources.iter().map(move |source| (target, source)));
         let mut all: SmallVec<[_; 8]> = all.map(ends).collect();
         all.sort_by_key(|(pair, ..)| (!self.is_ready(*pair), pair.ours != pair.theirs));
         for (pair, target, source_key) in all {
             match self.want(pair) {
-                Standing::Ready(rail) => return Ok(Some(smallvec![Lane { rail, target, source_key }])),
-                Standing::Connecting => return Ok(None),
+                Standing::Ready(rail) => return Choice::Lanes(smallvec![Lane { rail, target, source_key }]),
+                Standing::Connecting => connecting += 1,
                 Standing::Failed => {}
             }
         }
-        let cause = self.setbacks.first().map_or("", String::as_str);
-        Err(Error::new(ErrorKind::PeerLost, format_args!("no pair of NICs joins the two buffers; {cause}")))
+        if connecting > 0 { Choice::Connecting } else { Choice::Unreachable }
     }
 
-    /// Queues an equal stripe on each lane, and adds their tickets.
+    /// Queues an equal stripe on each lane.
     ///
     /// # Safety
     /// `into` stays registered and unused until it has been read, or the fence.
-    pub unsafe fn read(&mut self, lanes: &[Lane<'_>], into: Span, from: usize, Tickets(tickets): &mut Tickets) {
+    pub unsafe fn read(&mut self, lanes: &[Lane<'_>], into: Span, from: usize) -> Tickets {
+        let mut tickets = SmallVec::new();
         let stripe = into.len.div_ceil(lanes.len()).next_multiple_of(STRIPE_GRANULE);
         for (lane, at) in lanes.iter().zip((0..into.len).step_by(stripe)) {
             let target = lane.target.segment((into.address + at) as u64, stripe.min(into.len - at) as u32);
@@ -81,6 +82,7 @@ impl Rails {
             // SAFETY: the caller's promise.
             tickets.push((lane.rail, unsafe { self.rail_mut(lane.rail).read(target, source) }));
         }
+        Tickets(tickets)
     }
 
     pub fn has_read(&self, Tickets(tickets): &Tickets) -> bool {
@@ -92,8 +94,8 @@ impl Rails {
         tickets.iter().any(|&(rail, ticket)| self.rail(rail).has_lost(ticket))
     }
 
-    /// The tickets of other stripes stay, since those are still writing to the target.
-    pub fn forget_lost(&self, Tickets(tickets): &mut Tickets) {
-        tickets.retain(|&mut (rail, ticket)| !self.rail(rail).has_lost(ticket));
+    /// Whether no stripe is still writing to the target.
+    pub fn is_over(&self, Tickets(tickets): &Tickets) -> bool {
+        tickets.iter().all(|&(rail, ticket)| self.rail(rail).has_read(ticket) || self.rail(rail).has_lost(ticket))
     }
 }

@@ -35,6 +35,11 @@ impl std::fmt::Display for Nic {
 pub(crate) struct Registration(pub Vec<(usize, MemoryRegion)>);
 
 impl Registration {
+    /// A bit for each.
+    pub fn nics(&self) -> u64 {
+        self.0.iter().fold(0, |nics, (nic, _)| nics | 1 << nic)
+    }
+
     /// With each of `nics` that has not been removed, or with none.
     pub fn with_each<'a>(
         nics: impl Iterator<Item = (usize, &'a Nic)>,

@@ -9,7 +9,7 @@ use super::wire::Kind;
 use crate::error::Result;
 use crate::link::pool::Share;
 use crate::link::{Direct, Direction, Slot};
-use crate::protocol::{Frame, MAX_OPEN_MESSAGES, Violation};
+use crate::protocol::{Frame, MAX_OPEN_MESSAGES, MessageId, Violation};
 
 /// A peer that reads its frames never lets this many answers pile up.
 const MAX_BACKLOG: usize = 8 * MAX_OPEN_MESSAGES;
@@ -30,6 +30,8 @@ pub(super) struct Outgoing {
     pub direct_len: usize,
     /// How many have come back since this was last reset.
     pub directs_returned: usize,
+    /// What the peer has said that it cannot read, since this was last reset.
+    pub stranded: Vec<(MessageId, usize)>,
 }
 
 impl Outgoing {
@@ -84,11 +86,22 @@ impl Outgoing {
         }
     }
 
+    /// Notes that a piece stays unread from `address` on, and gives the NICs that it is registered with.
+    pub fn strand(&mut self, message: MessageId, address: usize) -> Result<u64, Violation> {
+        let registration = self.loans.iter().find_map(|(_, loan)| match loan {
+            Loan::Direct(it) if (it.span.address..it.span.end()).contains(&address) => it.registration.as_ref(),
+            _ => None,
+        });
+        let nics = registration.ok_or(Violation("it cannot read a piece that was not lent"))?.nics();
+        self.stranded.push((message, address));
+        Ok(nics)
+    }
+
     /// Once the rails are fenced, gives everything up. What the peer had not read does not count as returned.
     pub fn abandon(&mut self, share: &mut Share) {
-        let directs_returned = self.directs_returned;
+        let (directs_returned, stranded) = (self.directs_returned, std::mem::take(&mut self.stranded));
         self.take_back(u64::MAX, share);
-        *self = Self { directs_returned, ..Self::default() };
+        *self = Self { directs_returned, stranded, ..Self::default() };
     }
 
     pub fn is_empty(&self) -> bool {

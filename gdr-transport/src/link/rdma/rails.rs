@@ -54,6 +54,8 @@ pub(super) struct Rails {
     pub setbacks: Vec<String>,
     /// A rail has been fenced since this was last reset, so some reads may have to be repeated.
     pub has_lost_reads: bool,
+    /// Those of our buffers that no rail reached, a bit for each.
+    pub stranded_nics: u64,
     pub peer_nics: usize,
     nics: Arc<Nics>,
     path: PathConfig,
@@ -70,6 +72,7 @@ impl Rails {
             notes: VecDeque::new(),
             setbacks: Vec::new(),
             has_lost_reads: false,
+            stranded_nics: 0,
             peer_nics,
             nics,
             path,

@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unali
 use super::credits::{Class, Returns};
 use crate::config::{MAX_EAGER_LIMIT, MAX_STAGING_SIZE};
 use crate::os::Span;
-use crate::protocol::{Frame, Violation};
+use crate::protocol::{Frame, MessageId, Violation};
 use crate::verbs::{MemoryRegion, QueuePairAddress};
 
 /// What follows a [`Header`] and its frame.
@@ -26,6 +26,8 @@ pub(super) enum Kind {
     RailOffered = 4,
     /// The [`RailNote`] that cannot be served.
     RailRefused = 5,
+    /// A [`StrandedNote`], which comes no later than the credit of its piece.
+    Stranded = 6,
 }
 
 impl Kind {
@@ -60,6 +62,26 @@ pub(super) struct RailNote {
     pub reader: u8,
     pub owner: u8,
     pub address: QueuePairAddress,
+}
+
+/// No rail reaches a piece, so it stays unread from `address` on.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(super) struct StrandedNote {
+    message: U64,
+    address: U64,
+}
+
+impl StrandedNote {
+    pub fn new(message: MessageId, address: usize) -> Self {
+        Self { message: message.bits().into(), address: (address as u64).into() }
+    }
+
+    pub fn decode(body: &[u8]) -> Result<(MessageId, usize), Violation> {
+        let malformed = Violation("a malformed note about an unread piece");
+        let Self { message, address } = Self::read_from_bytes(body).map_err(|_| malformed)?;
+        Ok((MessageId::parse_list(message.as_bytes())?.next().ok_or(malformed)?, address.get() as usize))
+    }
 }
 
 /// Lets a piece be read through one of its sender's NICs.
@@ -143,7 +165,7 @@ mod tests {
     fn a_message_must_be_of_a_known_kind_and_hold_its_frame() {
         let (header, frame, body) = Header::parse(&[0, 1, 5, 6, 18, 9]).unwrap();
         assert_eq!((header.kind, header.returns, frame, body), (Kind::Inline, [5, 6], &[18][..], &[9][..]));
-        for bad in [&[0, 0, 0][..], &[6, 0, 0, 0], &[0, 2, 0, 0, 18]] {
+        for bad in [&[0, 0, 0][..], &[7, 0, 0, 0], &[0, 2, 0, 0, 18]] {
             assert!(Header::parse(bad).is_err(), "{bad:?}");
         }
     }

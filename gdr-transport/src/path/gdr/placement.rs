@@ -41,6 +41,17 @@ impl Gdr {
         self.nearest(gpu).as_ref().ok().map(|nearest| nearest.indices[0])
     }
 
+    /// As [`check`](Self::check), for a peer that the `stranded` NICs, a bit for each, no longer reach.
+    pub fn check_reach(&mut self, gpu: &Arc<Gpu>, stranded: u64) -> Result<(), Setback> {
+        self.check(gpu)?;
+        let nearest = if stranded == 0 { None } else { self.nearest(gpu).as_ref().ok() };
+        let Some(&lost) = nearest.and_then(|it| it.indices.iter().find(|nic| stranded & 1 << **nic != 0)) else {
+            return Ok(());
+        };
+        let detail = format!("every rail from {}, which serves GPU {}, has failed", self.nics.at(lost), gpu.ordinal);
+        Err(Setback { reason: Reason::NicLost, detail })
+    }
+
     pub fn topology(&mut self) -> &Topology {
         self.topology.get_or_insert_with(|| read_topology(&self.settings))
     }

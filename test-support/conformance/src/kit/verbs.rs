@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char};
+use std::sync::Mutex;
 
 /// How often a function has been called, and made to fail.
 #[derive(Debug, Clone, Copy, Default)]
@@ -35,6 +36,17 @@ pub fn tallies() -> BTreeMap<String, Tally> {
 pub fn remove_device(name: &str) {
     // SAFETY: this is its type, and the name ends in a NUL.
     unsafe { control::<unsafe extern "C" fn(*const c_char)>(c"gpuDirectStandInRemove")(c(name).as_ptr()) }
+}
+
+/// Has the thread that posts the `nth` RDMA read from now run `action` first.
+pub fn before_read(nth: u64, action: impl FnOnce() + Send + 'static) {
+    static ACTION: Mutex<Option<Box<dyn FnOnce() + Send>>> = Mutex::new(None);
+    extern "C" fn act() {
+        ACTION.lock().unwrap().take().unwrap()();
+    }
+    *ACTION.lock().unwrap() = Some(Box::new(action));
+    // SAFETY: this is its type.
+    unsafe { control::<extern "C" fn(u64, extern "C" fn())>(c"gpuDirectStandInBeforeRead")(nth, act) }
 }
 
 /// # Safety

@@ -28,6 +28,26 @@ pub fn scenarios() -> Vec<Scenario> {
     all.map(|it| it.over(&[Link::Rdma])).into()
 }
 
+/// Has this rank's sysfs show each Soft-RoCE device at a bus id, and gives the path of a topology file with `layout`.
+/// The rank needs a mount namespace of its own.
+pub fn lay_out(rank: &Rank, cards: &[(&str, &str)], layout: &str) -> String {
+    let folder = rank.home().join(rank.index.to_string()).display().to_string();
+    for (device, bus) in cards {
+        shell(&format!(
+            "card=/sys/class/infiniband/{device} real='{folder}/{device}' slot='{folder}/pci0000:00/{bus}'
+             mkdir -p \"$real\" \"$slot\"
+             ln -s /sys/bus/pci \"$slot/subsystem\"
+             mount --bind $card \"$real\"
+             mount -t tmpfs card $card
+             ln -s \"$real\"/* $card/
+             ln -sfn \"$slot\" $card/device"
+        ));
+    }
+    let file = format!("{folder}/layout.xml");
+    std::fs::write(&file, layout).unwrap();
+    file
+}
+
 fn a_named_device_and_port_carry_all_the_traffic(rank: &Rank) {
     const MOST_IN_A_PACKET: usize = 4096;
     let fabric = Fabric::shared(rank, 0);

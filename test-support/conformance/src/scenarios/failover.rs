@@ -3,8 +3,9 @@
 use std::thread;
 use std::time::Duration;
 
-use gdr_transport::{Link, Path};
+use gdr_transport::{Link, Path, Reason};
 
+use super::cards::lay_out;
 use super::links::assert_lost_in_time;
 use crate::harness::{Feature, Rank, Scenario};
 use crate::kit::*;
@@ -30,10 +31,31 @@ enum Mishap {
     /// Nothing gets through, TCP included, and neither end is told.
     Cut,
     LinkDown,
-    /// Of the Soft-RoCE device, which the kernel keeps for as long as it is open.
+    /// Of the Soft-RoCE device, which the kernel keeps for as long as it is open. The command returns only then.
     Deletion,
     /// As of a real card, on rank 0.
     Removal,
+}
+
+impl Mishap {
+    fn befall(self, fabric: &Fabric) {
+        match self {
+            Self::Cut => fabric.cut(),
+            Self::LinkDown => shell(&format!("ip link set {} down", fabric.interface(0))),
+            Self::Deletion => shell(&format!("ip link delete {}", fabric.interface(0))),
+            Self::Removal => verbs::remove_device(&fabric.device(0)),
+        }
+    }
+}
+
+/// The loss of the one card that is near each GPU, during a message from rank 1 to rank 0.
+#[derive(Clone, Copy)]
+struct Stranding {
+    mishap: Mishap,
+    source: Mem,
+    target: Mem,
+    /// The read that it comes before. Staged ends take several, and two that the cards reach take one.
+    read: u64,
 }
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -43,52 +65,66 @@ pub fn scenarios() -> Vec<Scenario> {
         ("deleted", Mishap::Deletion),
         ("removed", Mishap::Removal),
     ];
-    let cases = mishaps.into_iter().flat_map(|mishap| [(mishap, "first", 0), (mishap, "second", 1)]);
-    let scenario = |(((label, mishap), which, card), fabrics)| {
-        let scenario = Scenario::variant(losing_a_card_loses_no_message, label, (mishap, card, fabrics));
-        let scenario = scenario.labelled(which).needs(Feature::SoftRoce).needs(Feature::Gdr).over(&[Link::Rdma]);
-        if (mishap, card) == (Mishap::Cut, 0) { scenario.stand_in() } else { scenario.stand_in().on_request() }
-    };
-    cases.zip((10..).step_by(2)).map(scenario).collect()
+    let (mut all, mut numbers) = (Vec::new(), (10..).step_by(2));
+    for (label, mishap) in mishaps {
+        for (card, which) in ["first", "second"].into_iter().enumerate() {
+            let case = (mishap, card, numbers.next().unwrap());
+            let scenario = Scenario::variant(losing_a_card_loses_no_message, label, case).labelled(which);
+            all.push(if (mishap, card) == (Mishap::Cut, 0) { scenario } else { scenario.on_request() });
+        }
+    }
+    for (label, mishap, source, target, read) in [
+        ("cut::both_ends", Mishap::Cut, Mem::Device, Mem::Device, 1),
+        ("cut::source", Mishap::Cut, Mem::Device, Mem::Pageable, 4),
+        ("cut::target", Mishap::Cut, Mem::Pool, Mem::Device, 6),
+        ("removed::both_ends", Mishap::Removal, Mem::Device, Mem::Device, 1),
+        ("removed::target", Mishap::Removal, Mem::Pageable, Mem::Device, 6),
+    ] {
+        let case = (Stranding { mishap, source, target, read }, numbers.next().unwrap());
+        let scenario = Scenario::variant(a_gpu_that_loses_its_only_near_card_goes_on_by_staging, label, case);
+        all.push(scenario.under("unshare --mount").on_request());
+    }
+    all.into_iter().map(|it| it.needs(Feature::SoftRoce).needs(Feature::Gdr).over(&[Link::Rdma]).stand_in()).collect()
 }
 
-/// The first card carries the frames and the control socket, and the second only stripes. Then the other goes too.
-fn losing_a_card_loses_no_message(rank: &Rank, (mishap, card, number): (Mishap, usize, u8)) {
+/// Each rank makes one.
+fn two_fabrics(rank: &Rank, number: u8) -> [Fabric; 2] {
     tracing_subscriber::fmt().with_max_level(tracing_subscriber::filter::LevelFilter::WARN).init();
-    // Each rank makes one.
     Fabric::new(number + rank.index as u8);
     rank.meet();
-    let fabrics = [number, number + 1].map(Fabric::existing);
-    let devices = fabrics.each_ref().map(|fabric| fabric.device(rank.index));
-    let pair = Pair::with(
-        rank,
-        &[
-            ("GDRT_RDMA_DEVICES", &devices.join(",")),
-            ("GDRT_INTERFACES", &fabrics[0].interface(rank.index)),
-            ("GDRT_SPIN_TIME", "0 s"),
-            ("GDRT_PEER_TIMEOUT", &format!("{} s", PEER_TIMEOUT.as_secs())),
-        ],
-    );
+    [number, number + 1].map(Fabric::existing)
+}
+
+/// The first fabric carries the frames and the control socket.
+fn pair_over<'a>(rank: &'a Rank, fabrics: &[Fabric; 2], more: Settings) -> Pair<'a> {
+    let devices = fabrics.each_ref().map(|fabric| fabric.device(rank.index)).join(",");
+    let (interface, timeout) = (fabrics[0].interface(rank.index), format!("{} s", PEER_TIMEOUT.as_secs()));
+    let settings = [
+        ("GDRT_RDMA_DEVICES", devices.as_str()),
+        ("GDRT_INTERFACES", &interface),
+        ("GDRT_SPIN_TIME", "0 s"),
+        ("GDRT_PEER_TIMEOUT", &timeout),
+    ];
+    Pair::with(rank, &[&settings, more].concat())
+}
+
+/// Both cards are equally near the GPU, and the second only stripes. Then the other goes too.
+fn losing_a_card_loses_no_message(rank: &Rank, (mishap, card, number): (Mishap, usize, u8)) {
+    let fabrics = two_fabrics(rank, number);
+    let pair = pair_over(rank, &fabrics, &[]);
     let mut traffic = Traffic::new(&pair);
     let explanation = || pair.peer.explain(&[0u8]).to_string();
     traffic.round();
     assert!(!explanation().contains("doing without"), "{}", explanation());
     rank.meet();
 
-    let loss = format!("{LOST_RAIL}{}:1", devices[card]);
-    thread::scope(|scope| {
-        let harm = scope.spawn(|| match mishap {
-            _ if !rank.leads() => {}
-            Mishap::Cut => fabrics[card].cut(),
-            Mishap::LinkDown => shell(&format!("ip link set {} down", fabrics[card].interface(0))),
-            Mishap::Deletion => shell(&format!("ip link delete {}", fabrics[card].interface(0))),
-            Mishap::Removal => verbs::remove_device(&devices[card]),
-        });
-        let loses_socket = card == 0 && mishap == Mishap::Cut;
-        traffic.go_on_until(|| {
-            let text = explanation();
-            harm.is_finished() && text.contains(&loss) && (!loses_socket || text.contains(LOST_SOCKET))
-        });
+    let loss = format!("{LOST_RAIL}{}:1 to the peer's NIC {card}", fabrics[card].device(rank.index));
+    let victim = rank.leads().then(|| Fabric::existing(number + card as u8));
+    let harm = thread::spawn(move || victim.iter().for_each(|fabric| mishap.befall(fabric)));
+    let loses_socket = card == 0 && mishap == Mishap::Cut;
+    traffic.go_on_until(|| {
+        let (text, has_happened) = (explanation(), harm.is_finished() || mishap == Mishap::Deletion);
+        has_happened && text.contains(&loss) && (!loses_socket || text.contains(LOST_SOCKET))
     });
     if mishap != Mishap::Cut {
         // New buffers have to be registered without the card.
@@ -104,6 +140,51 @@ fn losing_a_card_loses_no_message(rank: &Rank, (mishap, card, number): (Mishap, 
     }
     rank.meet();
     assert_lost_in_time(rank, &pair.peer, PEER_TIMEOUT);
+    drop(traffic);
+    drop(pair);
+    eventually("the closed device can go", || harm.is_finished());
+    harm.join().unwrap();
+}
+
+fn a_gpu_that_loses_its_only_near_card_goes_on_by_staging(rank: &Rank, (stranding, number): (Stranding, u8)) {
+    const LEN: usize = 700 * KIB + 1;
+    const LAYOUT: &str = r#"<system version="1"><cpu numaid="0">
+        <pci busid="0000:08:00.0" class="0x060400">
+            <pci busid="0000:10:00.0" class="0x030200"/><pci busid="0000:11:00.0" class="0x020000"/>
+        </pci>
+        <pci busid="0000:20:00.0" class="0x020000"/>
+    </cpu></system>"#;
+    let Stranding { mishap, source, target, read } = stranding;
+    let fabrics = two_fabrics(rank, number);
+    let [near, far] = fabrics.each_ref().map(|fabric| fabric.device(rank.index));
+    let file = lay_out(rank, &[(&near, "0000:11:00.0"), (&far, "0000:20:00.0")], LAYOUT);
+    let pair = pair_over(rank, &fabrics, &[("GDRT_TOPO_FILE", &file)]);
+    let mut traffic = Traffic::new(&pair);
+    traffic.round();
+
+    let block = pair.alloc_ends(target, source, LEN + MARGIN);
+    let staged_before = pair.context().counters().staged_bytes();
+    if rank.leads() {
+        verbs::before_read(read, move || mishap.befall(&Fabric::existing(number)));
+    }
+    rank.meet();
+    let transfer = pair.deliver_from(1, &block, 0, LEN);
+    let staged = pair.context().counters().staged_bytes() - staged_before;
+    println!("{transfer}; {staged} bytes were staged");
+    // A removal leaves rank 1 its card, which may still reach rank 0's other.
+    let is_stranded = rank.leads() || mishap == Mishap::Cut;
+    if is_stranded && block.mem == Mem::Device {
+        assert_eq!((transfer.path(), transfer.reason()), (Path::Staged, Some(Reason::NicLost)));
+        assert!(staged > 0 && (staged < LEN as u64) == (read > 1), "only the rest is staged");
+        assert_mentions(pair.peer.explain(&block.whole()), &[&Reason::NicLost.to_string(), &near]);
+    }
+    block.clear(0..block.len());
+
+    for traffic in [&mut traffic, &mut Traffic::new(&pair)] {
+        traffic.device_path = is_stranded.then_some((Path::Staged, Some(Reason::NicLost)));
+        traffic.round();
+    }
+    block.check_untouched(0..block.len());
 }
 
 struct Traffic<'a> {
@@ -112,6 +193,8 @@ struct Traffic<'a> {
     /// Used in turn, so that a late write to one set would show during the next round.
     targets: [Vec<Block>; 2],
     sent: u64,
+    /// What memory that a card can reach must report, if that is known.
+    device_path: Option<(Path, Option<Reason>)>,
 }
 
 impl<'a> Traffic<'a> {
@@ -119,7 +202,7 @@ impl<'a> Traffic<'a> {
         let blocks = || MESSAGES.iter().map(|(mem, len)| pair.alloc(*mem, *len)).collect::<Vec<_>>();
         let targets = [blocks(), blocks()];
         targets.iter().flatten().for_each(|block| block.clear(0..block.len()));
-        Self { pair, sources: blocks(), targets, sent: 0 }
+        Self { pair, sources: blocks(), targets, sent: 0, device_path: Some((Path::Gdr, None)) }
     }
 
     fn go_on_until(&mut self, is_enough: impl Fn() -> bool) {
@@ -142,7 +225,12 @@ impl<'a> Traffic<'a> {
         for ((receive, block), number) in receives.into_iter().zip(targets).zip(self.sent..) {
             let transfer = receive.wait().0.unwrap();
             assert_eq!((transfer.word(), transfer.len()), (number, block.len()));
-            assert_eq!(transfer.path() == Path::Gdr, block.mem == Mem::Device, "{transfer}");
+            match block.mem {
+                Mem::Device => {
+                    assert!(self.device_path.is_none_or(|it| it == (transfer.path(), transfer.reason())), "{transfer}")
+                }
+                _ => assert_ne!(transfer.path(), Path::Gdr, "{transfer}"),
+            }
             block.check(seed(1 - rank.index, number), 0..block.len());
             block.clear(0..block.len());
         }

@@ -1,12 +1,12 @@
 //! The `gdr` path: when it is taken, that it bypasses host memory, and what happens when it cannot be had.
 
 use std::collections::HashSet;
-use std::fs;
 
 use gdr_transport::{Copier, ErrorKind, Link, Memory, Method, Path, Reason};
 use gpu_kit::StandIn;
 use gpu_kit::sys::CUresult;
 
+use super::cards::lay_out;
 use super::mappings::UNMAP_BOUND;
 use super::pairings::pass_every_pairing;
 use super::routing::assert_no_path;
@@ -240,25 +240,11 @@ fn a_registration_is_kept_until_a_release_or_a_free(rank: &Rank) {
 }
 
 fn a_distant_card_is_passed_over_with_its_distance(rank: &Rank) {
-    // Soft-RoCE is on no bus, so this rank's sysfs is made to show it on one, and the file puts that beside the GPU's.
-    let folder = rank.home().join(rank.index.to_string());
-    fs::create_dir(&folder).unwrap();
-    shell(&format!(
-        "cd '{}'; card=/sys/class/infiniband/rxe0
-         mkdir -p real pci0000:00/0000:20:00.0
-         ln -s /sys/bus/pci pci0000:00/0000:20:00.0/subsystem
-         mount --bind $card real
-         mount -t tmpfs card $card
-         ln -s \"$PWD\"/real/* $card/
-         ln -sfn \"$PWD\"/pci0000:00/0000:20:00.0 $card/device",
-        folder.display()
-    ));
     let layout = r#"<system version="1"><cpu numaid="0">
         <pci busid="0000:10:00.0" class="0x030200"/><pci busid="0000:20:00.0" class="0x020000"/>
     </cpu></system>"#;
-    let file = folder.join("layout.xml");
-    fs::write(&file, layout).unwrap();
-    let placed = [("GDRT_RDMA_DEVICES", "rxe0"), ("GDRT_TOPO_FILE", file.to_str().unwrap())];
+    let file = lay_out(rank, &[("rxe0", "0000:20:00.0")], layout);
+    let placed = [("GDRT_RDMA_DEVICES", "rxe0"), ("GDRT_TOPO_FILE", file.as_str())];
 
     let pair = Pair::with(rank, &placed);
     let block = pair.alloc(Mem::Device, large());

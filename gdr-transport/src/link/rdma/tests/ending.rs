@@ -132,6 +132,8 @@ fn a_malformed_message_ends_the_link_after_the_frames_before_it() {
         (Kind::RailWanted, &[], &rail_note),
         (Kind::RailOffered, &[], &rail_note),
         (Kind::RailRefused, &[], &rail_note[1..]),
+        (Kind::Stranded, &[], &rail_note),
+        (Kind::Stranded, &[], &rail_note[..16]),
     ] {
         let [mut a, mut b] = establish([&host; 2], [0, 0]).map(Result::unwrap);
         a.send(&eager(0), Payload::Inline(&[]));

@@ -127,15 +127,17 @@ enum How {
     Inline,
     Slot,
     Placed,
+    Unplaced,
 }
 
 fn try_take(link: &mut Rdma) -> Result<Option<(Frame, How, Vec<u8>)>> {
     let Some((frame, received)) = link.receive()? else { return Ok(None) };
-    // SAFETY: all three kinds are readable now.
+    // SAFETY: every kind is readable now.
     let bytes = unsafe { received.span().bytes() }.to_vec();
     let how = match received {
         Received::Inline(_) => How::Inline,
         Received::Placed(_) => How::Placed,
+        Received::Unplaced => How::Unplaced,
         Received::Slot(slot) => {
             link.release(slot);
             How::Slot
