@@ -806,6 +806,7 @@ gdrt_link gdrt_endpoint_link(struct gdrt_endpoint *endpoint);
  * Closes the endpoint, but keeps its handle valid. What was sent is still delivered.
  *
  * Unfinished sends get `GDRT_CLOSE_TIMEOUT` to find their receives; past that they fail, and so does this call.
+ * It also fails if the peer is lost meanwhile, and what was sent is not known to have reached its host.
  * Receives that have not matched fail with `GDRT_ERROR_CLOSED`.
  */
 gdrt_status gdrt_endpoint_close(struct gdrt_endpoint *endpoint);

@@ -147,6 +147,7 @@ pub extern "C" fn gdrt_endpoint_link(endpoint: Option<&gdrt_endpoint>) -> gdrt_l
 /// Closes the endpoint, but keeps its handle valid. What was sent is still delivered.
 ///
 /// Unfinished sends get `GDRT_CLOSE_TIMEOUT` to find their receives; past that they fail, and so does this call.
+/// It also fails if the peer is lost meanwhile, and what was sent is not known to have reached its host.
 /// Receives that have not matched fail with `GDRT_ERROR_CLOSED`.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrt_endpoint_close(endpoint: Option<&gdrt_endpoint>) -> gdrt_status {

@@ -109,6 +109,7 @@ impl Endpoint {
     /// Closes the endpoint for all its clones. What was sent is still delivered.
     ///
     /// Unfinished sends get `GDRT_CLOSE_TIMEOUT` to find their receives; past that they fail, and so does this call.
+    /// It also fails if the peer is lost meanwhile, and what was sent is not known to have reached its host.
     /// Receives that have not matched fail with [`ErrorKind::Closed`](crate::ErrorKind::Closed). Its channels close too.
     pub fn close(&self) -> Result<()> {
         let channels = self.context().close_channels(self.id());

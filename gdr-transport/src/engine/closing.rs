@@ -123,8 +123,11 @@ impl Engine {
         peers.iter().for_each(|id| state.say_goodbye(*id, deadline));
         drop(state);
         self.wait_until(None, |state| peers.iter().all(|id| state.peers.get_mut(*id).is_none()).then_some(()))?;
+        let is_ours = |error: &mut Error| error.peer().is_some_and(|peer| peers.contains(&peer));
+        let undelivered: Vec<Error> = self.lock()?.undelivered.extract_if(.., is_ours).collect();
         let text = "GDRT_CLOSE_TIMEOUT passed with messages to or from a peer still under way, and they were given up";
-        delivered.ok_or_else(|| Error::new(ErrorKind::Timeout, text))
+        delivered.ok_or_else(|| Error::new(ErrorKind::Timeout, text))?;
+        undelivered.into_iter().next().map_or(Ok(()), Err)
     }
 }
 
@@ -175,6 +178,12 @@ impl State {
         let error = Error::new(cause.kind(), format_args!("lost {name}: {cause}")).about(id);
         if !self.is_hidden {
             tracing::warn!("{error}");
+        }
+        let is_unfinished_send = |op| self.ops[op].role == Role::Send && self.ops[op].outcome.is_none();
+        if self.peers[id].closing
+            && (self.ops_of(id).any(is_unfinished_send) || !self.peers[id].carrier.has_delivered())
+        {
+            self.undelivered.push(error.clone());
         }
         self.end_peer(id, error.clone());
         if !self.fail_receives(None, &error) {
@@ -236,6 +245,15 @@ impl State {
         let lingers = peer.linger_until.is_some_and(|until| Instant::now() < until);
         if (lingers && !peer.carrier.has_drained()) || (!lent.is_empty() && !peer.carrier.peer_is_quiet()) {
             return false;
+        }
+        if peer.linger_until.is_some() && !peer.carrier.has_delivered() {
+            let (kind, cause) = if lingers {
+                (ErrorKind::PeerLost, "it was lost")
+            } else {
+                (ErrorKind::Timeout, "GDRT_CLOSE_TIMEOUT passed")
+            };
+            let text = format_args!("messages to {id} may not have arrived: {cause} before it had confirmed them");
+            self.undelivered.push(Error::new(kind, text).about(id));
         }
         for op in lent {
             self.ops[op].lent = false;

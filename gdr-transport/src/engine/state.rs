@@ -53,6 +53,8 @@ pub(super) struct State {
     pub deadlines: BTreeSet<(Instant, OpId)>,
     /// Deaths of peers that no receive from any source has reported yet.
     pub losses: VecDeque<Error>,
+    /// Why messages may not have reached a peer, until the call that closes it has returned that.
+    pub undelivered: Vec<Error>,
     pub ranks: Option<Arc<Ranks>>,
     /// Whether the application knows nothing of this context.
     pub is_hidden: bool,
@@ -100,6 +102,7 @@ impl State {
             shields: Shields::default(),
             deadlines: BTreeSet::new(),
             losses: VecDeque::new(),
+            undelivered: Vec::new(),
             ranks: None,
             is_hidden: false,
             shared_host: SharedHostMemory::default(),

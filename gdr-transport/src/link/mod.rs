@@ -135,6 +135,10 @@ pub(crate) trait Carrier: Send {
     /// After `shut`, moves the last frames on, and tells whether the peer has seen the end or never will. An orderly
     /// close polls this, within its deadline, before it drops the link.
     fn has_drained(&mut self) -> bool;
+    /// Whether the bytes of every message that was sent are known to be safe with the peer's host.
+    fn has_delivered(&self) -> bool {
+        true
+    }
 
     /// `Some` if the peer is on this host.
     fn neighbour(&mut self) -> Option<&mut dyn Neighbour> {

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -134,6 +134,14 @@ impl Socket {
         Ok(sockopt::set_tcp_user_timeout(self, timeout.as_millis() as u32)?)
     }
 
+    /// For TCP: how many of the bytes written the peer's host has yet to acknowledge. The end of the stream counts as one.
+    pub fn unacknowledged(&self) -> io::Result<u64> {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: this request writes one `int`.
+        let code = unsafe { libc::ioctl(self.descriptor.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+        if code == 0 { Ok(bytes as u64) } else { Err(io::Error::last_os_error()) }
+    }
+
     fn wait_for(&self, readiness: PollFlags) -> io::Result<()> {
         let left = self.deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
         match poll(&mut [PollFd::new(self, readiness)], Timespec::try_from(left).ok().as_ref()) {
@@ -151,7 +159,6 @@ impl AsFd for Socket {
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsRawFd;
     use std::os::unix::net::UnixStream;
     use std::sync::mpsc;
     use std::thread;

@@ -134,6 +134,11 @@ wire_enum! {
 }
 
 impl Frame {
+    #[inline]
+    pub fn has_message_bytes(&self) -> bool {
+        matches!(self, Self::Eager { .. } | Self::Chunk { .. })
+    }
+
     pub fn encode(&self) -> Header {
         let mut bytes = [0; MAX_HEADER_LEN];
         Header { len: self.encode_into(&mut bytes), bytes }

@@ -3,7 +3,7 @@
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
 
@@ -28,6 +28,8 @@ use crate::verbs::CompletionChannel;
 const MAX_DIRECT_LEN: usize = 16 << 20;
 /// Enough that the peer is reading one piece while it hears of the next.
 const DIRECT_WINDOW: usize = 3 * MAX_DIRECT_LEN;
+/// How often a close that waits for the peer's word looks whether the first rail still works.
+const CLOSING_PROBE_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(crate) struct Rdma {
     /// First, so that the NICs have stopped before any memory goes.
@@ -47,6 +49,10 @@ pub(crate) struct Rdma {
     events: Vec<Event>,
     /// Of the frame that was delivered last, if its payload is inline.
     held: Option<Cell>,
+    /// Counts of frames: up to the last with a message's bytes, and those that the peer's NIC is known to have.
+    messages_end: u64,
+    pub(super) frames_acknowledged: u64,
+    last_closing_probe: Option<Instant>,
     said_goodbye: bool,
     is_shut: bool,
     /// Why the rails are fenced, if they are.
@@ -75,6 +81,9 @@ impl Rdma {
             control,
             events: Vec::new(),
             held: None,
+            messages_end: 0,
+            frames_acknowledged: 0,
+            last_closing_probe: None,
             said_goodbye: false,
             is_shut: false,
             ended: None,
@@ -107,6 +116,9 @@ impl Rdma {
         let handled = events.drain(..).try_for_each(|event| self.on_event(event));
         self.events = events;
         self.outgoing.take_back(self.channel.frames_returned(), &mut self.share);
+        if self.channel.is_delivered() && self.outgoing.is_empty() {
+            self.frames_acknowledged = self.outgoing.frames;
+        }
         // The rest of the batch is lost, so nothing that comes after it may be taken in.
         handled.inspect_err(|_| self.rails.first().fence())?;
         let has_news = polled.or_else(|cause| self.change_rail(cause).map(|()| true))?;
@@ -133,7 +145,8 @@ impl Rdma {
                 return Err(shut());
             }
             // A peer that is closing too needs its credit back to finish.
-            Kind::Inline | Kind::Piece | Kind::Status => {}
+            Kind::Inline | Kind::Piece => self.channel.hurry_credit(),
+            Kind::Status => {}
             Kind::Stranded => {
                 // SAFETY: we hold the cell.
                 let (id, address) = StrandedNote::decode(unsafe { message.body.bytes() })?;
@@ -209,6 +222,9 @@ impl Carrier for Rdma {
 
     fn send(&mut self, frame: &Frame, payload: Payload<'_>) {
         self.said_goodbye |= matches!(frame, Frame::Goodbye);
+        if frame.has_message_bytes() {
+            self.messages_end = self.outgoing.frames + 1;
+        }
         match payload {
             Payload::Inline(bytes) if self.is_open() => self.push(Kind::Inline, frame, bytes),
             Payload::Inline(_) => {}
@@ -319,6 +335,8 @@ impl Carrier for Rdma {
         for cell in self.held.take().into_iter().chain(self.incoming.discard()) {
             self.free(cell);
         }
+        // A peer that closes may be waiting to hear that its last frames were taken in.
+        self.channel.hurry_credit();
         self.attempt(Self::issue);
     }
 
@@ -335,9 +353,21 @@ impl Carrier for Rdma {
         self.attempt(|link| link.control.check());
         // Not earlier, or the end of the socket could overtake the last frames.
         if self.ended.is_none() && self.outgoing.is_empty() && self.channel.is_delivered() {
-            self.end(shut());
+            if self.has_delivered() {
+                self.end(shut());
+            } else if self.last_closing_probe.is_none_or(|last| last.elapsed() >= CLOSING_PROBE_INTERVAL) {
+                self.last_closing_probe = Some(Instant::now());
+                self.rails.first().probe();
+            }
         }
         self.ended.is_some()
+    }
+
+    /// A NIC may acknowledge frames and fail before it reports them. While a spare could make up for that, only the
+    /// peer's own word counts.
+    fn has_delivered(&self) -> bool {
+        let acknowledged = if self.spare.is_some() { 0 } else { self.frames_acknowledged };
+        self.channel.frames_returned().max(acknowledged) >= self.messages_end
     }
 
     fn network(&mut self) -> Option<&mut dyn Network> {

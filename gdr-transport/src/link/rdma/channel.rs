@@ -137,6 +137,10 @@ impl Channel {
         self.post_receive(rail, index);
     }
 
+    pub fn hurry_credit(&mut self) {
+        self.credits.hurry();
+    }
+
     pub fn frames_returned(&self) -> u64 {
         self.credits.frames_returned()
     }

@@ -75,6 +75,11 @@ impl Credits {
         self.is_urgent |= is_urgent;
     }
 
+    /// Has the next note go out whatever is owed.
+    pub fn hurry(&mut self) {
+        self.is_urgent = true;
+    }
+
     /// Whether what is owed is worth a note. It takes two notes to cause one, so an exchange of them dies out.
     pub fn is_return_due(&self) -> bool {
         self.is_urgent || self.accounts.iter().zip(LIMITS).any(|(it, limit)| it.freed - it.told >= limit / 2)

@@ -23,7 +23,7 @@ pub(super) enum Loan {
 pub(super) struct Outgoing {
     backlog: VecDeque<(Kind, Frame, Box<[u8]>)>,
     /// How many frames have been sent or queued.
-    frames: u64,
+    pub frames: u64,
     /// Each with the number of frames up to and including its own.
     loans: VecDeque<(u64, Loan)>,
     /// The length of all the [`Direct`]s among them.
@@ -99,9 +99,9 @@ impl Outgoing {
 
     /// Once the rails are fenced, gives everything up. What the peer had not read does not count as returned.
     pub fn abandon(&mut self, share: &mut Share) {
-        let (directs_returned, stranded) = (self.directs_returned, std::mem::take(&mut self.stranded));
+        let directs_returned = self.directs_returned;
         self.take_back(u64::MAX, share);
-        *self = Self { directs_returned, stranded, ..Self::default() };
+        (self.backlog, self.directs_returned) = (VecDeque::new(), directs_returned);
     }
 
     pub fn is_empty(&self) -> bool {

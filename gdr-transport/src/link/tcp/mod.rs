@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use reader::Reader;
-use rustix::net::{Shutdown, shutdown};
+use rustix::net::{Shutdown, getpeername, shutdown};
 use writer::{Part, Writer};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
@@ -158,7 +158,12 @@ impl Carrier for Tcp {
         if self.writer.flush(&self.socket, &mut self.slots) && !std::mem::replace(&mut self.has_hung_up, true) {
             _ = shutdown(&self.socket, Shutdown::Write);
         }
-        self.reader.discard_to_end(&self.socket)
+        // A peer that closes too may end its direction before our bytes reach it. A dead connection has no peer name.
+        self.reader.discard_to_end(&self.socket) && (self.has_delivered() || getpeername(&self.socket).is_err())
+    }
+
+    fn has_delivered(&self) -> bool {
+        self.writer.has_delivered(&self.socket)
     }
 
     fn network(&mut self) -> Option<&mut dyn Network> {

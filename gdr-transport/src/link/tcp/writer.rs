@@ -54,6 +54,10 @@ pub(super) struct Writer {
     /// Bytes of the first part that have been written.
     written: usize,
     returned: usize,
+    /// Totals of bytes: those queued, those written, and those up to the end of the last message.
+    total_queued: u64,
+    total_written: u64,
+    messages_end: u64,
     /// Nothing more is written. The reader finds out why.
     is_broken: bool,
 }
@@ -68,6 +72,11 @@ impl Writer {
             return Err(Violation("it keeps asking and does not read the answers"));
         }
         Ok(())
+    }
+
+    pub fn has_delivered(&self, socket: &Socket) -> bool {
+        // One more, for an end of the stream that is still under way. A kernel that cannot tell gets the benefit.
+        self.messages_end + socket.unacknowledged().unwrap_or(0) <= self.total_written + 1
     }
 
     pub fn take_returned(&mut self) -> usize {
@@ -99,7 +108,10 @@ impl Writer {
             return true;
         }
         match self.write(socket) {
-            Ok(written) => self.written += written,
+            Ok(written) => {
+                self.written += written;
+                self.total_written += written as u64;
+            }
             Err(Errno::AGAIN | Errno::INTR) => {}
             Err(_) => {
                 self.is_broken = true;
@@ -144,6 +156,10 @@ impl Writer {
         let prefix = Prefix { payload_len: (payload_len as u32).into(), header_len: header.len() as u8 };
         self.enqueue_copy(prefix.as_bytes());
         self.enqueue_copy(&header);
+        self.total_queued += (size_of::<Prefix>() + header.len() + payload_len) as u64;
+        if frame.has_message_bytes() {
+            self.messages_end = self.total_queued;
+        }
     }
 
     fn enqueue_copy(&mut self, bytes: &[u8]) {

@@ -7,7 +7,7 @@ use gpu_kit::pattern;
 
 use super::connecting::greet;
 use crate::harness::process::Process;
-use crate::harness::{Rank, Scenario};
+use crate::harness::{RIG, Rank, Scenario};
 use crate::kit::*;
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -17,6 +17,8 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(closing_a_context_wakes_its_blocked_threads),
         Scenario::new(the_last_handle_or_request_closes_a_connection),
         Scenario::new(dropping_a_listener_closes_unaccepted_peers),
+        Scenario::new(both_sides_may_close_at_once_with_messages_unreceived),
+        Scenario::new(a_close_fails_if_the_peer_dies_with_a_send_unfinished),
         Scenario::new(closed_peers_can_connect_again),
     ];
     all.extend(on_every_way(close_delivers_what_was_sent));
@@ -142,6 +144,33 @@ fn dropping_a_listener_closes_unaccepted_peers(rank: &Rank) {
         fails_with(ErrorKind::Closed, finish(peer.options().recv_owned([0u8])));
     }
     rank.meet();
+}
+
+fn both_sides_may_close_at_once_with_messages_unreceived(rank: &Rank) {
+    let context = Context::new().unwrap();
+    for _ in 0..RIG.scaled(30, 3) {
+        let peer = connect_by_port(rank, &context);
+        rank.meet();
+        if let Err(error) = (0..20).try_for_each(|_| peer.send(&[0u8; SMALL]).map(drop)) {
+            assert_eq!(error.kind(), ErrorKind::Closed, "{error}");
+        }
+        peer.close().unwrap();
+    }
+}
+
+fn a_close_fails_if_the_peer_dies_with_a_send_unfinished(rank: &Rank) {
+    let peer = connect_by_port(rank, &context_with(&[("GDRT_CLOSE_TIMEOUT", "1 h")]));
+    if !rank.leads() {
+        rank.meet();
+        std::process::exit(0);
+    }
+    let send = peer.options().send_owned(vec![0u8; large()]);
+    thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(fails_with(ErrorKind::PeerLost, peer.close()).peer(), Some(peer.id())));
+        eventually("the close has begun", || peer.send(&[0u8; 0]).is_err());
+        rank.meet();
+    });
+    fails_with(ErrorKind::PeerLost, finish(send));
 }
 
 fn closed_peers_can_connect_again(rank: &Rank) {

@@ -62,7 +62,7 @@ fn everything_that_waits_fails_in_time(rank: &Rank, (network, seconds): (Network
         ("GDRT_PEER_TIMEOUT", &format!("{seconds} s")),
         ("GDRT_CLOSE_TIMEOUT", "1 h"),
     ]);
-    let [idle, unmatched, busy, closing, ordered] = [(); 5].map(|()| connect_at(rank, &context, &host));
+    let [idle, unmatched, busy, closing, late, ordered] = [(); 6].map(|()| connect_at(rank, &context, &host));
     let (payload, stream) = (Payload::new(rank, &context, 1, SMALL), rank.gpu().stream());
     let mut end = End::new(By::Channel, &ordered, &payload, rank.leads());
     end.step(&stream);
@@ -91,12 +91,14 @@ fn everything_that_waits_fails_in_time(rank: &Rank, (network, seconds): (Network
         scope.spawn(|| in_time("a send that had no match", &unmatched, send.wait().0.map(drop)));
         scope.spawn(|| in_time("a transfer", &busy, std::iter::repeat_with(pass).try_for_each(|it| it.map(drop))));
         scope.spawn(|| {
-            _ = closing.close();
+            in_time("a close", &closing, closing.close());
             in_time("the send that a close waited for", &closing, last_send.wait().0.map(drop));
         });
         network.cut(rank);
         rank.meet();
         cut_at.set(Instant::now()).unwrap();
+        // A connection that has already been found dead refuses the send.
+        scope.spawn(|| in_time("a close after a short send", &late, late.send(&[0u8]).and_then(|_| late.close())));
         if !rank.leads() {
             stream.synchronize();
             in_time("a stream's step", &ordered, end.outcome().map(drop));

@@ -17,7 +17,7 @@ pub(super) fn last_words(link: &mut Rdma) -> (Vec<Frame>, Option<Error>) {
     (frames, error)
 }
 
-fn close(link: &mut Rdma) {
+pub(super) fn close(link: &mut Rdma) {
     link.send(&Frame::Goodbye, Payload::Inline(&[]));
     link.shut();
     assert!(link.peer_is_quiet());
@@ -32,7 +32,9 @@ fn what_was_sent_before_a_close_is_delivered() {
     assert!(!a.has_drained());
     let (frames, error) = std::thread::scope(|scope| {
         scope.spawn(move || until(|| a.has_drained().then_some(())));
-        last_words(&mut b)
+        let words = last_words(&mut b);
+        b.shut();
+        words
     });
     assert_eq!((frames, error.map(|it| it.kind())), ((0..60).map(eager).collect(), None));
 }

@@ -1,6 +1,6 @@
 //! Links with two NICs that lose a rail.
 
-use super::ending::last_words;
+use super::ending::{close, last_words};
 use super::*;
 
 fn lose_first_rail(link: &mut Rdma) {
@@ -51,6 +51,22 @@ fn a_stripe_that_is_lost_is_read_again_over_the_other_rail() {
         assert_eq!((b.rails.pairs_used(), b.setbacks().len()), (vec![(0, 0), (1, 1)], round));
         a.rails.sever_served();
     }
+}
+
+#[test]
+fn a_close_makes_up_for_frames_that_a_dying_nic_acknowledged_and_never_reported() {
+    let Some(host) = Host::with_nics(2, &[("peer_timeout", "2 s")]) else { return };
+    let [mut a, mut b] = establish([&host; 2], [0, 0]).map(Result::unwrap);
+    (0..5).for_each(|tag| a.send(&eager(tag), Payload::Inline(b"last")));
+    close(&mut a);
+    until(|| a.flush().then_some(()));
+    b.rails.first().fence();
+    let (frames, error) = std::thread::scope(|scope| {
+        scope.spawn(|| until(|| a.has_drained().then_some(())));
+        last_words(&mut b)
+    });
+    assert_eq!((frames, error.map(|it| it.kind())), ((0..5).map(eager).collect(), None));
+    assert!(a.has_delivered());
 }
 
 #[test]

@@ -260,11 +260,11 @@ impl Round<'_> {
         let outcome = flow.finish(drop);
         let closed_first = if self.plan.victim_closes { Ok(()) } else { peer.close() };
         let unanswered = never_sent.wait().0.unwrap_err();
-        closed_first.and(peer.close()).unwrap();
+        let closed = closed_first.and(peer.close());
         let ended_at = process::now();
         flow.check(&outcome);
         assert!(flow.is_complete(&outcome) || outcome.errors().next().is_some(), "steps are missing, with no error");
-        (outcome.errors().cloned().chain([unanswered]).collect(), ended_at)
+        (outcome.errors().cloned().chain([unanswered]).chain(closed.err()).collect(), ended_at)
     }
 }
 
