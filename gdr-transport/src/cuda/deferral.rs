@@ -3,9 +3,11 @@
 //! Freeing, unmapping and unpinning wait for all of a context's streams, and block every other thread's calls
 //! meanwhile. The call that they block may be the very send that the awaited message answers.
 
-use std::{mem, thread};
+use std::mem;
 
 use parking_lot::Mutex;
+
+use super::chores::{elsewhere, finish_before_exit};
 
 type Chore = Box<dyn FnOnce() + Send>;
 
@@ -23,6 +25,7 @@ pub(crate) struct Hold(());
 
 impl Hold {
     pub fn new() -> Self {
+        finish_before_exit();
         DEFERRAL.lock().holds += 1;
         Self(())
     }
@@ -66,14 +69,4 @@ pub(crate) fn drop_when_no_stream_waits(value: Box<dyn Send>) {
         return deferral.chores.push(Box::new(|| drop_when_no_stream_waits(value)));
     }
     drop((deferral, value));
-}
-
-/// Runs `chore` on a thread of its own, for a caller that must not call the driver. With no thread to be had, what it
-/// owns is leaked.
-pub(crate) fn elsewhere(chore: impl FnOnce() + Send + 'static) {
-    let chore = mem::ManuallyDrop::new(chore);
-    let spawned = thread::Builder::new().name("gdrt-clean-up".into()).spawn(|| mem::ManuallyDrop::into_inner(chore)());
-    if let Err(error) = spawned {
-        tracing::warn!(%error, "cannot start a thread to free GPU resources");
-    }
 }

@@ -1,5 +1,6 @@
 //! Safe wrappers that own the CUDA driver's objects. Nothing outside this module calls the driver.
 
+mod chores;
 mod deferral;
 mod direct;
 mod driver;
@@ -14,7 +15,8 @@ mod queue;
 mod sharing;
 mod stream;
 
-pub(crate) use deferral::{Hold, drop_when_no_stream_waits, elsewhere};
+pub(crate) use chores::elsewhere;
+pub(crate) use deferral::{Hold, drop_when_no_stream_waits};
 pub(crate) use direct::{Backing, DmaBuf, Piece, Pinning};
 pub(crate) use driver::{CudaError, CudaResult, IpcHandle};
 pub(crate) use gate::{Gate, RawStream};
