@@ -107,8 +107,7 @@ static void exchange(struct strip *strip, gdrt_endpoint *const neighbours[2], gd
     *report = reports[1];
 }
 
-// Four for even steps and four for odd ones, since a channel has one buffer. Of each four the sends come first: a send
-// step does not wait for the peer's receive step, but a receive step waits for the peer's send.
+// Four for even steps and four for odd ones, since a channel has one buffer.
 enum { CHANNELS = 8 };
 
 static void open_channels(const struct strip *strip, gdrt_endpoint *const neighbours[2], gdrt_channel *channels,
@@ -130,9 +129,9 @@ static void open_channels(const struct strip *strip, gdrt_endpoint *const neighb
 }
 
 static void enqueue_two_steps(struct strip *strip, const gdrt_channel *channels) {
-    for (int at = 0; at < CHANNELS; at++) {
-        if (at % 4 == 0) step(strip);
-        if (channels[at]) MUST(gdrt_channel_start(channels[at], stream));
+    for (int at = 0; at < CHANNELS; at += 4) {
+        step(strip);
+        MUST(gdrt_channel_start_all(channels + at, 4, stream));
     }
 }
 

@@ -54,8 +54,7 @@ pub fn plain(strip: &Strip<'_>, neighbours: &[Neighbour], steps: usize) -> Resul
 /// Channels for the halos, whose steps run in the stream's order with no help from the host.
 pub struct Channels<'a> {
     strip: &'a Strip<'a>,
-    /// For even and for odd steps, since a channel has one buffer. The sends come first: a send step does not wait
-    /// for the peer's receive step, but a receive step waits for the peer's send.
+    /// For even and for odd steps, since a channel has one buffer.
     of_step: [Vec<Channel<RawBuffer>>; 2],
 }
 
@@ -78,7 +77,7 @@ impl<'a> Channels<'a> {
     pub fn enqueue(&self, steps: usize) -> Result {
         for step in 0..steps {
             self.strip.compute(step)?;
-            self.of_step[step % 2].iter().try_for_each(|channel| channel.start(&self.strip.gpu.stream))?;
+            Channel::start_all(&self.of_step[step % 2], &self.strip.gpu.stream)?;
         }
         Ok(())
     }

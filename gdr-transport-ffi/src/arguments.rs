@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
-use std::slice;
+use std::ptr::NonNull;
 use std::time::Duration;
 
 use gdr_transport::RawBuffer;
@@ -30,14 +30,23 @@ pub(crate) unsafe fn text<'a>(text: *const c_char, name: &str) -> Result<&'a str
 /// # Safety
 /// `first` is NULL, or points to `count` values that nothing else uses during `'a`.
 pub(crate) unsafe fn array<'a, T>(first: *mut T, count: usize, name: &str) -> Result<&'a mut [T]> {
-    if count == 0 {
-        return Ok(&mut []);
-    }
+    // SAFETY: passed on to the caller.
+    Ok(unsafe { elements(first, count, name)?.as_mut() })
+}
+
+/// # Safety
+/// `first` is NULL, or points to `count` values that nothing changes during `'a`.
+pub(crate) unsafe fn const_array<'a, T>(first: *const T, count: usize, name: &str) -> Result<&'a [T]> {
+    // SAFETY: passed on to the caller.
+    Ok(unsafe { elements(first.cast_mut(), count, name)?.as_ref() })
+}
+
+fn elements<T>(first: *mut T, count: usize, name: &str) -> Result<NonNull<[T]>> {
     if count > isize::MAX as usize / size_of::<T>() {
         return Err(Failure::invalid(format_args!("\"{name}\" cannot have {count} elements; is the count negative?")));
     }
-    // SAFETY: passed on to the caller.
-    required((!first.is_null()).then(|| unsafe { slice::from_raw_parts_mut(first, count) }), name)
+    let first = if count == 0 { NonNull::dangling() } else { required(NonNull::new(first), name)? };
+    Ok(NonNull::slice_from_raw_parts(first, count))
 }
 
 /// # Safety

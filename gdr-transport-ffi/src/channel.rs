@@ -3,10 +3,11 @@
 use std::ffi::c_void;
 use std::mem::{self, MaybeUninit};
 
-use gdr_transport::Stream;
+use gdr_transport::{Channel, Stream};
+use smallvec::SmallVec;
 
-use crate::arguments::{buffer, output, required};
-use crate::boundary::call;
+use crate::arguments::{buffer, const_array, output, required};
+use crate::boundary::{Result, call};
 use crate::endpoint::gdrt_endpoint;
 use crate::growable::Output;
 use crate::options::{Terms, gdrt_options};
@@ -84,6 +85,27 @@ pub unsafe extern "C" fn gdrt_channel_matched(channel: gdrt_channel, transfer: *
 pub unsafe extern "C" fn gdrt_channel_start(channel: gdrt_channel, stream: *mut c_void) -> gdrt_status {
     // SAFETY: the C contract.
     call(|| Ok(table::channel(channel)?.channel.start(unsafe { Stream::from_raw(stream) })?))
+}
+
+/// As `gdrt_channel_start` for each of `count` channels, but up to eight share a launch, which is most of what a short
+/// step costs. Those that are `GDRT_CHANNEL_NULL` are skipped.
+///
+/// The sends go first, so a receive may have the buffer of a send. Otherwise the steps run in no particular order, and a
+/// send may wait until all can go. The channels must be distinct, and of one context and GPU. After `GDRT_ERROR_CUDA`
+/// all are closed, and after any other error none has been started.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrt_channel_start_all(
+    channels: *const gdrt_channel,
+    count: usize,
+    stream: *mut c_void,
+) -> gdrt_status {
+    call(|| {
+        // SAFETY: the C contract.
+        let (channels, stream) = unsafe { (const_array(channels, count, "channels")?, Stream::from_raw(stream)) };
+        let ends = channels.iter().filter(|value| **value != GDRT_CHANNEL_NULL).map(|value| table::channel(*value));
+        let ends = ends.collect::<Result<SmallVec<[_; 8]>>>()?;
+        Ok(Channel::start_all(ends.iter().map(|end| &end.channel), stream)?)
+    })
 }
 
 /// Sets `steps`, which may be NULL, to the number of steps that have moved their message. It does not wait.

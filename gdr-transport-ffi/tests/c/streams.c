@@ -110,6 +110,22 @@ static void a_channel_that_cannot_match_says_why(struct pair *pair) {
     CHECK(gdrt_channel_matched(in, NULL) != GDRT_OK && strstr(gdrt_last_error(), "device"));
 }
 
+static void channels_start_together(struct pair *pair) {
+    unsigned char *from = parts(pair->a, 1), *to = parts(pair->b, 2);
+    gdrt_channel out[STEPS + 1] = {GDRT_CHANNEL_NULL}, in[STEPS];
+    for (int at = 0; at < STEPS; at++) {
+        OK(gdrt_send_channel(pair->to_b, from + at * LEN, LEN, TAG + at, NULL, &out[at + 1]));
+        OK(gdrt_recv_channel(pair->to_a, to + at * LEN, LEN, TAG + at, NULL, &in[at]));
+    }
+    INVALID(gdrt_channel_start_all(NULL, 1, sending), "channels");
+    INVALID(gdrt_channel_start_all(out, (size_t)-1, sending), "negative");
+    OK(gdrt_channel_start_all(NULL, 0, sending));
+    OK(gdrt_channel_start_all(out, STEPS + 1, sending));
+    OK(gdrt_channel_start_all(in, STEPS, receiving));
+    CHECK(holds(to, STEPS * LEN, 1));
+    CU(cuStreamSynchronize(sending));
+}
+
 static void null_and_stale_channels_get_a_status(struct pair *pair) {
     struct ends ends = open_ends(pair);
     gdrt_channel copy = ends.out, none = 1;
@@ -125,6 +141,7 @@ static void null_and_stale_channels_get_a_status(struct pair *pair) {
     CHECK(ends.out == GDRT_CHANNEL_NULL);
     OK(gdrt_channel_destroy(&ends.out));
     FAILS(gdrt_channel_start(ends.out, sending), GDRT_ERROR_STALE, "not a live channel");
+    FAILS(gdrt_channel_start_all(&copy, 1, sending), GDRT_ERROR_STALE, "not a live channel");
     FAILS(gdrt_channel_matched(copy, NULL), GDRT_ERROR_STALE, "not a live channel");
     FAILS(gdrt_channel_destroy(&copy), GDRT_ERROR_STALE, "not a live channel");
     gdrt_context_destroy(pair->b);
@@ -168,6 +185,7 @@ void test_streams(void) {
     RUN(a_graph_outlives_the_handle_of_its_channel);
     RUN(a_close_releases_a_waiting_step);
     RUN(a_channel_that_cannot_match_says_why);
+    RUN(channels_start_together);
     RUN(null_and_stale_channels_get_a_status);
     RUN(enqueued_calls_match_ordinary_ones);
     RUN(an_enqueued_call_can_fail_or_be_cancelled);

@@ -4,13 +4,14 @@ mod end;
 mod line;
 mod opening;
 mod proxy;
+mod starting;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use end::{End, Keep, Queued, poll_until};
+use end::{End, poll_until};
 use opening::{Opened, Opening};
 use parking_lot::Mutex;
 pub(crate) use proxy::Proxy;
@@ -18,8 +19,8 @@ pub(crate) use proxy::Proxy;
 use crate::buffer::Stream;
 use crate::cuda::drop_when_no_stream_waits;
 use crate::endpoint::Endpoint;
-use crate::engine::{AwaitedStep, Placed, Terms, cannot_copy};
-use crate::error::{Error, ErrorKind, Result};
+use crate::engine::{Placed, Terms, cannot_copy};
+use crate::error::{Error, Result};
 use crate::path::mailbox::Side;
 use crate::report::Transfer;
 
@@ -37,8 +38,7 @@ use crate::report::Transfer;
 /// let incoming = peer.tag(1).recv_channel(stream.alloc_zeros::<f32>(1024)?);
 /// for _ in 0..1000 {
 ///     // Launch a kernel that reads `incoming.buffer()` and writes `outgoing.buffer()`, and then:
-///     outgoing.start(stream)?;
-///     incoming.start(stream)?;
+///     gdr_transport::Channel::start_all([&outgoing, &incoming], stream)?;
 /// }
 /// stream.synchronize()?;
 /// assert_eq!(incoming.check()?, 1000);
@@ -110,7 +110,19 @@ impl<B> Channel<B> {
     ///
     /// The stream may be capturing a graph. Steps of one end must not overlap, which on one stream they cannot.
     pub fn start<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<()> {
-        self.core()?.start(stream.into())
+        Self::start_all([self], stream)
+    }
+
+    /// As [`start`](Self::start) for each, but up to eight share a launch, which is most of what a short step costs.
+    ///
+    /// The sends go first, so a receive may have the buffer of a send. Otherwise the steps run in no particular order,
+    /// and a send may wait until all can go. The channels must be distinct, and of one context and GPU. After an error
+    /// of the kind [`Cuda`](crate::ErrorKind::Cuda) all are closed, and after any other none has been started.
+    pub fn start_all<'a, 'b>(channels: impl IntoIterator<Item = &'a Self>, stream: impl Into<Stream<'b>>) -> Result<()>
+    where
+        B: 'a,
+    {
+        starting::start(channels.into_iter().map(Self::core), stream.into().raw)
     }
 
     /// How many steps have moved their message so far. Call it once the stream has been waited for.
@@ -153,43 +165,6 @@ impl<B> Channel<B> {
 impl Core {
     fn opened(&self) -> Result<&Opened> {
         self.opened.wait().as_ref().map_err(Error::clone)
-    }
-
-    fn start(self: &Arc<Self>, stream: Stream<'_>) -> Result<()> {
-        let opened = self.opened()?;
-        // Held past a failure, so that no other thread's step gets behind one that is half enqueued.
-        let _in_turn = self.starting.lock();
-        // Whichever driver call fails, the peer must not be left waiting for the step.
-        let abandon = |error: &Error| (error.kind() == ErrorKind::Cuda).then(|| self.end.abandon(error));
-        self.enqueue_step(opened, stream).inspect_err(|error| _ = abandon(error))
-    }
-
-    fn enqueue_step(self: &Arc<Self>, opened: &Opened, stream: Stream<'_>) -> Result<()> {
-        let (Opened { stepper, site, .. }, end) = (opened, &self.end);
-        let queue = Placed::queue(site, stream.raw)?;
-        end.check_usable(&end.state.lock())?;
-        let capture = queue.capture()?;
-        match &capture {
-            Some(capture) => capture.own(Keep::for_graph(self))?,
-            None => self.take_ticket(opened)?,
-        }
-        // SAFETY: the queue is of the site's context, and a `Keep` has the core until the step has passed.
-        unsafe { stepper.enqueue(&queue, capture.is_none()) }.map_err(cannot_copy)
-    }
-
-    fn take_ticket(self: &Arc<Self>, Opened { site, control, .. }: &Opened) -> Result<()> {
-        let (end, engine) = (&self.end, self.endpoint.context().engine());
-        // Before the end is locked, since these may wait for driver calls.
-        let fresh = Queued { _keep: Keep::for_stream(self), watch: site.watch() };
-        let ticket = end.state.lock().started + 1;
-        engine.shield_until(AwaitedStep { control: Arc::downgrade(control), side: end.side, ticket })?;
-        let mut state = end.state.lock();
-        if state.queued.is_none() || end.is_remote.get() == Some(&true) {
-            end.proxy.unpark();
-        }
-        state.queued.get_or_insert(fresh);
-        state.started = ticket;
-        Ok(())
     }
 
     /// Whether this is a forked child, which must leave it alone.

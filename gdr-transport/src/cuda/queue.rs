@@ -64,10 +64,10 @@ impl Queue {
     }
 
     /// # Safety
-    /// `kernels` must be of this context, and all that `step` points at must stay mapped until it has run.
-    pub unsafe fn step(&self, kernels: &Kernels, step: Step) -> CudaResult<()> {
+    /// `kernels` must be of this context, and all that the steps point at must stay mapped until they have run.
+    pub unsafe fn steps(&self, kernels: &Kernels, steps: &[Step]) -> CudaResult<()> {
         // SAFETY: passed on to the caller.
-        unsafe { kernels.step(self.stream, step) }
+        unsafe { kernels.steps(self.stream, steps) }
     }
 }
 

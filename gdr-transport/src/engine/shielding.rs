@@ -45,11 +45,13 @@ impl Engine {
     }
 
     /// A step needs nothing of this engine, but the peer's step may depend on an ordinary message.
-    pub fn shield_until(&self, step: AwaitedStep) -> Result<()> {
+    pub fn shield_until(&self, steps: impl IntoIterator<Item = AwaitedStep>) -> Result<()> {
         let _meanwhile = self.shield()?;
-        let steps = &mut self.lock()?.shields.steps;
-        steps.retain(|earlier| !earlier.control.ptr_eq(&step.control));
-        steps.push(step);
+        let awaited = &mut self.lock()?.shields.steps;
+        for step in steps {
+            awaited.retain(|earlier| !earlier.control.ptr_eq(&step.control));
+            awaited.push(step);
+        }
         Ok(())
     }
 }

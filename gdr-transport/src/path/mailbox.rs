@@ -9,6 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
+use smallvec::SmallVec;
+
 use crate::cuda::{CudaResult, Kernels, Move, Queue, Step};
 use crate::os::{Mapping, Span};
 
@@ -151,32 +153,56 @@ pub(crate) struct Stepper {
 }
 
 impl Stepper {
-    /// A step that a graph may replay has no ticket.
+    /// Puts a step of each on the queue, in as few launches as they can share. Those that share one run in no order. A
+    /// step that a graph may replay has no ticket.
     ///
     /// # Safety
-    /// The queue must be of the kernels' context. The control, the room and the buffer must stay mapped there until
-    /// the step has passed, and the room be as long as the buffer.
-    pub unsafe fn enqueue(&self, queue: &Queue, has_ticket: bool) -> CudaResult<()> {
+    /// The queue must be of the kernels' context. Each control, room and buffer must stay mapped there until its step
+    /// has passed, and the room be as long as the buffer.
+    pub unsafe fn enqueue(mut steppers: &[Self], queue: &Queue, has_ticket: bool) -> CudaResult<()> {
+        while let Some(first) = steppers.first() {
+            let most = steppers.len().min(Step::MOST_TOGETHER);
+            let can_join = |next: &usize| steppers[..*next].iter().all(|it| it.can_share_launch(&steppers[*next]));
+            let together;
+            (together, steppers) = steppers.split_at((1..most).find(|next| !can_join(next)).unwrap_or(most));
+            let steps: SmallVec<[Step; Step::MOST_TOGETHER]> = together.iter().map(|it| it.step(has_ticket)).collect();
+            // SAFETY: passed on to the caller.
+            unsafe {
+                for stepper in together.iter().filter(|it| it.waiting == Waiting::InStream) {
+                    let turn = if stepper.side == Side::Sending { EMPTY } else { FULL };
+                    queue.wait_for_any_bit(stepper.control, u64::from(turn) | RELEASED)?;
+                }
+                queue.steps(&first.kernels, &steps)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether one block does the whole step, in one launch.
+    pub fn is_short(&self) -> bool {
+        self.buffer.len <= Step::ONE_BLOCK_LIMIT
+    }
+
+    /// The peer's send may be waiting for ours. So a receive joins a send only if its wait holds up nothing but itself.
+    fn can_share_launch(&self, other: &Self) -> bool {
+        let waits_alone = |it: &Self| it.waiting == Waiting::Spinning && it.is_short();
+        let only_read = self.side == Side::Sending && other.side == Side::Sending;
+        (self.side == other.side || (waits_alone(self) && waits_alone(other)))
+            && (only_read || !self.buffer.overlaps(other.buffer))
+    }
+
+    fn step(&self, has_ticket: bool) -> Step {
         let Self { side, buffer: Span { address, len }, control, room, .. } = *self;
-        let (message, turn, role) = match side {
-            Side::Sending => (Move { to: room, from: address, len }, EMPTY, Step::SENDING),
-            Side::Receiving => (Move { to: address, from: room, len }, FULL, 0),
-        };
-        let spins = self.waiting == Waiting::Spinning;
+        let (to, from) = if side == Side::Sending { (room, address) } else { (address, room) };
         let options = [
-            (spins, Step::SPIN),
+            (side == Side::Sending, Step::SENDING),
+            (self.waiting == Waiting::Spinning, Step::SPIN),
             (self.on_one_gpu, Step::ONE_GPU),
             (self.is_one_shot, Step::ONLY),
             (has_ticket, Step::TICKET),
         ];
-        let flags = options.iter().filter(|(holds, _)| *holds).fold(role, |flags, (_, flag)| flags | flag);
-        // SAFETY: passed on to the caller.
-        unsafe {
-            if self.waiting == Waiting::InStream {
-                queue.wait_for_any_bit(control, u64::from(turn) | RELEASED)?;
-            }
-            queue.step(&self.kernels, Step { control, message, flags })
-        }
+        let flags = options.iter().filter(|(holds, _)| *holds).fold(0, |flags, (_, flag)| flags | flag);
+        Step { control, message: Move { to, from, len }, flags }
     }
 }
 

@@ -41,7 +41,7 @@ pub fn wait(stream: Handle, address: u64, value: u64, flags: u32) -> Result {
 
 /// Sleeps for a share of the time waited so far. Spinning or yielding would starve whoever is to store the word.
 /// False if a fault has ended the work instead.
-pub fn poll(is_met: impl Fn() -> bool) -> bool {
+pub fn poll(mut is_met: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !is_met() && !is_cut_off() {
         sleep((start.elapsed() / 4).clamp(SHORTEST_NAP, LONGEST_NAP));

@@ -100,6 +100,8 @@ struct Stay {
 
 // Up to here, one block is quicker than waking the others.
 constexpr u64 SOLO_LIMIT = 32 << 10;
+// Beside a length of no more than that: the target is host memory.
+constexpr u64 TO_HOST = 1u << 31;
 
 // A length of 0 ends the stay.
 __device__ Copy await_host(Stay stay, u64 ticket, u64 began) {
@@ -119,13 +121,15 @@ extern "C" __global__ void gdrt_stay(Stay stay) {
     __shared__ u32 block, blocks;
     volatile Relay *relay = stay.relay;
     volatile Desk *desk = stay.desk;
-    bool is_captain = threadIdx.x == 0;
+    bool is_captain = threadIdx.x == 0, is_to_host = false;
     if (is_captain) block = atomicAdd(&stay.relay->begun, 1);
     u32 crew = 1;
     u64 began = now(), signal = stay.first_ticket << 8;
     for (u64 ticket = stay.first_ticket;; ticket++) {
         if (is_captain && block == 0) {
             next = await_host(stay, ticket, began);
+            is_to_host = next.len & TO_HOST;
+            next.len &= ~TO_HOST;
             if (next.len > SOLO_LIMIT && crew < gridDim.x) crew = relay->begun;
             blocks = next.len > SOLO_LIMIT ? crew : 1;
             if (blocks > 1) {
@@ -151,7 +155,8 @@ extern "C" __global__ void gdrt_stay(Stay stay) {
         copy(mine.to, mine.from, mine.len, block, blocks);
         __syncthreads();
         if (!is_captain) continue;
-        __threadfence();
+        if (is_to_host) __threadfence_system();
+        else __threadfence();
         if (block != 0) {
             atomicAdd(&stay.relay->arrivals, 1);
             continue;
@@ -183,8 +188,16 @@ struct Step {
     u32 flags;
 };
 
-// One step of a mailbox. A message for several blocks takes a launch for each of ADMIT, MOVE and PUBLISH.
-extern "C" __global__ void gdrt_step(Step step) {
+struct Steps {
+    Step rows[8];
+    u32 phases;
+};
+
+// A step of a mailbox for each row of the grid. Messages for several blocks take a launch for each of ADMIT, MOVE and
+// PUBLISH.
+extern "C" __global__ void gdrt_step(const __grid_constant__ Steps all) {
+    Step step = all.rows[blockIdx.y];
+    step.flags |= all.phases;
     __shared__ u64 len;
     __shared__ bool admitted;
     u32 side = step.flags & SENDING;

@@ -1,8 +1,11 @@
 //! The library's kernels, shipped as PTX. The structs mirror those of `kernels.cu`.
 
+mod steps;
+
 use std::ffi::{CStr, c_void};
 
 use parking_lot::Mutex;
+pub(crate) use steps::Step;
 
 use super::Gpu;
 use super::driver::*;
@@ -20,28 +23,6 @@ pub(crate) struct Move {
     pub to: usize,
     pub from: usize,
     pub len: usize,
-}
-
-#[derive(Debug, Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Step {
-    pub control: usize,
-    pub message: Move,
-    pub flags: u32,
-}
-
-impl Step {
-    pub const SENDING: u32 = 1;
-    pub const SPIN: u32 = 16;
-    pub const ONE_GPU: u32 = 32;
-    /// The mailbox's only step, for which its state is final.
-    pub const ONLY: u32 = 64;
-    pub const TICKET: u32 = 128;
-    const ADMIT: u32 = 2;
-    const MOVE: u32 = 4;
-    const PUBLISH: u32 = 8;
-    /// Up to here, one block is quicker than two more launches.
-    const ONE_BLOCK_LIMIT: usize = 4 * BYTES_PER_BLOCK;
 }
 
 /// Copies within one GPU that share a launch.
@@ -89,9 +70,14 @@ pub(crate) struct Stay {
 }
 
 impl Stay {
+    /// Beside a copy's length on the desk: its target is host memory, which takes a dearer fence.
+    pub const TO_HOST: u64 = 1 << 31;
+    /// One block does a copy of up to this length, as one with `TO_HOST` must be.
+    pub const SOLO_LIMIT: usize = 2 * BYTES_PER_BLOCK;
+
     /// `None` if the copy is so long that a launch hardly adds to it. The kernel counts its blocks in a byte.
     pub fn blocks_for(len: usize) -> Option<usize> {
-        (len <= 8 << 20).then(|| len.div_ceil(2 * BYTES_PER_BLOCK).min(128))
+        (len <= 8 << 20).then(|| len.div_ceil(Self::SOLO_LIMIT).min(128))
     }
 }
 
@@ -143,7 +129,7 @@ impl Kernels {
     /// Empties the batch. Once its copies have ended, the word at `flag` gets `ticket`.
     ///
     /// # Safety
-    /// As for [`step`](Self::step). `arrivals` must be four bytes of device memory that are zero, and this stream's alone.
+    /// As for [`steps`](Self::steps). `arrivals` must be four bytes of device memory that are zero, and this stream's alone.
     pub(super) unsafe fn copy(&self, stream: Handle, batch: &mut Batch, report: (usize, usize, u64)) -> CudaResult<()> {
         (batch.arrivals, batch.flag, batch.ticket) = report;
         let rows = std::mem::take(&mut batch.count);
@@ -154,28 +140,10 @@ impl Kernels {
     }
 
     /// # Safety
-    /// As for [`step`](Self::step), and for every copy that is put on the desk.
+    /// As for [`steps`](Self::steps), and for every copy that is put on the desk.
     pub(super) unsafe fn stay(&self, stream: Handle, stay: Stay) -> CudaResult<()> {
         // SAFETY: passed on to the caller.
         unsafe { launch(self.stay, [stay.blocks, 1], stream, &stay) }
-    }
-
-    /// # Safety
-    /// `stream` must be of the current context, which these were loaded into, and all that `step` points at must stay
-    /// mapped there until it has run.
-    pub(super) unsafe fn step(&self, stream: Handle, step: Step) -> CudaResult<()> {
-        let blocks = step.message.len.div_ceil(Step::ONE_BLOCK_LIMIT).min(MAX_BLOCKS / 8);
-        let phases: &[(u32, usize)] = match blocks {
-            0 | 1 => &[(Step::ADMIT | Step::MOVE | Step::PUBLISH, 1)],
-            // Only the last launch may report, since the control is then put to other use.
-            _ if step.flags & Step::ONLY != 0 => &[(Step::MOVE, blocks), (Step::ADMIT | Step::PUBLISH, 1)],
-            // The state may change at any time, and all blocks must act on the same.
-            _ => &[(Step::ADMIT, 1), (Step::MOVE, blocks), (Step::PUBLISH, 1)],
-        };
-        phases.iter().try_for_each(|(phase, blocks)| {
-            // SAFETY: passed on to the caller.
-            unsafe { launch(self.step, [*blocks, 1], stream, &Step { flags: step.flags | phase, ..step }) }
-        })
     }
 }
 

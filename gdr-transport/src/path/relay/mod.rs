@@ -69,7 +69,9 @@ impl Relay {
     /// Has a receive's step wait on its stream until [`end`](Self::end), and keeps `meanwhile` for that long.
     pub fn wait_in_stream(&mut self, meanwhile: impl Send + 'static) {
         self.while_awaited = Some(Box::new(meanwhile));
-        self.launch.stepper.waiting = Waiting::InStream;
+        let Launch { stepper, site, .. } = &mut self.launch;
+        // Every block of a longer step would spin, and could keep the sender's kernels off the GPU.
+        stepper.waiting = if site.gpu.mps && stepper.is_short() { Waiting::Spinning } else { Waiting::InStream };
     }
 
     /// To start it on the application's stream.
@@ -137,7 +139,7 @@ impl Launch {
     pub unsafe fn on(&self, queue: &Queue, gates: &[Gate]) -> CudaResult<()> {
         let gated = gates.iter().try_for_each(|gate| queue.wait_for(gate));
         // SAFETY: passed on to the caller.
-        gated.and_then(|()| unsafe { self.stepper.enqueue(queue, true) }).inspect_err(|error| {
+        gated.and_then(|()| unsafe { Stepper::enqueue(&[self.stepper], queue, true) }).inspect_err(|error| {
             // A long step takes two launches, and the first may be at the buffer. Behind a gate it is going to miss.
             if queue.is_apart() && gates.iter().all(|gate| gate.is_open() == Ok(true)) {
                 _ = queue.synchronize();

@@ -22,7 +22,14 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(a_death_releases_a_waiting_stream).ranks(1).victims(2).gpu(),
         Scenario::new(nothing_is_left_behind).stand_in(),
         Scenario::new(a_call_that_cannot_be_launched_posts_nothing).stand_in(),
+        Scenario::new(under_mps).env("CUDA_STAND_IN_MPS", "on").stand_in().shm_only(),
     ]
+}
+
+/// There a short receive waits in its kernel.
+fn under_mps(rank: &Rank) {
+    rank.part_with(delivery::any_length_arrives_at_any_offset, By::OneShot);
+    rank.part_with(releasing::closing_releases_a_waiting_stream, By::OneShot);
 }
 
 fn delivering(rank: &Rank) {

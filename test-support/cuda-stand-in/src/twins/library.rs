@@ -10,9 +10,12 @@ use crate::error::{Error, Result, ensure, fatal};
 use crate::memory::{Access, Span};
 use crate::value::poll;
 
-pub const TWINS: &[(&str, Twin)] = &[("gdrt_copy_batch", copy_batch), ("gdrt_stay", stay), ("gdrt_step", step)];
+pub const TWINS: &[(&str, Twin)] = &[("gdrt_copy_batch", copy_batch), ("gdrt_stay", stay), ("gdrt_step", steps)];
 
 const BATCH_CAPACITY: usize = 64;
+const MOST_STEPS: usize = 8;
+/// Beside a length on the resident kernel's desk.
+const TO_HOST: u64 = 1 << 31;
 
 const EMPTY: u32 = 1;
 const FULL: u32 = 2;
@@ -74,7 +77,7 @@ fn stay(driver: &Driver, launch: &Launch) -> Result<Work> {
             if is_over() {
                 break;
             }
-            let copy = [load(&to), load(&from), load(&tagged_len) & u64::from(u32::MAX)];
+            let copy = [load(&to), load(&from), load(&tagged_len) % TO_HOST];
             let copy = driver::lock().and_then(|driver| Copy::new(&driver, copy));
             copy.unwrap_or_else(|_| fatal("the resident kernel was given memory that is not mapped")).run(u64::MAX);
             done.word64().store(ticket, Release);
@@ -83,9 +86,24 @@ fn stay(driver: &Driver, launch: &Launch) -> Result<Work> {
     }))
 }
 
-fn step(driver: &Driver, launch: &Launch) -> Result<Work> {
-    let [control, to, from, len, flags] = launch.structure()?;
-    let has = move |flag| flags as u32 & flag != 0;
+fn steps(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [rows @ .., phases]: [u64; 5 * MOST_STEPS + 1] = launch.structure()?;
+    let rows = rows.as_chunks().0.get(..launch.rows).ok_or(Error::ILLEGAL_ADDRESS)?;
+    let steps: Vec<_> = rows.iter().map(|row| step(driver, *row, phases)).collect::<Result<_>>()?;
+    Ok(Box::new(move || {
+        // Backwards, since the rows of a grid run in no order.
+        let mut waiting: Vec<_> = steps.iter().rev().collect();
+        poll(|| {
+            waiting.retain(|has_run| !has_run());
+            waiting.is_empty()
+        });
+    }))
+}
+
+/// The result runs the step, or returns false if that is still spinning.
+fn step(driver: &Driver, row: [u64; 5], phases: u64) -> Result<impl Fn() -> bool + use<>> {
+    let [control, to, from, len, flags] = row;
+    let has = move |flag| (flags | phases) as u32 & flag != 0;
     let side = u64::from(has(SENDING));
     let (our_turn, their_turn) = if has(SENDING) { (EMPTY, FULL) } else { (FULL, EMPTY) };
     ensure(control.is_multiple_of(16), Error::ILLEGAL_ADDRESS)?;
@@ -96,17 +114,16 @@ fn step(driver: &Driver, launch: &Launch) -> Result<Work> {
 
     let is_our_turn = move |head: u64| head as u32 & our_turn != 0;
     let byte = |head: u64, index: u64| head >> (8 * index) & 0xff;
-    Ok(Box::new(move || {
-        let load = || head.word64().load(Acquire);
-        if has(SPIN) && !poll(|| is_our_turn(load()) || byte(load(), 4) != 0) {
-            return;
+    Ok(move || {
+        let found = head.word64().load(Acquire);
+        if has(SPIN) && !is_our_turn(found) && byte(found, 4) == 0 {
+            return false;
         }
-        let found = load();
         if !is_our_turn(found) || byte(found, 6 + side) != 0 {
             if has(ADMIT) {
                 missed.fill(1);
             }
-            return;
+            return true;
         }
         if has(MOVE) {
             message.run(sent_len.word64().load(Acquire));
@@ -117,5 +134,6 @@ fn step(driver: &Driver, launch: &Launch) -> Result<Work> {
             steps.word64().store(count, Release);
             tickets.word64().fetch_add(has(TICKET).into(), Release);
         }
-    }))
+        true
+    })
 }

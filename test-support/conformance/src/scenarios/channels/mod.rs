@@ -2,6 +2,7 @@
 
 mod lifetime;
 mod opening;
+mod together;
 
 use gdr_transport::{Link, Path};
 use gpu_kit::Graph;
@@ -28,6 +29,8 @@ fn delivering(rank: &Rank) {
     rank.part_with(delivery::every_kind_of_memory_sends_and_receives, By::Channel);
     rank.part_with(delivery::transfers_leave_a_capture_on_another_thread_alone, By::Channel);
     rank.part(ordinary_transfers_leave_a_capture_on_another_thread_alone);
+    rank.part(together::every_step_of_every_channel_has_its_own_data);
+    rank.part(together::a_receive_may_have_the_buffer_of_a_send);
     if rank.leads() {
         rank.part_with(delivery::a_process_is_its_own_peer, By::Channel);
     }
@@ -42,6 +45,7 @@ fn opening_and_closing(rank: &Rank) {
     rank.part(opening::channels_do_not_match_across_two_connections_of_the_same_contexts);
     rank.part(opening::host_memory_is_refused);
     rank.part(opening::the_path_follows_both_sides_settings);
+    rank.part(together::a_wrong_list_starts_nothing);
     rank.part(lifetime::a_graph_keeps_its_dropped_channel_alive);
     rank.part(lifetime::steps_queued_at_the_drop_are_delivered);
     rank.part(lifetime::a_later_step_on_another_stream_does_not_free_the_buffer);
@@ -60,11 +64,15 @@ fn when_the_driver_fails(rank: &Rank) {
     }
     rank.part(opening::a_failure_to_pin_fails_both_ends);
     rank.part(lifetime::a_step_that_cannot_be_launched_releases_both_streams);
+    rank.part(together::short_steps_share_a_launch_and_its_failure);
     rank.part(lifetime::a_failed_cuda_context_closes_the_channel);
 }
 
 /// There a step waits in its kernel.
 fn under_mps(rank: &Rank) {
+    rank.part(together::every_step_of_every_channel_has_its_own_data);
+    rank.part(together::a_receive_may_have_the_buffer_of_a_send);
+    rank.part(together::short_steps_share_a_launch_and_its_failure);
     rank.part_with(delivery::any_length_arrives_at_any_offset, By::Channel);
     rank.part(lifetime::closing_releases_a_waiting_sender);
     rank.part_with(releasing::closing_releases_a_waiting_stream, By::Channel);
