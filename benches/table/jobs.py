@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .results import Record
 from .setups import FIRST, LARGE_GRID, OURS, SMALL_GRID, SOLVER_MODES, Setup
 from .targets import RIVALS, Target
 
+STARTS = 5
 STEPS_PER_LAP = {SMALL_GRID: 40, LARGE_GRID: 20}
 # The solver's time counts only with the verdict of its check, on the next line.
 # Neither is tied to the start of a line, where a library may have left some output of its own.
@@ -125,5 +126,7 @@ def plan(targets: Iterable[Target], skipped_stacks: Iterable[str]) -> list[Job]:
             for stack in target.against:
                 need(target.their_setup or setup, stack, target.their_field or target.field, target.sizes)
     wanted = [job for of_setup in jobs.values() for job in of_setup.values() if job.stack not in skipped_stacks]
+    again = [replace(job, sizes={size for size in job.sizes if size <= job.setup.restarted_up_to}) for job in wanted]
+    wanted += [job for job in again if job.sizes] * (STARTS - 1)
     # smcuda is seldom the better, so it is what a short budget should lose.
     return sorted(wanted, key=lambda job: (job.stack == RIVALS[1], job.setup.mps))

@@ -25,6 +25,8 @@ class Setup:
     mps: bool = False
     # Whether each figure is taken several times.
     repeated: bool = True
+    # Sizes up to this are measured in several starts, because a start's luck moves them by more than the target's margin.
+    restarted_up_to: int = 0
     # How many ranks run the solver. With none, the job is a benchmark between two.
     solver_ranks: int = 0
     # Settings and options for gdrt alone.
@@ -49,8 +51,8 @@ FIRST = Setup("first")
 STEP = Setup("step")
 MPS = Setup("mps", mps=True)
 STEP_MPS = Setup("step-mps", mps=True)
-SHM = Setup("shm", memory="HH", rough_gbps=4)
-TCP = Setup("tcp", memory="HH", settings=(("GDRT_LINKS", "tcp"),), rough_gbps=3)
+SHM = Setup("shm", memory="HH", restarted_up_to=256 * KIB, rough_gbps=4)
+TCP = Setup("tcp", memory="HH", restarted_up_to=4 * KIB, settings=(("GDRT_LINKS", "tcp"),), rough_gbps=3)
 TCP_WINDOW = Setup("tcp-window", memory="HH", settings=TCP.settings, rough_gbps=3)
 JACOBI = tuple(Setup(f"jacobi-{ranks}", solver_ranks=ranks) for ranks in (2, 4))
 JACOBI_MPS = tuple(Setup(f"jacobi-{ranks}-mps", mps=True, solver_ranks=ranks) for ranks in (2, 4))
