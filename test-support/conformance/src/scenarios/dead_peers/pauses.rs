@@ -14,16 +14,22 @@ const PAUSE: Duration = Duration::from_millis(1300);
 const LENGTHS: [usize; 3] = [70_001, SMALL, 400_001];
 
 pub fn scenarios() -> Vec<Scenario> {
-    let pausing = |label, on_gpu| Scenario::variant(a_slow_or_stopped_peer_is_waited_for, label, on_gpu);
-    [pausing("host", false), pausing("device", true).gpu()].map(|it| it.shm_only().stops_a_rank()).into()
+    let pausing =
+        |label, calls| Scenario::variant(a_slow_or_stopped_peer_is_waited_for, label, calls).shm_only().stops_a_rank();
+    // Apart, and with a hardware queue for each stream: one that waits can hold up another's work, or another context's.
+    let in_stream_order = Traffic::every()
+        .filter(|it| it.calls != Calls::Ordinary)
+        .map(|it| pausing(it.way.name, (it.calls, true)).gpu().env("CUDA_DEVICE_MAX_CONNECTIONS", "32"));
+    let ordinary = [pausing("host", (Calls::Ordinary, false)), pausing("device", (Calls::Ordinary, true)).gpu()];
+    ordinary.into_iter().chain(in_stream_order).collect()
 }
 
-/// Every kind of traffic runs in both directions at once, so that all share the pauses. Rank 0 is slow to start, and
-/// then stops rank 1: its early flows are moving by then, and its late ones meet a peer that cannot answer.
-fn a_slow_or_stopped_peer_is_waited_for(rank: &Rank, on_gpu: bool) {
+/// All ways run in both directions at once, so that they share the pauses. Rank 0 is slow to start, and then stops
+/// rank 1: its early flows are moving by then, and its late ones meet a peer that cannot answer.
+fn a_slow_or_stopped_peer_is_waited_for(rank: &Rank, (calls, on_gpu): (Calls, bool)) {
     let (other, gpu) = (rank.swap(Process::this()), on_gpu.then(|| rank.gpu()));
     let pairs: Vec<_> = Traffic::every()
-        .filter(|traffic| traffic.needs_gpu() == on_gpu)
+        .filter(|traffic| traffic.calls == calls && traffic.needs_gpu() == on_gpu)
         .map(|traffic| (traffic, traffic.way.pair_with(rank, &[TINY_CHUNKS, &[PEER_TIMEOUT]].concat())))
         .collect();
     let [mut early, mut late] = [(); 2].map(|()| {
