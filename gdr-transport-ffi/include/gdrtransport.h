@@ -587,6 +587,11 @@ typedef struct gdrt_counters {
 #define GDRT_COPIER_COPY_ENGINE 3
 
 /**
+ * The library's resident kernel, in the copy engine's place.
+ */
+#define GDRT_COPIER_KERNEL 4
+
+/**
  * Nothing was passed over.
  */
 #define GDRT_REASON_NONE 0
@@ -1135,6 +1140,16 @@ gdrt_status gdrt_channel_matched(gdrt_channel channel, struct gdrt_transfer *tra
  * A send step waits only until the previous message has been taken. A receive step waits for its message.
  */
 gdrt_status gdrt_channel_start(gdrt_channel channel, void *stream);
+
+/**
+ * As `gdrt_channel_start` for each of `count` channels, but up to eight share a launch, which is most of what a short
+ * step costs. Those that are `GDRT_CHANNEL_NULL` are skipped.
+ *
+ * The sends go first, so a receive may have the buffer of a send. Otherwise the steps run in no particular order, and a
+ * send may wait until all can go. The channels must be distinct, and of one context and GPU. After `GDRT_ERROR_CUDA`
+ * all are closed, and after any other error none has been started.
+ */
+gdrt_status gdrt_channel_start_all(const gdrt_channel *channels, size_t count, void *stream);
 
 /**
  * Sets `steps`, which may be NULL, to the number of steps that have moved their message. It does not wait.

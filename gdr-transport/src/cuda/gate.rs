@@ -44,17 +44,20 @@ pub(crate) struct Gate {
 impl Gate {
     /// `None` if the stream is idle. `gpu` is where the buffer is.
     pub fn after(stream: RawStream, gpu: Option<&Gpu>) -> CudaResult<Option<Self>> {
-        const DISABLE_TIMING: u32 = 2;
         let (context, stream) = (stream.context(gpu)?, stream.stream);
         let _current = Current::enter(context)?;
-        // SAFETY: the stream is valid, and the event is destroyed on drop.
+        // SAFETY: the stream is valid, and of that context.
+        unsafe { if finished(cuStreamQuery(stream))? { Ok(None) } else { Self::record(stream, context).map(Some) } }
+    }
+
+    /// # Safety
+    /// `stream` must be a stream of `context`, which is current.
+    pub(super) unsafe fn record(stream: Handle, context: Handle) -> CudaResult<Self> {
+        const DISABLE_TIMING: u32 = 2;
+        // SAFETY: passed on to the caller. The event is destroyed on drop.
         unsafe {
-            if finished(cuStreamQuery(stream))? {
-                return Ok(None);
-            }
             let gate = Self { event: output(|event| cuEventCreate(event, DISABLE_TIMING))?, context };
-            cuEventRecord(gate.event, stream)?;
-            Ok(Some(gate))
+            cuEventRecord(gate.event, stream).map(|()| gate)
         }
     }
 

@@ -41,7 +41,7 @@ pub(crate) struct Block {
 }
 
 impl DevicePointer {
-    /// `None` for host memory, pinned or not. The query costs so little that a cache would only add a way to be wrong.
+    /// `None` for host memory, pinned or not. An answer holds only until the application can have freed the memory.
     #[inline(always)]
     pub fn query(address: usize) -> CudaResult<Option<Self>> {
         const NAMES: [c_uint; 10] = [1, 2, 7, 8, 9, 10, 11, 12, 14, 17];

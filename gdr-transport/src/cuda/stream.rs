@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::driver::*;
 use super::pointer::{MEMORY_TYPE_DEVICE, MEMORY_TYPE_HOST};
-use super::{Batch, Gpu, Kernels, Stay};
+use super::{Batch, Gate, Gpu, Kernels, Stay};
 use crate::os::Span;
 
 #[derive(Debug)]
@@ -91,6 +91,13 @@ impl Stream {
         let _current = self.gpu.enter()?;
         // SAFETY: passed on to the caller.
         unsafe { cuStreamWriteValue64_v2(self.stream, address, value, 0) }
+    }
+
+    /// Opens once the stream has got here.
+    pub fn gate(&self) -> CudaResult<Gate> {
+        let _current = self.gpu.enter()?;
+        // SAFETY: we own the stream.
+        unsafe { Gate::record(self.stream, self.gpu.context()) }
     }
 
     pub fn is_idle(&self) -> CudaResult<bool> {

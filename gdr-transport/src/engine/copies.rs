@@ -15,10 +15,14 @@ use crate::path::cuda_ipc::Company;
 use crate::path::gdr::SMALL_COPY_LIMIT;
 use crate::path::lending::Borrowed;
 use crate::protocol::{Frame, GpuId, Window};
-use crate::route::{Copier, Plan};
+use crate::route::{Copier, Link, Plan};
 
 /// With so many more receives posted, a frame that is waiting is taken for the next message of a burst.
 const BURST: usize = 8;
+/// A message this long and its staging memory push each other out of a core's own cache.
+const UNCACHED: usize = 1 << 20;
+/// A shorter message is copied before the stores that go to memory have gathered speed.
+const UNCACHED_TO_GPU: usize = 256 << 10;
 
 /// What to do when a copy has ended.
 pub(super) struct Then {
@@ -42,20 +46,26 @@ impl State {
     pub fn copy_out(&mut self, id: OpId, staging: Span, source: Span, then: Then) {
         self.ops[id].copies += 1;
         let Some(gpu) = self.ops[id].buffer.gpu else {
+            let op = &self.ops[id];
+            // A copy engine is to read it, and finds it no sooner in a cache.
+            let is_for_gpu = op.link == Link::Shm && op.remote.gpu.is_some() && op.len >= UNCACHED_TO_GPU;
             // SAFETY: the slot is reserved, and the buffer is valid host memory.
-            unsafe { staging.copy_from(source) };
+            unsafe { if is_for_gpu { staging.copy_uncached_from(source) } else { staging.copy_from(source) } };
             return self.copy_ended(None, then, Ok(()));
         };
         if let Some(result) = self.copy_if_short(id, Direction::Outgoing, source, staging) {
             return self.copy_ended(Some(gpu), then, result);
         }
-        let device = &mut self.devices[usize::from(gpu)];
-        match self.peers[self.ops[id].peer()].carrier.pin(Direction::Outgoing, &device.gpu) {
-            // SAFETY: by the module's invariant.
-            Ok(()) => unsafe { device.stage_out(staging, source, then) },
-            Err(error) => return self.copy_ended(Some(gpu), then, Err(copy_failed(error))),
+        let device = &self.devices[usize::from(gpu)];
+        if let Err(error) = self.peers[self.ops[id].peer()].carrier.pin(Direction::Outgoing, &device.gpu) {
+            return self.copy_ended(Some(gpu), then, Err(copy_failed(error)));
         }
-        self.note_staged(id, Copier::CopyEngine, source.len);
+        if let Err(then) = self.stage_by_kernel(id, Direction::Outgoing, (source, staging), then) {
+            let more_follows = (1..self.ops[id].len).contains(&self.ops[id].moved);
+            // SAFETY: by the module's invariant.
+            unsafe { self.devices[usize::from(gpu)].stage_out(staging, source, more_follows, then) };
+            self.note_staged(id, Copier::CopyEngine, source.len);
+        }
     }
 
     /// Copies the first `len` bytes of `payload` to the next place in the receive buffer.
@@ -89,7 +99,7 @@ impl State {
         let target = op.buffer.span.part(op.moved, source.len);
         if op.buffer.gpu.is_none() {
             // SAFETY: the buffer is valid host memory, and the source is readable during this call.
-            unsafe { target.copy_from(source) };
+            unsafe { if op.len >= UNCACHED { target.copy_uncached_from(source) } else { target.copy_from(source) } };
         } else {
             match self.copy_if_short(id, Direction::Incoming, target, source) {
                 Some(Ok(())) => {}
@@ -136,10 +146,33 @@ impl State {
         // The sender of a longer message needs its slots back to go on.
         let op = &self.ops[id];
         let more_follows = op.moved < op.len && op.len <= self.peers[op.peer()].carrier.max_slot();
-        // SAFETY: by the module's invariant.
-        unsafe { self.devices[gpu].stage_in(target, staging, more_follows, then) };
-        self.note_staged(id, Copier::CopyEngine, staging.len);
+        if let Err(then) = self.stage_by_kernel(id, Direction::Incoming, (target, staging), then) {
+            // SAFETY: by the module's invariant.
+            unsafe { self.devices[gpu].stage_in(target, staging, more_follows, then) };
+            self.note_staged(id, Copier::CopyEngine, staging.len);
+        }
         self.end_if_all_moved(id);
+    }
+
+    /// Leaves the copy to a copy engine unless we hold the GPU, and it is the whole message: chunks must end in order.
+    fn stage_by_kernel(&mut self, id: OpId, direction: Direction, spans: (Span, Span), then: Then) -> Result<(), Then> {
+        let (op, len, linger) = (&self.ops[id], spans.0.len, self.settings.resident_time);
+        let (peer, Some(gpu)) = (op.peer(), op.buffer.gpu) else { return Err(then) };
+        let suits_kernel = len == op.len && len <= SMALL_COPY_LIMIT && op.buffer.is_solid();
+        let is_allowed = !linger.is_zero() && self.settings.copiers.contains(Copier::Kernel);
+        // A message that was kept for its receive may have outlived its peer.
+        if !(suits_kernel
+            && is_allowed
+            && self.peers.get_mut(peer).is_some()
+            && self.who_holds(peer, Some(gpu), None).0)
+        {
+            return Err(then);
+        }
+        // SAFETY: by the module's invariant.
+        unsafe { self.devices[usize::from(gpu)].stage_by_kernel(direction, spans, linger, then) }?;
+        self.time_copy(peer, gpu.into(), len);
+        self.note_staged(id, Copier::Kernel, len);
+        Ok(())
     }
 
     fn note_staged(&mut self, id: OpId, copier: Copier, len: usize) {
@@ -174,7 +207,7 @@ impl State {
         let (peer, device) = (&mut self.peers[op.peer()], &mut self.devices[gpu]);
         let is_same_gpu = op.remote.gpu.and_then(|gpu| peer.gpus.get(gpu)).is_some_and(|it| it.uuid == device.gpu.uuid);
         // What a peer in this process lends is a bare address, of which nothing is known.
-        let suits_kernel = is_same_gpu && op.buffer.is_solid && !peer.same_process;
+        let suits_kernel = is_same_gpu && op.buffer.is_solid() && !peer.same_process;
         let company =
             if suits_kernel && !device.copies_on_device() && self.matcher.receives() >= BURST && peer.has_frame() {
                 Company::Burst

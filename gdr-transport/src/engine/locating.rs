@@ -51,8 +51,8 @@ pub(super) struct Located {
     pub exportable: bool,
     /// CUDA's id of the allocation, or chunk, that it begins in.
     pub buffer_id: u64,
-    /// Whether a kernel can be trusted with it unchecked.
-    pub is_solid: bool,
+    /// Its whole allocation, if that is [solid](DevicePointer::is_solid), and else empty.
+    pub solid: Span,
     /// Nothing may touch the buffer until all have opened.
     pub gates: Gates,
     /// It takes the place of the gates, and if `relayed`, of the buffer.
@@ -81,6 +81,11 @@ impl Located {
     /// Host memory that may be touched once `relay`'s step has run.
     pub fn behind(relay: Relay, span: Span) -> Self {
         Self { span, relay: Some(Box::new(relay)), ..Self::default() }
+    }
+
+    /// Whether a kernel can be trusted with it unchecked.
+    pub fn is_solid(&self) -> bool {
+        self.solid.len > 0
     }
 
     pub fn is_on_device(&self) -> bool {
@@ -128,12 +133,32 @@ impl State {
         if span.len == 0 {
             return Ok(span.into());
         }
-        let pointer = if known_host { None } else { query(span)? };
-        let gpu = if let Some(pointer) = &pointer { Some(self.device_of(pointer, streams[0])?) } else { None };
-        let gates = if matches!(streams, [None, None]) { Gates::new() } else { self.gates_after(streams, gpu)? };
-        let (buffer_id, exportable, is_solid) =
-            pointer.map_or((0, false, false), |it| (it.buffer_id, it.sharing.is_some(), it.is_solid));
-        Ok(Located { span, gpu, exportable, buffer_id, is_solid, gates, relay: None, relayed: false })
+        let mut located = match self.beside_newest(span, streams[0]) {
+            Some(neighbour) => Located { span, ..neighbour.place() },
+            None if !known_host && let Some(pointer) = query(span)? => Located {
+                gpu: Some(self.device_of(&pointer, streams[0])?),
+                exportable: pointer.sharing.is_some(),
+                buffer_id: pointer.buffer_id,
+                solid: if pointer.is_solid { pointer.range } else { Span::default() },
+                ..span.into()
+            },
+            None => span.into(),
+        };
+        if !matches!(streams, [None, None]) {
+            located.gates = self.gates_after(streams, located.gpu)?;
+        }
+        Ok(located)
+    }
+
+    /// The buffer of the last operation, if that is unfinished and `span` lies in the same allocation. The application
+    /// cannot have freed it then, so the driver need not be asked, which is a fifth of what a message in a burst costs.
+    #[inline(always)]
+    fn beside_newest(&self, span: Span, stream: Option<RawStream>) -> Option<&Located> {
+        let newest = &self.ops.newest().filter(|op| !op.is_done())?.buffer;
+        newest.solid.get(span.address.checked_sub(newest.solid.address)?, span.len)?;
+        let (_, its_context) = self.devices[usize::from(newest.gpu?)].gpu.place();
+        // Pool memory belongs to no context, and goes with that of its stream.
+        stream.and_then(|stream| stream.context).is_none_or(|context| context == its_context).then_some(newest)
     }
 
     fn gates_after(&self, streams: [Option<RawStream>; 2], gpu: Option<GpuId>) -> Result<Gates> {

@@ -185,6 +185,8 @@ pub(super) struct Ops {
     all: Vec<Option<(u64, Op)>>,
     vacant: Vec<usize>,
     serial: u64,
+    /// The index of the last one inserted.
+    newest: usize,
     unfinished: usize,
 }
 
@@ -196,7 +198,7 @@ impl Ops {
             self.all.push(None);
             self.all.len() - 1
         });
-        self.serial += 1;
+        (self.serial, self.newest) = (self.serial + 1, index);
         self.unfinished += 1;
         match &mut self.all[index] {
             place @ None => *place = Some((self.serial, op())),
@@ -216,6 +218,11 @@ impl Ops {
         });
         self.mark_done(id);
         id
+    }
+
+    #[inline(always)]
+    pub fn newest(&self) -> Option<&Op> {
+        self.all.get(self.newest)?.as_ref().map(|(_, op)| op)
     }
 
     pub fn get(&self, id: OpId) -> Option<&Op> {

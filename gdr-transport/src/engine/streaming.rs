@@ -6,7 +6,7 @@ use super::peer::RingPart;
 use super::state::State;
 use crate::path::host::COPY_STEP;
 use crate::protocol::PeerId;
-use crate::route::Plan;
+use crate::route::{Link, Plan};
 
 pub(super) enum Step {
     Last,
@@ -47,7 +47,9 @@ impl State {
             return if self.send_next_piece(id) { self.step_after(id) } else { Step::NoRoom };
         }
         let carrier = &mut self.peers[op.peer()].carrier;
-        let len = self.model.chunk_len(op.len, op.route.path).min(carrier.max_slot()).min(op.len - op.moved);
+        let cpu_copies = op.link == Link::Shm && (op.buffer.gpu.is_none() || op.remote.gpu.is_none());
+        let len =
+            self.model.chunk_len(op.len, op.route.path, cpu_copies).min(carrier.max_slot()).min(op.len - op.moved);
         let Some(slot) = carrier.reserve(len) else { return Step::NoRoom };
         let (staging, source) = (slot.span(), op.buffer.span.part(op.moved, len));
         op.moved += len;

@@ -1,5 +1,7 @@
 //! A range of addresses.
 
+mod uncached;
+
 use std::{ptr, slice};
 
 /// A range of host or device addresses. It owns nothing and promises nothing.

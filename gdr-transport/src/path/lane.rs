@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
-use crate::cuda::{Batch, CudaResult, Gpu, Kernels, Move, Stream};
+use crate::cuda::{Batch, CudaResult, Gate, Gpu, Kernels, Move, Stream};
 use crate::os::Mapping;
 
 /// A stream that has failed writes no flag, so the driver is asked this often while nothing finishes.
@@ -40,8 +40,10 @@ pub(super) struct Lane<A> {
     flag_on_device: usize,
     pending: VecDeque<Copy<A>>,
     issued: u64,
-    /// The last ticket that the stream has been told to write.
+    /// The last ticket that the stream has been told to report.
     flagged: u64,
+    /// The tickets that an event reports, in place of the word.
+    milestones: VecDeque<(u64, Gate)>,
     /// The last ticket that is known to be over.
     drained: u64,
     /// Until then, polling does not ask for a report.
@@ -66,6 +68,7 @@ impl<A> Lane<A> {
             pending,
             issued: 0,
             flagged: 0,
+            milestones: VecDeque::new(),
             drained: 0,
             patient_until: None,
             polls: 0,
@@ -125,6 +128,13 @@ impl<A> Lane<A> {
         if len > SHORT_COPY || self.pending.len() == 1 || self.issued - self.flagged >= COPIES_PER_FLAG {
             self.flag();
         }
+    }
+
+    /// For a copy that another follows at once. An event is seen a little later than the word, but does not stall the stream.
+    pub fn flag_in_passing(&mut self) {
+        let Ok(gate) = self.stream.gate() else { return self.flag() };
+        self.milestones.push_back((self.issued, gate));
+        self.flagged = self.issued;
     }
 
     /// For a copy that nobody waits for, and that another will soon follow.
@@ -191,6 +201,9 @@ impl<A> Lane<A> {
         if self.flagged < self.issued && !is_patient {
             self.flag();
         }
+        if let Some((reached, _)) = self.milestones.pop_front_if(|(_, gate)| gate.is_open() == Ok(true)) {
+            self.drained = self.drained.max(reached);
+        }
         if !self.has_passed(ticket) {
             if (ticket > self.flagged && !is_patient) || self.health_check_is_due() {
                 self.ask_driver();
@@ -198,6 +211,7 @@ impl<A> Lane<A> {
             return false;
         }
         (self.drained, self.next_check) = (self.passed(), None);
+        while self.milestones.pop_front_if(|(reached, _)| *reached <= self.drained).is_some() {}
         true
     }
 
@@ -220,6 +234,7 @@ impl<A> Lane<A> {
             Err(error) => self.pending.iter_mut().for_each(|copy| copy.result = Err(error)),
         }
         self.drained = self.issued;
+        self.milestones.clear();
     }
 }
 

@@ -1,19 +1,25 @@
-//! The `staged` path: copies between a GPU and pinned host memory, kept on the copy engines.
+//! The `staged` path: copies between a GPU and pinned host memory. They keep off the compute engine, unless this
+//! process has that to itself.
+
+use std::time::Duration;
 
 use super::Device;
-use crate::cuda::{CudaResult, Stream};
+use crate::cuda::{CudaResult, Move, Stay, Stream};
+use crate::link::Direction;
 use crate::os::Span;
 
 /// The driver was seen to switch from the compute engine to a copy engine at 24 KiB.
 const ONE_ROW_MINIMUM: usize = 32 << 10;
 
 impl<A> Device<A> {
+    /// With `more_follows`, the next chunk must not wait for the report of this one.
+    ///
     /// # Safety
     /// `source` must be on this GPU and `staging` pinned, and both must stay so until `then` comes back from `poll`.
-    pub unsafe fn stage_out(&mut self, staging: Span, source: Span, then: A) {
+    pub unsafe fn stage_out(&mut self, staging: Span, source: Span, more_follows: bool, then: A) {
         // SAFETY: passed on to the caller.
         self.to_host.track(unsafe { self.to_host.stream.copy(staging, source) }, then);
-        self.to_host.flag_unless_in_burst(staging.len);
+        if more_follows { self.to_host.flag_in_passing() } else { self.to_host.flag_unless_in_burst(staging.len) }
     }
 
     /// With `more_follows`, its end is not worth the stall of a report of its own.
@@ -24,6 +30,29 @@ impl<A> Device<A> {
         // SAFETY: passed on to the caller.
         self.from_host.track(unsafe { copy_to_device(&self.from_host.stream, target, staging) }, then);
         if more_follows { self.from_host.put_off_flag() } else { self.from_host.flag_unless_in_burst(staging.len) }
+    }
+
+    /// Has the resident kernel copy between `device` and `staging`, which takes it half a copy engine's time. Gives `then`
+    /// back if that kernel is not there, and not worth starting.
+    ///
+    /// # Safety
+    /// As for [`stage_out`](Self::stage_out), and every byte of `device` must be mapped in this GPU's own memory.
+    pub unsafe fn stage_by_kernel(
+        &mut self,
+        direction: Direction,
+        (device, staging): (Span, Span),
+        linger: Duration,
+        then: A,
+    ) -> Result<(), A> {
+        let is_alone = !self.is_busy() && device.len <= Stay::SOLO_LIMIT;
+        let Some(Ok(staging)) = is_alone.then(|| self.to_host.stream.device_address(staging.address)) else {
+            return Err(then);
+        };
+        let Some(resident) = self.resident(linger) else { return Err(then) };
+        let to_host = direction == Direction::Outgoing;
+        let (to, from) = if to_host { (staging, device.address) } else { (device.address, staging) };
+        // SAFETY: passed on to the caller.
+        unsafe { resident.copy(Move { to, from, len: device.len }, to_host, then) }
     }
 
     /// Puts the bytes of an eager message into pinned memory of our own. `None` while there is no room.

@@ -6,9 +6,10 @@ use super::{Path, Plan};
 
 /// What the device ring's second copy and second completion add to a message.
 const RING_OVERHEAD: Duration = Duration::from_micros(8);
-/// What one more chunk costs, as the bytes that could have moved in that time: the stream stalls for some 9 µs
-/// between two copies to report the first.
-const DEVICE_CHUNK_OVERHEAD: usize = 448 << 10;
+/// What one more chunk costs, as the bytes that could have moved in that time: some 5 µs, to issue and report it.
+const DEVICE_CHUNK_OVERHEAD: usize = 256 << 10;
+/// The same between a GPU and a host buffer of one host: a driver call, at the speed of a CPU's copy.
+const MIXED_CHUNK_OVERHEAD: usize = 64 << 10;
 /// The same between host buffers: one frame.
 const HOST_CHUNK_OVERHEAD: usize = 4 << 10;
 
@@ -31,8 +32,12 @@ impl CostModel {
 
     /// A pipeline idles for one chunk's time and pays an overhead for each chunk. Their sum is least at the geometric
     /// mean of the length and the overhead.
-    pub fn chunk_len(&self, len: usize, path: Path) -> usize {
-        let overhead = if path == Path::Host { HOST_CHUNK_OVERHEAD } else { DEVICE_CHUNK_OVERHEAD };
+    pub fn chunk_len(&self, len: usize, path: Path, cpu_copies: bool) -> usize {
+        let overhead = match path {
+            Path::Host => HOST_CHUNK_OVERHEAD,
+            _ if cpu_copies => MIXED_CHUNK_OVERHEAD,
+            _ => DEVICE_CHUNK_OVERHEAD,
+        };
         let ideal = len.saturating_mul(overhead).isqrt().max(overhead);
         let even = len.div_ceil((len + ideal / 2).div_euclid(ideal).max(1));
         even.next_multiple_of(4096).min(self.max_chunk)

@@ -104,6 +104,9 @@ named! {
         Loopback = "loopback",
         /// The GPU's copy engine.
         CopyEngine = "copy-engine",
+        /// The library's resident kernel, in the copy engine's place. For a quick run of short messages on an idle
+        /// shared GPU.
+        Kernel = "kernel",
     }
 }
 

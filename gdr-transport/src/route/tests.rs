@@ -85,6 +85,7 @@ fn gdr_takes_all_but_short_messages_until_it_fails() {
 
 #[test]
 fn chunks_grow_with_the_message_up_to_the_limit() {
-    let lens = [1, 64 << 10, 256 << 10, 4 << 20, 1 << 40].map(|len| MODEL.chunk_len(len, Path::Staged));
-    assert_eq!(lens, [4 << 10, 64 << 10, 256 << 10, 1368 << 10, 2 << 20]);
+    let lens = [1, 64 << 10, 256 << 10, 4 << 20, 1 << 40].map(|len| MODEL.chunk_len(len, Path::Staged, false));
+    assert_eq!(lens, [4 << 10, 64 << 10, 256 << 10, 1 << 20, 2 << 20]);
+    assert_eq!(MODEL.chunk_len(4 << 20, Path::Staged, true), 512 << 10);
 }

@@ -82,7 +82,7 @@ impl<A> Device<A> {
         // SAFETY: passed on to the caller.
         unsafe {
             let refused = match may_stay.and_then(|linger| self.resident(linger)) {
-                Some(resident) => resident.copy(copy, then).err(),
+                Some(resident) => resident.copy(copy, false, then).err(),
                 None => Some(then),
             };
             refused.into_iter().for_each(|then| self.on_device.gather(copy, then));
@@ -90,7 +90,7 @@ impl<A> Device<A> {
         self.on_device.launch();
     }
 
-    fn resident(&mut self, linger: Duration) -> Option<&mut Resident<A>> {
+    pub(super) fn resident(&mut self, linger: Duration) -> Option<&mut Resident<A>> {
         if self.resident.is_none() {
             let (kernels, trial) = Kernels::if_loaded(&self.gpu).zip(self.trial.as_ref())?;
             self.resident = self.new_resident(kernels, trial.zeroed_areas()[1], linger).ok();

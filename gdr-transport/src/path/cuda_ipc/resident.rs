@@ -60,8 +60,8 @@ impl<A> Resident<A> {
     /// Gives `then` back if the copy is better launched.
     ///
     /// # Safety
-    /// As for [`Stream::copy_batch`].
-    pub unsafe fn copy(&mut self, copy: Move, then: A) -> Result<(), A> {
+    /// As for [`Stream::copy_batch`], but a copy of up to [`Stay::SOLO_LIMIT`] may be from or `to_host`, in pinned memory.
+    pub unsafe fn copy(&mut self, copy: Move, to_host: bool, then: A) -> Result<(), A> {
         let Some(blocks) = Stay::blocks_for(copy.len).filter(|_| self.pending.is_none()) else { return Err(then) };
         let is_there = !self.has_left();
         if (is_there && blocks > 2 * self.stay.blocks) || !self.pace.admits(self.epoch.elapsed(), is_there) {
@@ -70,7 +70,8 @@ impl<A> Resident<A> {
         self.ticket += 1;
         // The GPU reads each half in one piece, and takes it once its second word shows the ticket.
         self.word(TO).store(copy.to as u64, Relaxed);
-        self.word(TAGGED_LEN).store(self.ticket << 32 | copy.len as u64, Release);
+        self.word(TAGGED_LEN)
+            .store(self.ticket << 32 | if to_host { Stay::TO_HOST } else { 0 } | copy.len as u64, Release);
         self.word(FROM).store(copy.from as u64, Relaxed);
         self.word(TICKET).store(self.ticket, Release);
         self.pending = Some((copy, then));
@@ -140,7 +141,7 @@ mod tests {
             resident.ticket = boundary - 3;
             for (ticket, copy) in copies {
                 // SAFETY: the rig's buffers outlive the copy. It is taken once enough tries have come close together.
-                while unsafe { resident.copy(copy, ticket) }.is_err() {}
+                while unsafe { resident.copy(copy, false, ticket) }.is_err() {}
                 let (reported, result) = std::iter::repeat_with(|| resident.poll()).flatten().next().unwrap();
                 assert!(reported == ticket && result.is_ok() && resident.word(DONE).load(Acquire) == ticket);
             }

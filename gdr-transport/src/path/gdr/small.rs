@@ -133,7 +133,7 @@ impl Gdr {
         }
         match (has_fallback, causes.is_empty()) {
             (true, _) => Ok(Copier::CopyEngine),
-            (false, true) => Err(Setback::of(Reason::NoCopier)("the list is empty")),
+            (false, true) => Err(Setback::of(Reason::NoCopier)("the list names none that can work by itself")),
             (false, false) => Err(Setback { reason: Reason::NoCopier, detail: causes.join(". ") }),
         }
     }

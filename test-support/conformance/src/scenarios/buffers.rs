@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 use cudarc::driver::CudaContext;
 use gdr_transport::{ErrorKind, Memory, RawBuffer};
-use gpu_kit::pattern;
+use gpu_kit::{StandIn, pattern};
 
 use crate::harness::{Rank, Scenario};
 use crate::kit::*;
@@ -16,6 +16,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(library_host_buffers_start_zeroed_and_pass_as_they_are),
         Scenario::new(cudarc_slices_and_views_pass_as_they_are).gpu(),
         Scenario::new(a_range_past_its_allocation_is_refused).stand_in(),
+        Scenario::new(the_driver_is_asked_again_once_memory_can_have_been_freed).stand_in(),
     ]
 }
 
@@ -110,10 +111,30 @@ fn a_range_past_its_allocation_is_refused(rank: &Rank) {
         let block = pair.alloc(mem, 6 * MIB);
         // SAFETY: the length is wrong on purpose; the stand-in aborts if anything follows it.
         let mut overlong = unsafe { RawBuffer::new((block.address() + 5 * MIB as u64) as *const _, 2 * MIB) };
+        // What the library knows of its neighbour must not let it pass.
+        let _neighbour = pair.peer.tag(9).recv_owned(block.part(0..8));
         rank.case(format_args!("{mem:?}"), || {
             fails_with(ErrorKind::InvalidArgument, pair.peer.timeout(MOMENT).send(&overlong));
             fails_with(ErrorKind::InvalidArgument, pair.peer.timeout(MOMENT).recv(&mut overlong));
         });
+    }
+    pair.assert_alive();
+}
+
+fn the_driver_is_asked_again_once_memory_can_have_been_freed(rank: &Rank) {
+    let (pair, stand_in) = (Pair::new(rank), StandIn::get().unwrap());
+    for mem in [Mem::Device, Mem::Pool, Mem::Vmm] {
+        let block = pair.alloc(mem, SMALL);
+        let post = || {
+            let before = stand_in.calls("cuPointerGetAttributes");
+            let request = pair.peer.tag(9).recv_owned(block.part(1..9));
+            (request, stand_in.calls("cuPointerGetAttributes") > before)
+        };
+        let [first, second] = [post(), post()];
+        [&first, &second].iter().for_each(|(request, _)| request.cancel());
+        assert!(first.0.is_finished() && second.0.is_finished());
+        // The chunks of virtual memory come and go one by one.
+        assert_eq!([first.1, second.1, post().1], [true, mem == Mem::Vmm, true], "{mem:?}");
     }
     pair.assert_alive();
 }

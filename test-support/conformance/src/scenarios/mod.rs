@@ -30,6 +30,7 @@ mod requests;
 mod routing;
 mod secrets;
 mod settings;
+mod shared_gpu;
 mod streams;
 mod teardown;
 mod verbs_faults;
@@ -52,6 +53,7 @@ pub fn all() -> Vec<Scenario> {
         buffers::scenarios,
         pairings::scenarios,
         routing::scenarios,
+        shared_gpu::scenarios,
         joint::scenarios,
         links::scenarios,
         cards::scenarios,
