@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, OnceLock};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -28,6 +28,18 @@ pub(crate) struct Site {
     pub(in crate::path) scratch: Mutex<Pinnable>,
     health: Arc<Health>,
     errands: Sender<Errand>,
+    /// After `errands`, whose drop ends it.
+    _courier: Courier,
+}
+
+/// Dropping it waits for its last driver calls, which must not overlap an exit or a reset that follows.
+struct Courier(Option<JoinHandle<()>>);
+
+impl Drop for Courier {
+    fn drop(&mut self) {
+        // An errand may be the site's last owner.
+        _ = self.0.take().filter(|courier| courier.thread().id() != thread::current().id()).map(JoinHandle::join);
+    }
 }
 
 #[derive(Default)]
@@ -46,8 +58,17 @@ impl Site {
         let mut scratch = Pinnable::new(Arc::new(page), 0, Ranges::GRANULE);
         scratch.pin(&gpu)?;
         let (health, (errands, inbox)) = (Arc::<Health>::default(), channel());
-        start_courier(inbox, Arc::clone(&health), idle_stream).map_err(Error::system("start a thread"))?;
-        Ok(Self { gpu, kernels, rooms: Rooms::new(landing_limit), scratch: Mutex::new(scratch), health, errands })
+        let _courier =
+            start_courier(inbox, Arc::clone(&health), idle_stream).map_err(Error::system("start a thread"))?;
+        Ok(Self {
+            gpu,
+            kernels,
+            rooms: Rooms::new(landing_limit),
+            scratch: Mutex::new(scratch),
+            health,
+            errands,
+            _courier,
+        })
     }
 
     pub fn watch(&self) -> Watch {
@@ -74,7 +95,7 @@ impl Watch {
     }
 }
 
-fn start_courier(inbox: Receiver<Errand>, health: Arc<Health>, idle_stream: Stream) -> io::Result<()> {
+fn start_courier(inbox: Receiver<Errand>, health: Arc<Health>, idle_stream: Stream) -> io::Result<Courier> {
     let run = move || {
         loop {
             let patience = if health.is_watched.load(SeqCst) { HEALTH_CHECK_INTERVAL } else { Duration::MAX };
@@ -97,5 +118,5 @@ fn start_courier(inbox: Receiver<Errand>, health: Arc<Health>, idle_stream: Stre
             }
         }
     };
-    thread::Builder::new().name("gdrt-courier".into()).spawn(run).map(drop)
+    thread::Builder::new().name("gdrt-courier".into()).spawn(run).map(|thread| Courier(Some(thread)))
 }

@@ -100,7 +100,7 @@ fn the_holder_stages_pool_memory_by_its_kernel(rank: &Rank) {
 /// The bytes move on by one place with each of 100 messages, so any copy left out spoils the last.
 fn relay_race(pair: &Pair, block: &Block, len: usize, path: Path) {
     let (rank, stride) = (pair.rank, (block.len() / 3 - 2) | 3);
-    let place = |hop: usize| hop % 3 * stride..hop % 3 * stride + len;
+    let place = |hop: usize| hop % 3 * stride + hop..hop % 3 * stride + hop + len;
     block.clear(0..block.len());
     if rank.leads() {
         block.fill(len as u64, place(0));

@@ -115,7 +115,7 @@ pub fn nothing_is_left_behind(rank: &Rank, by: By) {
         }
     };
     rank.gpu();
-    let at_first = held();
+    let (at_first, streams_at_first) = (held(), stand_in.streams());
     let pair = Pair::new(rank);
     rounds(&pair, 2);
     // A context may keep what its first rounds needed.
@@ -125,5 +125,7 @@ pub fn nothing_is_left_behind(rank: &Rank, by: By) {
         held().iter().zip(in_use).all(|(now, before)| *now <= before) && open_descriptors() <= descriptors
     });
     drop(pair);
+    // At once, since an exit may follow. A channel keeps its context until its last step is seen to have run.
+    assert!(by == By::Channel || stand_in.streams() == streams_at_first, "a thread still has a stream");
     eventually("a closed context holds nothing", || held() == at_first);
 }
