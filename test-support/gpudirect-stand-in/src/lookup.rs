@@ -10,8 +10,8 @@ use std::sync::OnceLock;
 
 use gdr_rdma_core_sys::*;
 
-use crate::faults::{declare, strikes};
-use crate::queues::{self, is_removed};
+use crate::faults::{declare, strikes, strikes_on};
+use crate::queues::{self, device_name, is_removed};
 use crate::settings::SETTINGS;
 use crate::verbs;
 
@@ -78,7 +78,7 @@ macro_rules! imitations {
                 unsafe extern "C" fn verb($($argument: $type),*) -> $result {
                     let $real = REAL.get().expect("it has been looked up");
                     // SAFETY: the caller passes what the verb takes.
-                    unsafe { if is_removed($context) || strikes($name) { failure(libc::EIO, $failed) } else { $body } }
+                    unsafe { if is_removed($context) || strikes_on($name, device_name($context)) { failure(libc::EIO, $failed) } else { $body } }
                 }
                 // SAFETY: this is the verb's type.
                 REAL.get_or_init(|| unsafe { transmute_copy(&address) });

@@ -7,7 +7,7 @@ use std::sync::{LazyLock, OnceLock};
 use gdr_rdma_core_sys::*;
 use parking_lot::Mutex;
 
-use crate::faults::{declare, strikes};
+use crate::faults::{declare, strikes, strikes_work};
 use crate::lookup::real;
 
 /// What a completion that is made to fail reports, in turn.
@@ -80,11 +80,17 @@ pub fn forget(queue_pair: *mut ibv_qp) -> *mut ibv_qp {
 }
 
 /// # Safety
+/// `context` is null, or open during `'a`.
+pub unsafe fn device_name<'a>(context: *mut ibv_context) -> Option<&'a CStr> {
+    // SAFETY: the caller's promise, and a device's name ends in a NUL.
+    unsafe { context.as_ref().map(|context| CStr::from_ptr((*context.device).name.as_ptr())) }
+}
+
+/// # Safety
 /// `context` is null or open.
 pub unsafe fn is_removed(context: *mut ibv_context) -> bool {
-    // SAFETY: the caller's promise, and a device's name ends in a NUL.
-    let name = || unsafe { CStr::from_ptr((*(*context).device).name.as_ptr()) };
-    !context.is_null() && REMOVED.get().is_some_and(|removed| **removed == *name())
+    // SAFETY: the caller's promise.
+    REMOVED.get().is_some_and(|removed| unsafe { device_name(context) } == Some(removed))
 }
 
 /// Has one device behave in this process as a card does that has been unplugged or reset.
@@ -118,11 +124,13 @@ unsafe extern "C" fn poll_cq(queue: *mut ibv_cq, capacity: c_int, out: *mut ibv_
     }
     let mut queue_pairs = QUEUE_PAIRS.lock();
     let Some(queue_pair) = queue_pairs.get_mut(&(queue as usize)) else { return found };
+    // SAFETY: a queue's device is open.
+    let device = unsafe { device_name((*queue).context) };
     // SAFETY: the provider has filled so many.
     for completion in unsafe { std::slice::from_raw_parts_mut(out, found as usize) } {
         if queue_pair.has_failed {
             completion.status = IBV_WC_WR_FLUSH_ERR;
-        } else if strikes(c"completion") {
+        } else if strikes_work(c"completion", (device, completion.opcode)) {
             completion.status = STATUSES[completion.qp_num as usize % STATUSES.len()];
             queue_pair.fail();
         }
@@ -149,7 +157,7 @@ unsafe extern "C" fn post_send(to: *mut ibv_qp, request: *mut ibv_send_wr, bad: 
             *bad = request;
             return libc::ENOMEM;
         }
-        if reads && strikes(c"remote_key") {
+        if reads && strikes_work(c"remote_key", device_name((*to).context)) {
             (*request).rkey ^= 0xFF;
         }
         (provider().send)(to, request, bad)

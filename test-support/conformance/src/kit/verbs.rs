@@ -13,6 +13,15 @@ pub struct Tally {
     _countdown: u64,
 }
 
+/// In place of a call's number: the next from a site that has not failed yet. One call fails among all functions so set.
+pub const NEW_SITE: u64 = u64::MAX;
+
+/// Has the completions and reads from now on count as other sites than those of other stages.
+pub fn enter_stage(stage: usize) {
+    // SAFETY: this is its type.
+    unsafe { control::<extern "C" fn(u64)>(c"gpuDirectStandInStage")(stage as u64) }
+}
+
 /// Makes the `nth` call of `function` from now fail; with 0, none.
 pub fn fail_nth(function: &str, nth: u64) {
     // SAFETY: this is its type, and the name ends in a NUL.

@@ -1,11 +1,12 @@
-//! Each call of a verb or of GDRCopy fails in turn, on either side, from connecting to teardown.
+//! Each place that calls a verb or GDRCopy sees it fail in turn, on either side, from connecting to teardown.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gdr_transport::{Context, Endpoint, ErrorKind, Link, Path, Result};
 
 use crate::harness::{Feature, RIG, Rank, Scenario};
-use crate::kit::verbs::{fail_nth, tallies};
+use crate::kit::verbs::{NEW_SITE, enter_stage, fail_nth, tallies};
 use crate::kit::*;
 
 const FORK_INIT: &str = "ibv_fork_init";
@@ -13,6 +14,8 @@ const FORK_INIT: &str = "ibv_fork_init";
 const SUPERSEDED: [&str; 2] = [FORK_INIT, "ibv_query_gid"];
 /// All that an old libibverbs, or leave to use `tcp`, makes a difference to.
 const OPENING: [&str; 5] = ["ibv_get_device_list", "ibv_open_device", "ibv_query_gid", "ibv_reg_mr", "ibv_create_qp"];
+/// Timing decides whether some sites are reached, so a sweep ends only after so many rounds in a row with no new one.
+const CALM_ROUNDS: usize = 3;
 /// A round's time goes on pinning memory and on spinning.
 const FRUGAL: Settings = &[("GDRT_STAGING_SIZE", "64k"), ("GDRT_CHUNK_SIZE", "16k"), ("GDRT_SPIN_TIME", "0 s")];
 
@@ -49,7 +52,8 @@ pub fn scenarios() -> Vec<Scenario> {
     let mut all = vec![Scenario::new(a_few_calls_fail), Scenario::new(every_function_fails_once).on_request()];
     for (label, machine) in [("one_card", ONE_CARD), ("two_cards", TWO_CARDS), ("old_library", OLD_LIBRARY)] {
         for (side, name) in ["listener", "caller"].into_iter().enumerate() {
-            let sweep = Scenario::variant(every_call_fails_in_turn, label, (machine, side)).labelled(name).on_request();
+            let sweep =
+                Scenario::variant(every_call_site_fails_in_turn, label, (machine, side)).labelled(name).on_request();
             all.push(sweep.env("GPUDIRECT_STAND_IN_LIBIBVERBS", if machine.is_old { "old" } else { "installed" }));
         }
     }
@@ -91,25 +95,27 @@ fn every_function_fails_once(rank: &Rank) {
     println!("{rounds} rounds");
 }
 
-fn every_call_fails_in_turn(rank: &Rank, (machine, side): (Machine, usize)) {
-    let (mut faults, mut endings) = (0, [0; 3]);
+fn every_call_site_fails_in_turn(rank: &Rank, (machine, side): (Machine, usize)) {
     let mut functions = loaded_functions(rank, machine);
     functions.retain(|(function, _)| !machine.is_old || OPENING.contains(&function.as_str()));
-    for (function, _) in &functions {
-        for nth in 1.. {
-            let (struck, ending) = round_with(rank, machine, side, &[(function, nth)]);
-            assert!(ending != Ending::Lost || !machine.has_spare, "call {nth} of {function} cost a message");
-            if struck.is_empty() {
-                assert!(nth > 1 && ending == Ending::Delivered, "call {nth} of {function} never came: {ending:?}");
-                break;
-            }
-            faults += 1;
-            endings[ending as usize] += 1;
-        }
+    let faults: Vec<_> = functions.iter().map(|(function, _)| (function.as_str(), NEW_SITE)).collect();
+    let (mut sites, mut endings, mut calm_rounds) = (BTreeMap::<String, usize>::new(), [0; 3], 0);
+    while calm_rounds < CALM_ROUNDS {
+        let (struck, ending) = rank.case(format_args!("after {sites:?}"), || round_with(rank, machine, side, &faults));
+        let Some(function) = struck.first() else {
+            assert_eq!(ending, Ending::Delivered, "with no fault");
+            calm_rounds += 1;
+            continue;
+        };
+        assert!(ending != Ending::Lost || !machine.has_spare, "{function} cost a message, after {sites:?}");
+        *sites.entry(function.clone()).or_default() += 1;
+        endings[ending as usize] += 1;
+        calm_rounds = 0;
     }
+    faults.iter().for_each(|(function, _)| assert!(sites.contains_key(*function), "{function} never failed"));
     if rank.leads() {
-        let ([refused, lost, delivered], functions) = (endings, functions.len());
-        println!("{faults} faults in {functions} functions: {refused} refused, {lost} lost, {delivered} delivered");
+        let ([refused, lost, delivered], faults) = (endings, sites.values().sum::<usize>());
+        println!("{faults} faults in {} functions: {refused} refused, {lost} lost, {delivered} delivered", sites.len());
     }
 }
 
@@ -132,7 +138,8 @@ fn loaded_functions(rank: &Rank, machine: Machine) -> Vec<(String, u64)> {
 fn round_with(rank: &Rank, machine: Machine, side: usize, faults: &[(&str, u64)]) -> (Vec<String>, Ending) {
     let before = tallies();
     faults.iter().filter(|_| rank.index == side).for_each(|(function, nth)| fail_nth(function, *nth));
-    let ending = rank.case(format_args!("{faults:?} on rank {side}"), || round(rank, machine));
+    let numbered: Vec<_> = faults.iter().filter(|(_, nth)| *nth != NEW_SITE).collect();
+    let ending = rank.case(format_args!("{numbered:?} on rank {side}"), || round(rank, machine));
     faults.iter().for_each(|(function, _)| fail_nth(function, 0));
     let struck = tallies().into_iter().filter(|(function, tally)| tally.failures > before[function].failures);
     (rank.gather(struck.map(|(function, _)| function).collect::<Vec<_>>()).swap_remove(side), ending)
@@ -147,6 +154,7 @@ enum Ending {
 }
 
 fn round(rank: &Rank, machine: Machine) -> Ending {
+    enter_stage(0);
     // A device that is named is opened at once.
     let context = try_context_with(&[FRUGAL, machine.settings].concat())
         .inspect_err(|it| assert_eq!(it.kind(), ErrorKind::Config, "{it}"));
@@ -189,6 +197,7 @@ fn connect(rank: &Rank, context: &Context) -> Option<Endpoint> {
 /// Sends the messages, up to the first error.
 fn converse(rank: &Rank, peer: &Endpoint, blocks: &[Block]) -> Result<()> {
     for (number, (block, (.., sender))) in blocks.iter().zip(MESSAGES).enumerate() {
+        enter_stage(1 + number);
         let (seed, len) = (number as u64, block.len() - MARGIN);
         if rank.index == sender {
             block.fill(seed, 0..len);
