@@ -3,12 +3,12 @@
 use std::fmt;
 use std::time::Duration;
 
-use gdr_transport::{Address, Context, Endpoint, Error, ErrorKind, Memory, Result};
+use gdr_transport::{Address, Context, Endpoint, Error, ErrorKind, Link, Memory, Path, Result};
 use gpu_kit::{Gpu, StandIn};
 use serde::{Deserialize, Serialize};
 
 use crate::harness::process::{self, Process};
-use crate::harness::{RIG, Rank, Scenario};
+use crate::harness::{Feature, RIG, Rank, Scenario};
 use crate::kit::*;
 
 const DETECTION_LIMIT: Duration = Duration::from_secs(2);
@@ -23,7 +23,11 @@ pub fn scenarios() -> Vec<Scenario> {
             .at_full_scale()
             .many_rounds()
     };
-    vec![killing("host", false), killing("device", true).gpu()]
+    let half_way = |label, receives| {
+        let scenario = Scenario::variant(a_death_half_way_through_a_gdr_transfer_fails_it, label, receives);
+        scenario.victims(1).at_full_scale().needs(Feature::SoftRoce).needs(Feature::Gdr).over(&[Link::Rdma]).stand_in()
+    };
+    vec![killing("host", false), killing("device", true).gpu(), half_way("sender", true), half_way("receiver", false)]
 }
 
 fn traffic(on_gpu: bool) -> impl Iterator<Item = Traffic> {
@@ -266,6 +270,40 @@ impl Round<'_> {
         assert!(flow.is_complete(&outcome) || outcome.errors().next().is_some(), "steps are missing, with no error");
         (outcome.errors().cloned().chain([unanswered]).chain(closed.err()).collect(), ended_at)
     }
+}
+
+/// Rank 0 survives, and its buffer is the one that the card reaches. The victim stages, so the message takes many reads,
+/// and the death comes before one that has to wait for the first to end.
+fn a_death_half_way_through_a_gdr_transfer_fails_it(rank: &Rank, survivor_receives: bool) {
+    const VICTIM: usize = 2;
+    const LEN: usize = 2 * MIB;
+    if rank.index == 1 {
+        return;
+    }
+    let context = context_with(&[("GDRT_STAGING_SIZE", "256k"), ("GDRT_CHUNK_SIZE", "64k")]);
+    let (other, receives) = (VICTIM - rank.index, rank.leads() == survivor_receives);
+    let peer = connect_with(rank, other, &context);
+    let block = Block::new(rank, &context, if rank.leads() { Mem::Device } else { Mem::Pool }, LEN);
+    let pass = |len| if receives { peer.recv(&mut block.whole()) } else { peer.send(&block.part(0..len)) };
+    block.fill(1, 0..LEN);
+    assert_eq!(pass(64 * KIB).unwrap().path() == Path::Gdr, rank.leads());
+
+    rank.tell(other, Process::this());
+    let victim = Some(rank.hear::<Process>(other)).filter(|_| rank.leads()).unwrap_or_else(Process::this);
+    if receives {
+        block.clear(0..LEN);
+        verbs::before_read(8, move || victim.kill());
+    }
+    fails_with(ErrorKind::PeerLost, pass(LEN));
+    if receives {
+        block.check(1, 0..KIB);
+        block.check_untouched(LEN - KIB..LEN);
+    }
+    block.clear(0..LEN);
+    victim.wait_for_exit();
+    context.release(&block.whole()).unwrap();
+    context.close().unwrap();
+    block.check_untouched(0..LEN);
 }
 
 fn outlive_the_parent() -> ! {
