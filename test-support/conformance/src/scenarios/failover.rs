@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use gdr_transport::{Link, Path, Reason};
+use gdr_transport::{ErrorKind, Link, Path, Reason};
 
 use super::cards::lay_out;
 use super::links::assert_lost_in_time;
@@ -84,6 +84,9 @@ pub fn scenarios() -> Vec<Scenario> {
         let scenario = Scenario::variant(a_gpu_that_loses_its_only_near_card_goes_on_by_staging, label, case);
         all.push(scenario.under("unshare --mount").on_request());
     }
+    let refusing =
+        Scenario::variant(without_staging_that_message_fails_and_the_peer_stays, "cut", numbers.next().unwrap());
+    all.push(refusing.under("unshare --mount").on_request());
     all.into_iter().map(|it| it.needs(Feature::SoftRoce).needs(Feature::Gdr).over(&[Link::Rdma]).stand_in()).collect()
 }
 
@@ -106,6 +109,19 @@ fn pair_over<'a>(rank: &'a Rank, fabrics: &[Fabric; 2], more: Settings) -> Pair<
         ("GDRT_PEER_TIMEOUT", &timeout),
     ];
     Pair::with(rank, &[&settings, more].concat())
+}
+
+/// The first fabric's card is behind the GPU's switch, and the other too far away for `gdr`.
+fn pair_with_one_near_card<'a>(rank: &'a Rank, fabrics: &[Fabric; 2], more: Settings) -> Pair<'a> {
+    const LAYOUT: &str = r#"<system version="1"><cpu numaid="0">
+        <pci busid="0000:08:00.0" class="0x060400">
+            <pci busid="0000:10:00.0" class="0x030200"/><pci busid="0000:11:00.0" class="0x020000"/>
+        </pci>
+        <pci busid="0000:20:00.0" class="0x020000"/>
+    </cpu></system>"#;
+    let [near, far] = fabrics.each_ref().map(|fabric| fabric.device(rank.index));
+    let file = lay_out(rank, &[(&near, "0000:11:00.0"), (&far, "0000:20:00.0")], LAYOUT);
+    pair_over(rank, fabrics, &[&[("GDRT_TOPO_FILE", file.as_str())], more].concat())
 }
 
 /// Both cards are equally near the GPU, and the second only stripes. Then the other goes too.
@@ -148,17 +164,9 @@ fn losing_a_card_loses_no_message(rank: &Rank, (mishap, card, number): (Mishap, 
 
 fn a_gpu_that_loses_its_only_near_card_goes_on_by_staging(rank: &Rank, (stranding, number): (Stranding, u8)) {
     const LEN: usize = 700 * KIB + 1;
-    const LAYOUT: &str = r#"<system version="1"><cpu numaid="0">
-        <pci busid="0000:08:00.0" class="0x060400">
-            <pci busid="0000:10:00.0" class="0x030200"/><pci busid="0000:11:00.0" class="0x020000"/>
-        </pci>
-        <pci busid="0000:20:00.0" class="0x020000"/>
-    </cpu></system>"#;
     let Stranding { mishap, source, target, read } = stranding;
     let fabrics = two_fabrics(rank, number);
-    let [near, far] = fabrics.each_ref().map(|fabric| fabric.device(rank.index));
-    let file = lay_out(rank, &[(&near, "0000:11:00.0"), (&far, "0000:20:00.0")], LAYOUT);
-    let pair = pair_over(rank, &fabrics, &[("GDRT_TOPO_FILE", &file)]);
+    let pair = pair_with_one_near_card(rank, &fabrics, &[]);
     let mut traffic = Traffic::new(&pair);
     traffic.round();
 
@@ -176,7 +184,10 @@ fn a_gpu_that_loses_its_only_near_card_goes_on_by_staging(rank: &Rank, (strandin
     if is_stranded && block.mem == Mem::Device {
         assert_eq!((transfer.path(), transfer.reason()), (Path::Staged, Some(Reason::NicLost)));
         assert!(staged > 0 && (staged < LEN as u64) == (read > 1), "only the rest is staged");
-        assert_mentions(pair.peer.explain(&block.whole()), &[&Reason::NicLost.to_string(), &near]);
+        assert_mentions(
+            pair.peer.explain(&block.whole()),
+            &[&Reason::NicLost.to_string(), &fabrics[0].device(rank.index)],
+        );
     }
     block.clear(0..block.len());
 
@@ -185,6 +196,19 @@ fn a_gpu_that_loses_its_only_near_card_goes_on_by_staging(rank: &Rank, (strandin
         traffic.round();
     }
     block.check_untouched(0..block.len());
+}
+
+fn without_staging_that_message_fails_and_the_peer_stays(rank: &Rank, number: u8) {
+    let pair = pair_with_one_near_card(rank, &two_fabrics(rank, number), &[("GDRT_PATHS", "gdr,host")]);
+    let block = pair.alloc(Mem::Device, large());
+    pair.deliver(&block, 0, large());
+    if rank.leads() {
+        Fabric::existing(number).cut();
+    }
+    rank.meet();
+    let outcome = if rank.leads() { pair.peer.send(&block.whole()) } else { pair.peer.recv(&mut block.whole()) };
+    assert_eq!(fails_with(ErrorKind::NoPath, outcome).reason(), Some(Reason::NicLost));
+    pair.assert_alive();
 }
 
 struct Traffic<'a> {
