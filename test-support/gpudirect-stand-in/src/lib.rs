@@ -29,9 +29,9 @@
 //! # Faults
 //!
 //! With `--verbs`, the conformance suite's `kit::verbs` counts the calls of each verb and GDRCopy function that can fail, and makes one of
-//! them fail. Two more names stand for work that fails after it was posted: `completion` reports an error and breaks its
+//! them fail, by its number or its call site. Two more names stand for work that fails after it was posted: `completion` reports an error and breaks its
 //! queue pair, and `remote_key` spoils the key of a read. It can also remove a device, which then completes nothing and
-//! refuses every verb that needs the kernel.
+//! refuses every verb that needs the kernel, and run a test's own action just before a chosen read.
 //!
 //! # Where it is strict
 //!

@@ -267,6 +267,10 @@ impl Carrier for Rdma {
                 Some(error) => Err(error.clone()),
             };
         };
+        if matches!(frame, Frame::Goodbye) {
+            // All that came before it has been taken in, which the peer must learn even if its rail fails now.
+            self.control.hang_up(true);
+        }
         match cell {
             Some(cell) if !matches!(received, Received::Inline(_)) => self.free(cell),
             cell => self.held = cell,
@@ -364,10 +368,10 @@ impl Carrier for Rdma {
     }
 
     /// A NIC may acknowledge frames and fail before it reports them. While a spare could make up for that, only the
-    /// peer's own word counts.
+    /// peer's own word counts. One that has said goodbye lacks nothing that it wants.
     fn has_delivered(&self) -> bool {
         let acknowledged = if self.spare.is_some() { 0 } else { self.frames_acknowledged };
-        self.channel.frames_returned().max(acknowledged) >= self.messages_end
+        self.channel.frames_returned().max(acknowledged) >= self.messages_end || self.control.has_heard_goodbye()
     }
 
     fn network(&mut self) -> Option<&mut dyn Network> {

@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::os::Socket;
 use crate::protocol::Violation;
 
-/// The only byte that is ever sent. It stands for a `Goodbye` frame that a fence may have cut off.
+/// The only byte that is ever sent. It stands for a `Goodbye` frame that a fence may have cut off, or answers one.
 const GOODBYE: u8 = b'G';
 
 pub(super) struct Control {
@@ -77,6 +77,10 @@ impl Control {
             Err(error) => format!("its host does not answer: {error}"),
         };
         Err(Error::new(ErrorKind::PeerLost, cause))
+    }
+
+    pub fn has_heard_goodbye(&self) -> bool {
+        self.heard_goodbye
     }
 
     pub fn take_goodbye(&mut self) -> bool {

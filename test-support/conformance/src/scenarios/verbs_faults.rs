@@ -14,6 +14,7 @@ const FORK_INIT: &str = "ibv_fork_init";
 const SUPERSEDED: [&str; 2] = [FORK_INIT, "ibv_query_gid"];
 /// All that an old libibverbs, or leave to use `tcp`, makes a difference to.
 const OPENING: [&str; 5] = ["ibv_get_device_list", "ibv_open_device", "ibv_query_gid", "ibv_reg_mr", "ibv_create_qp"];
+const LOSSES: [ErrorKind; 2] = [ErrorKind::PeerLost, ErrorKind::System];
 /// Timing decides whether some sites are reached, so a sweep ends only after so many rounds in a row with no new one.
 const CALM_ROUNDS: usize = 3;
 /// A round's time goes on pinning memory and on spinning.
@@ -168,11 +169,14 @@ fn round(rank: &Rank, machine: Machine) -> Ending {
     if ending == Ending::Lost {
         // The side that only had a last message to send learns of the failure now.
         let error = outcome.and_then(|()| finish(peer.options().recv_owned(vec![0u8])).map(drop)).unwrap_err();
-        assert!([ErrorKind::PeerLost, ErrorKind::System].contains(&error.kind()), "{error:?}");
+        assert!(LOSSES.contains(&error.kind()), "{error:?}");
         blocks.iter().for_each(|block| block.clear(0..block.len()));
         rank.meet();
     }
-    context.close().unwrap();
+    if let Err(error) = context.close() {
+        // The only card has failed before it acknowledged the last message.
+        assert!(!machine.has_spare && LOSSES.contains(&error.kind()), "{error:?}");
+    }
     if ending == Ending::Lost {
         blocks.iter().for_each(|block| block.check_untouched(0..block.len()));
     }

@@ -70,6 +70,21 @@ fn a_close_makes_up_for_frames_that_a_dying_nic_acknowledged_and_never_reported(
 }
 
 #[test]
+fn a_rail_that_fails_as_the_peer_takes_the_goodbye_leaves_no_doubt() {
+    let Some((_host, mut a, mut b)) = linked(2) else { return };
+    a.send(&eager(0), Payload::Inline(b"last"));
+    close(&mut a);
+    until(|| a.flush().then_some(()));
+    assert_eq!(next(&mut b, &mut a).unwrap().0, eager(0));
+    lose_first_rail(&mut a);
+    assert!(!a.has_delivered());
+    assert_eq!(try_take(&mut b).unwrap().unwrap().0, Frame::Goodbye);
+    drop(b);
+    until(|| a.has_drained().then_some(()));
+    assert!(a.has_delivered());
+}
+
+#[test]
 fn a_peer_that_claims_messages_which_were_never_sent_ends_the_link() {
     let Some((_host, mut a, mut b)) = linked(2) else { return };
     a.spare.as_mut().unwrap().rail.ask_to_resume(1000);
