@@ -168,9 +168,12 @@ fn full_name(name: &str) -> String {
 }
 
 fn complain_if_unknown(name: &str) -> Option<String> {
+    if NAMES.contains(&name) {
+        return None;
+    }
     let likeness = |known: &str| strsim::jaro_winkler(&known[PREFIX.len()..], &full_name(name)[PREFIX.len()..]);
     let nearest = NAMES.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
-    (*nearest != name).then(|| format!("{name:?} is not a setting of gdr-transport; did you mean {nearest}?"))
+    Some(format!("{name:?} is not a setting of gdr-transport; did you mean {nearest}?"))
 }
 
 /// A misspelt variable silently does nothing, so this must be seen even by a program that collects no events.
