@@ -3,7 +3,7 @@
 use std::fmt;
 
 use cudarc::driver::{DriverError, result, sys};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::Gpu;
 use crate::vmm::VmmRange;
@@ -80,8 +80,13 @@ impl Allocation {
         let len = len.max(1);
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address.
-        let start = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len, protection, MapFlags::PRIVATE) };
-        Self { kind: Kind::Pageable, address: start.expect("mmap") as u64, gpu: None, vmm: None, len }
+        let start =
+            unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len, protection, MapFlags::PRIVATE) }.expect("mmap");
+        if len >= 1 << 30 {
+            // SAFETY: the advice only spares the kernel a fault for each small page.
+            _ = unsafe { mm::madvise(start, len, Advice::LinuxHugepage) };
+        }
+        Self { kind: Kind::Pageable, address: start as u64, gpu: None, vmm: None, len }
     }
 
     pub(crate) fn new(gpu: &Gpu, kind: Kind, len: usize) -> Result<Self, DriverError> {

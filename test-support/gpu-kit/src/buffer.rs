@@ -117,7 +117,12 @@ impl Buffer {
 
     /// Stores the [`pattern`] of `seed`. It starts where `range` does, so it verifies wherever it is copied to.
     pub fn fill(&self, seed: u64, range: impl RangeBounds<usize>) {
-        self.generate(self.checked(range), |offset, piece| pattern::fill(seed, offset, piece));
+        self.fill_from(seed, 0, range);
+    }
+
+    /// Stores the [`pattern`] of `seed` less its first `skipped` bytes.
+    pub fn fill_from(&self, seed: u64, skipped: usize, range: impl RangeBounds<usize>) {
+        self.generate(self.checked(range), |offset, piece| pattern::fill(seed, skipped + offset, piece));
     }
 
     /// Sets every byte of `range`.

@@ -140,9 +140,14 @@ impl Block {
 
     /// Stores the pattern of `seed`, which starts where `range` does.
     pub fn fill(&self, seed: u64, range: Range<usize>) {
+        self.fill_from(seed, 0, range);
+    }
+
+    /// Stores the pattern of `seed`, less its first `skipped` bytes.
+    pub fn fill_from(&self, seed: u64, skipped: usize, range: Range<usize>) {
         match &self.storage {
-            Storage::Application(buffer) => buffer.fill(seed, range),
-            Storage::Library(..) => self.write_library(range, |offset, piece| pattern::fill(seed, offset, piece)),
+            Storage::Application(buffer) => buffer.fill_from(seed, skipped, range),
+            Storage::Library(..) => self.write_library(range, |at, piece| pattern::fill(seed, skipped + at, piece)),
         }
     }
 

@@ -1,5 +1,7 @@
 //! Messages too long for one request, one system call or 32 bits.
 
+use std::ops::Range;
+
 use gpu_kit::{StandIn, pattern};
 
 use super::mappings::UNMAP_BOUND;
@@ -9,7 +11,9 @@ use crate::kit::*;
 const LENGTHS: [usize; 3] = [(1 << 31) - 1, (1 << 31) + 1, (1 << 32) + 1];
 /// More than some network cards take in one request.
 const LONG: usize = 17 * MIB + 1;
-const ROOM: usize = LENGTHS[2] + MIB;
+/// The furthest into its source that a message starts.
+const MOST_SKIPPED: usize = 64 * KIB;
+const ROOM: usize = LENGTHS[2] + MOST_SKIPPED;
 
 pub fn scenarios() -> Vec<Scenario> {
     // Neighbours in these lists share a kind of memory, which is then allocated and filled only once.
@@ -41,12 +45,13 @@ fn lengths_past_32_bits_arrive_exact(rank: &Rank, ways: &[Way]) {
         let block = kept.get_or_insert_with(|| {
             let block = way.block(&pair, ROOM);
             if rank.leads() {
-                block.fill(1, 0..ROOM);
+                fill_huge(&block);
             }
             block
         });
         for len in LENGTHS {
             skipped += 4099;
+            assert!(skipped <= MOST_SKIPPED);
             rank.case(format_args!("{len} bytes by {}", way.name), || {
                 let transfer = if rank.leads() {
                     pair.peer.send(&block.part(skipped..skipped + len)).unwrap()
@@ -63,21 +68,31 @@ fn lengths_past_32_bits_arrive_exact(rank: &Rank, ways: &[Way]) {
     }
 }
 
-/// Checks the last megabyte and pages throughout. The longest message is checked in full, except on the slow stand-in.
-fn check_huge(block: &Block, skipped: usize, len: usize) {
-    block.check_untouched(len..len + MARGIN);
-    if len == LENGTHS[2] && StandIn::get().is_none() {
-        return block.check_from(1, skipped, 0..len);
-    }
-    let stride = if len == LENGTHS[2] { 2 * MIB } else { 16 * MIB };
-    let samples = (0..len - MIB).step_by(stride).map(|start| start..start + 4 * KIB);
-    for range in samples.chain(std::iter::once(len - MIB..len)) {
-        block.check_from(1, skipped + range.start, range);
+/// Only what will be checked, since untouched memory costs the stand-in nothing.
+fn fill_huge(block: &Block) {
+    for range in LENGTHS.into_iter().flat_map(checked_parts) {
+        block.fill_from(1, range.start, range.start..range.end + MOST_SKIPPED);
     }
 }
 
+fn check_huge(block: &Block, skipped: usize, len: usize) {
+    block.check_untouched(len..len + MARGIN);
+    checked_parts(len).into_iter().for_each(|range| block.check_from(1, skipped + range.start, range));
+}
+
+/// The last megabyte and pages throughout. The longest message is checked in full, except on the slow stand-in.
+fn checked_parts(len: usize) -> Vec<Range<usize>> {
+    let (stride, sample) = match len == LENGTHS[2] {
+        true if StandIn::get().is_none() => (len, len - MIB),
+        true => (2 * MIB, 4 * KIB),
+        false => (16 * MIB, 4 * KIB),
+    };
+    let samples = (0..len - MIB).step_by(stride).map(|start| start..start + sample);
+    samples.chain(std::iter::once(len - MIB..len)).collect()
+}
+
 fn completion_means_that_the_copy_has_ended(rank: &Rank) {
-    const TAIL: std::ops::Range<usize> = GIB - 64 * KIB..GIB;
+    const TAIL: Range<usize> = GIB - 64 * KIB..GIB;
     Way::each(rank, &[Way::STAGED, Way::PULL, Way::PUSH, Way::RING, Way::GDR], |rank, way| {
         let pair = way.pair(rank);
         let block = way.block(&pair, GIB);

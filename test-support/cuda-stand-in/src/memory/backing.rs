@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::ptr::null_mut;
 
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, SeekFrom, memfd_create, seek};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -110,5 +110,15 @@ impl Backing {
 
     pub fn len(&self) -> usize {
         self.view.len - self.lead
+    }
+
+    /// Whether the byte that the CPU reaches at `start` is in a page that was never touched, and how many bytes from
+    /// there are known to be alike in that.
+    pub fn stretch_from(&self, start: u64) -> (bool, usize) {
+        let (offset, page) = (start - self.view.start, rustix::param::page_size());
+        match seek(&self.file, SeekFrom::Data(offset)) {
+            Ok(touched) if touched > offset => (true, (touched - offset) as usize),
+            _ => (false, page - offset as usize % page),
+        }
     }
 }

@@ -10,6 +10,10 @@ use crate::config::Gpu;
 use crate::driver::Driver;
 use crate::error::{Error, Result, ensure, fatal};
 
+/// In allocations of this size a copy leaves untouched pages so, since the kernel takes seconds to supply a gigabyte.
+const SPARSE_FROM: usize = 256 << 20;
+static ZEROS: [u8; 64 << 10] = [0; _];
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
     Read,
@@ -77,6 +81,11 @@ impl Piece {
         }
         self.start as *mut u8
     }
+
+    fn sparse_backing(&self) -> Option<&Backing> {
+        let Owner::Region(region) = &self.owner else { return None };
+        region.backing().filter(|backing| backing.len() >= SPARSE_FROM)
+    }
 }
 
 impl Span {
@@ -104,11 +113,21 @@ impl Span {
     pub fn copy_from(&self, offset: usize, source: &Self, source_offset: usize, len: usize) {
         let mut done = 0;
         while done < len {
-            let (to, room) = self.at(offset + done);
-            let (from, available) = source.at(source_offset + done);
-            let step = (len - done).min(room).min(available);
-            // SAFETY: both pieces are mapped and at least `step` bytes long from there.
-            unsafe { ptr::copy(from, to, step) };
+            let (to, room, sparse_target) = self.at(offset + done);
+            let (from, available, sparse_source) = source.at(source_offset + done);
+            let mut step = (len - done).min(room).min(available);
+            let mut is_untouched = |sparse: Option<&Backing>, at| {
+                let stretch = sparse.map(|backing| backing.stretch_from(at as u64));
+                stretch.inspect(|(_, len)| step = step.min(*len).min(ZEROS.len())).is_some_and(|(is_so, _)| is_so)
+            };
+            let from = if is_untouched(sparse_source, from) { ZEROS.as_ptr() } else { from };
+            let holds_zeros = is_untouched(sparse_target, to);
+            // SAFETY: both pieces are mapped and at least `step` bytes long from there, as is `ZEROS` where it is read.
+            unsafe {
+                if !holds_zeros || libc::memcmp(from.cast(), ZEROS.as_ptr().cast(), step) != 0 {
+                    ptr::copy(from, to, step);
+                }
+            }
             done += step;
         }
     }
@@ -145,16 +164,16 @@ impl Span {
     }
 
     fn first_word<T>(&self) -> *mut T {
-        let (start, len) = self.at(0);
+        let (start, len, _) = self.at(0);
         assert!(len >= size_of::<T>() && start.cast::<T>().is_aligned());
         start.cast()
     }
 
-    /// The byte at `offset`, and how many lie together from there.
-    fn at(&self, mut offset: usize) -> (*mut u8, usize) {
+    /// The byte at `offset`, how many lie together from there, and their backing if it is sparse.
+    fn at(&self, mut offset: usize) -> (*mut u8, usize, Option<&Backing>) {
         for piece in &self.0 {
             if offset < piece.len {
-                return (piece.bytes().wrapping_add(offset), piece.len - offset);
+                return (piece.bytes().wrapping_add(offset), piece.len - offset, piece.sparse_backing());
             }
             offset -= piece.len;
         }

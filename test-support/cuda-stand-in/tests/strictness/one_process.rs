@@ -37,6 +37,21 @@ fn every_kind_of_memory_copies_to_every_other() {
 }
 
 #[test]
+fn a_copy_of_a_huge_allocation_carries_its_untouched_parts_too() {
+    passes(&[], || {
+        let (gpu, len) = (Gpu::new(0).unwrap(), 256 * MIB);
+        let [source, target] = [(); 2].map(|()| gpu.alloc(Kind::Device, len + 1).unwrap());
+        let (written, overwritten) = (MIB + 4095..2 * MIB + 1, 9 * MIB - 1..10 * MIB);
+        source.fill(1, written.clone());
+        target.fill(2, overwritten.clone());
+        let copy = || unsafe { sys::cuMemcpy(target.address() + 1, source.address(), len) };
+        assert_eq!(gpu.with_current(copy), CUDA_SUCCESS);
+        assert_eq!(target.verify(1, written.start + 1..=written.end), Ok(()));
+        assert_eq!(target.verify_byte(0, overwritten), Ok(()));
+    });
+}
+
+#[test]
 fn cudarc_runs_on_it() {
     passes(&[], || {
         let context = CudaContext::new(0).unwrap();
