@@ -16,7 +16,7 @@
 //! | `TEST_LINK` | `shm` | The link under test. |
 //! | `TEST_HAS` | | What works here, with commas: `gdr`, `gdrcopy`; and what ranks may create: `namespaces`, `softroce` devices. |
 //! | `TEST_ONLY` | | `gpu`: leave out the scenarios that use no GPU. |
-//! | `TEST_SCALE` | `full` | `brief`: shorter messages and fewer rounds, for an emulated machine. |
+//! | `TEST_SCALE` | `full` | `brief`: shorter messages, fewer rounds, and a seeded share of the ways, for an emulated machine. |
 //! | `TEST_SEED` | `0` | Seeds the scenarios that make random choices. |
 //! | `TEST_MAX_BYTES` | | Leave out the scenarios and cases with longer messages. At least 4194304. |
 //! | `TEST_SLOWDOWN` | `1` | Multiplies every time limit, for an emulated machine. |

@@ -63,7 +63,7 @@ impl Ranks {
             if !running {
                 return Ok(());
             }
-            sleep(POLL_INTERVAL);
+            sleep(RIG.allow(POLL_INTERVAL));
         }
         Err(format!("still running after {limit:?}"))
     }

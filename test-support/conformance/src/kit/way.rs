@@ -72,10 +72,18 @@ impl Way {
 
 /// Two scenarios, since only one needs a GPU. Each loops over its ways, since starting a GPU process is slow.
 pub fn on_every_way<F: Fn(&Rank, Way) + Copy + Send + 'static>(body: F) -> [Scenario; 2] {
-    let host = Scenario::around::<F>(move |rank| Way::each(rank, Way::WITHOUT_GPU, body));
+    let host = Scenario::around::<F>(move |rank| Way::each(rank, &share_of::<F>(Way::WITHOUT_GPU), body));
     [host.labelled("host"), on_device_ways(body).labelled("device")]
 }
 
 pub fn on_device_ways<F: Fn(&Rank, Way) + Copy + Send + 'static>(body: F) -> Scenario {
-    Scenario::around::<F>(move |rank| Way::each(rank, Way::WITH_GPU, body)).gpu()
+    Scenario::around::<F>(move |rank| Way::each(rank, &share_of::<F>(Way::WITH_GPU), body)).gpu()
+}
+
+/// Each way takes a new connection, so a slow machine deals the ways out: a scenario has one, and `gdr` if there is that.
+fn share_of<F>(ways: &[Way]) -> Vec<Way> {
+    let (gdr, others): (Vec<_>, Vec<_>) = Way::available(ways).partition(|way| way.settings == GDR_ONLY);
+    let turn = std::any::type_name::<F>().bytes().map(u64::from).fold(RIG.seed, u64::wrapping_add);
+    let dealt = others[(turn % others.len() as u64) as usize];
+    [RIG.scaled(others, vec![dealt]), gdr].concat()
 }

@@ -32,7 +32,10 @@ pub fn scenarios() -> Vec<Scenario> {
     let mut all = vec![
         Scenario::new(host_memory_arrives_exact),
         Scenario::variant(every_pairing_arrives_exact, "by_default", &[][..]).gpu(),
-        Scenario::variant(every_pairing_arrives_exact, "staged_only", &[("GDRT_PATHS", "staged")][..]).gpu(),
+        Scenario::variant(every_pairing_arrives_exact, "staged_only", &[("GDRT_PATHS", "staged")][..])
+            .gpu()
+            // Over tcp that is the default.
+            .over(&[Link::Shm, Link::Rdma]),
         Scenario::variant(every_pairing_arrives_exact, "ipc_only", &[("GDRT_PATHS", "cuda-ipc")][..]).gpu().shm_only(),
         Scenario::variant(every_pairing_arrives_exact, "gdr_only", &[("GDRT_PATHS", "gdr")][..])
             .gpu()

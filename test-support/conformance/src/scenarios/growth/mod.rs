@@ -4,7 +4,7 @@ mod soak;
 
 use gdr_transport::{Context, Endpoint};
 
-use crate::harness::{Rank, Scenario, allocations};
+use crate::harness::{RIG, Rank, Scenario, allocations};
 use crate::kit::*;
 
 const WINDOW: usize = 8;
@@ -76,7 +76,7 @@ fn a_message_is_heard_from_any_of_many_quiet_peers(rank: &Rank) {
         } else {
             let mut is_over = [0u8];
             for round in 0.. {
-                if round == 100 * turn {
+                if round == RIG.scaled(100, 10) * turn {
                     quiet.tag(1).send(&[0u8]).unwrap();
                 }
                 peers[0].sendrecv(&[0u8], &mut is_over).unwrap();
