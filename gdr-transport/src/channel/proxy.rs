@@ -91,7 +91,7 @@ impl Proxy {
         ends.retain(|end| peer.is_none_or(|peer| peer == end.peer));
         let delivered = End::close_all(&ends, Instant::now() + self.context.engine().settings().close_timeout);
         if peer.is_none() {
-            // What it could still hold up is a goodbye, for which its end does as well.
+            // It cannot tell an unconfirmed goodbye, which is no loss, from an unconfirmed step.
             _ = self.context.close();
         }
         let text = "GDRT_CLOSE_TIMEOUT passed with steps of a channel still waiting to send, and they were given up";

@@ -96,6 +96,12 @@ impl Sites {
     }
 }
 
+impl Drop for Sites {
+    fn drop(&mut self) {
+        self.all.get_mut().iter().for_each(|site| site.finish_errands());
+    }
+}
+
 fn gates(streams: impl Iterator<Item = RawStream>, gpu: &Gpu) -> Result<Gates> {
     streams.filter_map(|stream| Gate::after(stream, Some(gpu)).map_err(cannot_order).transpose()).collect()
 }

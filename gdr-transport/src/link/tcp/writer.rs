@@ -76,7 +76,8 @@ impl Writer {
 
     pub fn has_delivered(&self, socket: &Socket) -> bool {
         // One more, for an end of the stream that is still under way. A kernel that cannot tell gets the benefit.
-        self.messages_end + socket.unacknowledged().unwrap_or(0) <= self.total_written + 1
+        // Its count may include the handshake, and ours does not.
+        self.messages_end == 0 || self.messages_end + socket.unacknowledged().unwrap_or(0) <= self.total_written + 1
     }
 
     pub fn take_returned(&mut self) -> usize {

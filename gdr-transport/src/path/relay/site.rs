@@ -83,6 +83,13 @@ impl Site {
         self.health.failure.get().copied()
     }
 
+    /// Waits until no errand has the site, so that the courier does not outlive its other owners.
+    pub fn finish_errands(&self) {
+        let (done, awaited) = channel::<()>();
+        self.run_later(|| drop(done));
+        _ = awaited.recv();
+    }
+
     /// For a caller that must not call the driver itself.
     pub(super) fn run_later(&self, errand: impl FnOnce() + Send + 'static) {
         self.errands.send(Box::new(errand)).expect("the courier lives as long as the site");
