@@ -25,7 +25,7 @@ class Setup:
     mps: bool = False
     # Whether each figure is taken several times.
     repeated: bool = True
-    # Sizes up to this are measured in several starts, because a start's luck moves them by more than the target's margin.
+    # Sizes up to this are measured in several starts, because a start's luck moves them past the target's margin.
     restarted_up_to: int = 0
     # How many ranks run the solver. With none, the job is a benchmark between two.
     solver_ranks: int = 0
