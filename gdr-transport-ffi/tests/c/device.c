@@ -33,8 +33,12 @@ static void device_memory_takes_the_path_that_explain_gives(struct pair *pair) {
     OK(gdrt_isend(pair->to_b, source, LARGE, 0, NULL, &request));
     OK(gdrt_recv(pair->to_a, target, LARGE, 0, NULL, &got));
     OK(gdrt_wait(&request, NULL));
-    CHECK(holds(target, bytes) && got.path == GDRT_PATH_CUDA_IPC && explanation.path == got.path);
-    CHECK(got.method == GDRT_METHOD_DIRECT && got.copier == GDRT_COPIER_NONE);
+    CHECK(holds(target, bytes) && explanation.path == got.path);
+    if (got.link == GDRT_LINK_TCP) {
+        CHECK(got.path == GDRT_PATH_STAGED && got.method == GDRT_METHOD_PIPELINED);
+    } else {
+        CHECK(got.path == GDRT_PATH_CUDA_IPC && got.method == GDRT_METHOD_DIRECT && got.copier == GDRT_COPIER_NONE);
+    }
     INVALID(gdrt_send(pair->to_b, source, LARGE + 1, 0, NULL, NULL), "past its device allocation");
     OK(gdrt_release(pair->a, source, LARGE));
     CU(cuMemFree(source));

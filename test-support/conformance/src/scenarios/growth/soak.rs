@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use gdr_transport::{Context, Endpoint, ErrorKind, RawBuffer, Request};
+use gdr_transport::{Context, Endpoint, ErrorKind, Memory, RawBuffer, Request};
 
 use crate::harness::{Footprint, RIG, Rank, Scenario, process};
 use crate::kit::*;
@@ -53,6 +53,11 @@ fn memory_stays_flat(rank: &Rank, (Job { messages, lap }, rare): (Job, Mem)) {
     let context = context_with(CREDIT);
     let arenas = [Mem::Pageable, rare].map(|mem| Block::new(rank, &context, mem, ARENA));
     arenas.iter().for_each(|arena| arena.clear(0..ARENA));
+    // Else a network's staging pool is pinned whenever a rare message first needs it, which may be in the second half.
+    let first_peer = connect_by_port(rank, &context);
+    first_peer.warm_up(if rare.is_host() { Memory::Host } else { Memory::Device(0) }).unwrap();
+    rank.meet();
+    drop(first_peer);
     let (laps_per_sample, laps_per_connection) = (messages / lap / SAMPLES, MESSAGES_PER_CONNECTION / lap);
     let (mut random, mut numbers, mut samples) = (Rng::with_seed(RIG.seed), 0.., Vec::with_capacity(SAMPLES));
     for _ in 0..SAMPLES {
