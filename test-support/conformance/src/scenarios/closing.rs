@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use gdr_transport::{Context, ErrorKind};
+use gdr_transport::{Context, ErrorKind, Link};
 use gpu_kit::pattern;
 
 use super::connecting::greet;
@@ -18,7 +18,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(the_last_handle_or_request_closes_a_connection),
         Scenario::new(dropping_a_listener_closes_unaccepted_peers),
         Scenario::new(both_sides_may_close_at_once_with_messages_unreceived),
-        Scenario::new(a_close_fails_if_the_peer_dies_with_a_send_unfinished),
+        Scenario::new(a_close_fails_if_the_peer_dies_with_a_send_unfinished).over(&[Link::Shm, Link::Tcp]),
         Scenario::new(closed_peers_can_connect_again),
     ];
     all.extend(on_every_way(close_delivers_what_was_sent));
