@@ -140,6 +140,16 @@ pub fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
+/// Each thread's name and CPU time so far, to tell the library's from the driver's.
+pub fn cpu_time_by_thread() -> Vec<(String, Duration)> {
+    let of = |thread: fs::DirEntry| {
+        let read = |file| fs::read_to_string(thread.path().join(file)).ok();
+        let nanoseconds = read("schedstat")?.split(' ').next()?.parse().ok()?;
+        Some((read("comm")?.trim().to_owned(), Duration::from_nanos(nanoseconds)))
+    };
+    fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(of).collect()
+}
+
 pub fn open_descriptors() -> usize {
     fs::read_dir("/proc/self/fd").unwrap().count()
 }

@@ -123,14 +123,15 @@ fn an_idle_context_uses_no_cpu(rank: &Rank, way: Way) {
     rank.meet();
 
     // One rank is away from the library, and the other is blocked in it.
-    let before = process::cpu_time();
+    let (threads_before, before) = (process::cpu_time_by_thread(), process::cpu_time());
     if rank.leads() {
         thread::sleep(IDLE);
     } else {
         fails_with(ErrorKind::Timeout, pair.peer.tag(3).timeout(IDLE).recv(&mut [0u8]));
     }
     let used = process::cpu_time() - before;
-    assert!(used < RIG.allow(IDLE / 50), "{used:?} of CPU time in {IDLE:?}");
+    let threads = process::cpu_time_by_thread();
+    assert!(used < RIG.allow(IDLE / 50), "{used:?} of CPU time in {IDLE:?}, from {threads_before:?} to {threads:?}");
 }
 
 fn no_signal_handler_is_installed(rank: &Rank) {
