@@ -589,7 +589,7 @@ typedef struct gdrt_counters {
 /**
  * The library's resident kernel, in the copy engine's place.
  */
-#define GDRT_COPIER_KERNEL 4
+#define GDRT_COPIER_GPU_KERNEL 4
 
 /**
  * Nothing was passed over.
@@ -1135,7 +1135,8 @@ gdrt_status gdrt_channel_matched(gdrt_channel channel, struct gdrt_transfer *tra
 
 /**
  * Enqueues one step on `stream`, a `cudaStream_t` or `CUstream`, which may be capturing a graph. The first call waits
- * for the match, and later ones return at once.
+ * for the match. Any call outside a capture first waits for this context's ordinary device transfers whose bytes are
+ * already moving.
  *
  * A send step waits only until the previous message has been taken. A receive step waits for its message.
  */

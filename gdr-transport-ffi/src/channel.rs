@@ -78,7 +78,8 @@ pub unsafe extern "C" fn gdrt_channel_matched(channel: gdrt_channel, transfer: *
 }
 
 /// Enqueues one step on `stream`, a `cudaStream_t` or `CUstream`, which may be capturing a graph. The first call waits
-/// for the match, and later ones return at once.
+/// for the match. Any call outside a capture first waits for this context's ordinary device transfers whose bytes are
+/// already moving.
 ///
 /// A send step waits only until the previous message has been taken. A receive step waits for its message.
 #[unsafe(no_mangle)]

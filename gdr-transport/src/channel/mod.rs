@@ -106,7 +106,8 @@ impl<B> Channel<B> {
         Ok(self.core()?.opened()?.report)
     }
 
-    /// Puts one step on `stream` and returns. Only the first call can wait, as [`matched`](Self::matched) does.
+    /// Puts one step on `stream` and returns. The first call waits as [`matched`](Self::matched) does. Any call outside a
+    /// capture first waits for this context's ordinary device transfers whose bytes are already moving.
     ///
     /// The stream may be capturing a graph. Steps of one end must not overlap, which on one stream they cannot.
     pub fn start<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<()> {
@@ -118,6 +119,7 @@ impl<B> Channel<B> {
     /// The sends go first, so a receive may have the buffer of a send. Otherwise the steps run in no particular order,
     /// and a send may wait until all can go. The channels must be distinct, and of one context and GPU. After an error
     /// of the kind [`Cuda`](crate::ErrorKind::Cuda) all are closed, and after any other none has been started.
+    /// To start buffers of different types together, open their channels on [`RawBuffer`](crate::RawBuffer)s.
     pub fn start_all<'a, 'b>(channels: impl IntoIterator<Item = &'a Self>, stream: impl Into<Stream<'b>>) -> Result<()>
     where
         B: 'a,

@@ -73,7 +73,7 @@ macro_rules! settings {
 settings! {
     "GDRT_PATHS" paths: Allowed<Path> = "cuda-ipc,gdr,staged,host";
     "GDRT_LINKS" links: Allowed<Link> = "shm,tcp,rdma";
-    "GDRT_COPIERS" copiers: Allowed<Copier> = "gdrcopy,loopback,copy-engine,kernel";
+    "GDRT_COPIERS" copiers: Allowed<Copier> = "gdrcopy,loopback,copy-engine,gpu-kernel";
     "GDRT_PULL_ONLY" pull_only: bool = "off";
     "GDRT_CROSS_MEMORY" cross_memory: bool = "on";
     "GDRT_LOG" _log: String = "";

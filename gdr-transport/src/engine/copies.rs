@@ -159,7 +159,7 @@ impl State {
         let (op, len, linger) = (&self.ops[id], spans.0.len, self.settings.resident_time);
         let (peer, Some(gpu)) = (op.peer(), op.buffer.gpu) else { return Err(then) };
         let suits_kernel = len == op.len && len <= SMALL_COPY_LIMIT && op.buffer.is_solid();
-        let is_allowed = !linger.is_zero() && self.settings.copiers.contains(Copier::Kernel);
+        let is_allowed = !linger.is_zero() && self.settings.copiers.contains(Copier::GpuKernel);
         // A message that was kept for its receive may have outlived its peer.
         if !(suits_kernel
             && is_allowed
@@ -171,7 +171,7 @@ impl State {
         // SAFETY: by the module's invariant.
         unsafe { self.devices[usize::from(gpu)].stage_by_kernel(direction, spans, linger, then) }?;
         self.time_copy(peer, gpu.into(), len);
-        self.note_staged(id, Copier::Kernel, len);
+        self.note_staged(id, Copier::GpuKernel, len);
         Ok(())
     }
 

@@ -106,7 +106,7 @@ named! {
         CopyEngine = "copy-engine",
         /// The library's resident kernel, in the copy engine's place. For a quick run of short messages on an idle
         /// shared GPU.
-        Kernel = "kernel",
+        GpuKernel = "gpu-kernel",
     }
 }
 
