@@ -21,7 +21,7 @@ use crate::route::{Copier, Link, Plan};
 const BURST: usize = 8;
 /// A message this long and its staging memory push each other out of a core's own cache.
 const UNCACHED: usize = 1 << 20;
-/// A shorter message is copied before the stores that go to memory have gathered speed.
+/// Stores that bypass the caches were measured to gain nothing at this length, and to gain above it.
 const UNCACHED_TO_GPU: usize = 256 << 10;
 
 /// What to do when a copy has ended.
