@@ -13,6 +13,7 @@ mod pointer;
 mod properties;
 mod queue;
 mod sharing;
+mod spares;
 mod stream;
 
 pub(crate) use chores::elsewhere;
@@ -26,4 +27,5 @@ pub(crate) use memory::{DeviceMemory, Pinnable};
 pub(crate) use pointer::{Block, DevicePointer, Sharing};
 pub(crate) use queue::Queue;
 pub(crate) use sharing::{Imported, export_descriptor, export_legacy};
+pub(crate) use spares::SpareStreams;
 pub(crate) use stream::Stream;

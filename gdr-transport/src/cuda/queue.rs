@@ -1,4 +1,4 @@
-//! Putting stream-ordered work on a stream: the application's, or one made for that work alone.
+//! Putting stream-ordered work on a stream: the application's, or one that has no other work.
 
 use std::ffi::{c_uint, c_void};
 
@@ -28,10 +28,10 @@ impl Queue {
         Ok(Some(Self { stream: stream.stream, is_ours: false, _current: gpu.enter()? }))
     }
 
-    /// A new stream, which goes once its work has run. Nothing else queues behind what that work waits for.
-    pub fn apart(gpu: &Gpu) -> CudaResult<Self> {
-        let _current = gpu.enter()?;
-        Ok(Self { stream: super::stream::create()?, is_ours: true, _current })
+    /// # Safety
+    /// `stream` must be of the context that `_current` stands for, and outlive the queue.
+    pub(super) unsafe fn apart(stream: Handle, _current: Current) -> Self {
+        Self { stream, is_ours: true, _current }
     }
 
     pub fn capture(&self) -> CudaResult<Option<Capture>> {
@@ -68,15 +68,6 @@ impl Queue {
     pub unsafe fn steps(&self, kernels: &Kernels, steps: &[Step]) -> CudaResult<()> {
         // SAFETY: passed on to the caller.
         unsafe { kernels.steps(self.stream, steps) }
-    }
-}
-
-impl Drop for Queue {
-    fn drop(&mut self) {
-        if self.is_ours {
-            // SAFETY: we own the stream, and its work goes on without it.
-            _ = unsafe { cuStreamDestroy_v2(self.stream) };
-        }
     }
 }
 

@@ -30,8 +30,9 @@
 //! - Work that finds its memory unmapped, or freed on another stream, aborts the process with a message.
 //! - Work is queued only on a stream of the current context. Only device queries, pointer attributes, the VMM calls,
 //!   `cuEventQuery` and `cuStreamGetCtx` do without a current context.
-//! - Freeing, unregistering, closing, and loading a module or a kernel wait for all the process's queued work, streams
-//!   that wait for a value included. Meanwhile every call of every other thread blocks. `cuCtxSynchronize` blocks nobody.
+//! - Freeing, unregistering, closing, destroying a stream, and loading a module or a kernel wait for all the process's
+//!   queued work, streams that wait for a value included. Meanwhile every call of every other thread blocks.
+//!   `cuCtxSynchronize` blocks nobody.
 //! - A call that leaves a stream with more than 1024 pieces of unfinished work blocks until one has finished.
 //! - A capture is invalidated by a query or a wait on its stream, and by any allocation, query or wait that its mode and
 //!   the calling thread's forbid.

@@ -139,13 +139,9 @@ pub fn create_with_priority(out: Out<Handle>, flags: u32, _priority: i32) -> Res
     create(out, flags)
 }
 
+/// It waits for all work, as the real call does under compute-sanitizer.
 pub fn destroy(handle: Handle) -> Result {
-    let mut driver = driver::lock()?;
-    driver.current()?;
-    let stream = driver.streams.remove(&handle).ok_or(Error::INVALID_HANDLE)?;
-    driver.orphaned_work.push((stream.context, stream.queue.tail()));
-    driver.orphaned_work.retain(|(_, marker)| !marker.is_reached());
-    Ok(())
+    driver::lock_drained()?.streams.remove(&handle).map(drop).ok_or(Error::INVALID_HANDLE)
 }
 
 pub fn query(stream: Handle) -> Result {

@@ -151,10 +151,9 @@ impl Launch {
     /// # Safety
     /// As for [`on`](Self::on).
     unsafe fn apart(&self, gates: &[Gate]) {
-        match Queue::apart(&self.site.gpu) {
-            // SAFETY: passed on to the caller.
-            Ok(queue) => _ = unsafe { self.on(&queue, gates) },
-            Err(error) => self.refuse(error),
+        // SAFETY: passed on to the caller.
+        if let Err(error) = self.site.spares.lend(|queue| _ = unsafe { self.on(queue, gates) }) {
+            self.refuse(error);
         }
     }
 

@@ -55,14 +55,14 @@ fn a_stream_waits_until_its_condition_holds() {
 }
 
 #[test]
-fn freeing_and_loading_behind_a_waiting_stream_block_every_other_thread() {
+fn freeing_destroying_and_loading_behind_a_waiting_stream_block_every_other_thread() {
     passes(&[], || {
         let gpu = Gpu::new(0).unwrap();
         let (stream, other, flag) = (gpu.stream(), gpu.stream(), Flag::new(&gpu));
         let free = || unsafe {
             gpu.with_current(|| sys::cuMemFree_v2(cudarc::driver::result::malloc_sync(1).unwrap())).result().unwrap();
         };
-        let calls: [&(dyn Fn() + Sync); 2] = [&free, &|| other.launch_for_the_first_time()];
+        let calls: [&(dyn Fn() + Sync); 3] = [&free, &|| drop(gpu.stream()), &|| other.launch_for_the_first_time()];
         for (round, call) in (1..).zip(calls) {
             flag.hold(&stream, round);
             thread::scope(|scope| {

@@ -4,7 +4,7 @@ use std::thread::sleep;
 
 use cudarc::driver::result;
 use gdr_transport::{Path, Reason};
-use gpu_kit::{Gpu, Stream};
+use gpu_kit::{Gpu, StandIn, Stream};
 
 use crate::harness::Rank;
 use crate::kit::*;
@@ -48,26 +48,35 @@ pub fn all(rank: &Rank, by: By) {
     rank.part_with(the_reply_may_depend_on_a_later_ordinary_send, by);
     rank.part_with(a_transfer_that_is_half_done_survives_a_wait, by);
     rank.part_with(ordinary_transfers_start_and_finish_while_a_stream_waits, by);
+    rank.part_with(transfers_pass_a_blocked_one_and_pile_up_no_streams, by);
+    rank.part_with(another_context_may_end_while_a_stream_waits, by);
 }
 
 /// Rank 1 queues a receive step and runs `meanwhile`. Rank 0 sends only once its own `meanwhile` has returned.
-fn while_rank_1_waits<T>(pair: &Pair, by: By, before: impl FnOnce() -> T, meanwhile: impl FnOnce(&Stream, T)) {
+fn while_rank_1_waits<T, R>(
+    pair: &Pair,
+    by: By,
+    before: impl FnOnce() -> T,
+    meanwhile: impl FnOnce(&Stream, T) -> R,
+) -> R {
     let rank = pair.rank;
     let (payload, stream) = (Payload::new(rank, pair.context(), 1, 70_001), rank.gpu().stream());
     let mut end = End::new(by, &pair.peer, &payload, rank.leads());
     let prepared = before();
-    if rank.leads() {
+    let result = if rank.leads() {
         rank.meet();
         sleep(MOMENT / 2);
-        meanwhile(&stream, prepared);
+        let result = meanwhile(&stream, prepared);
         end.step(&stream);
+        result
     } else {
         end.step(&stream);
         assert!(!stream.is_idle());
         rank.meet();
-        meanwhile(&stream, prepared);
-    }
+        meanwhile(&stream, prepared)
+    };
     end.assert_steps(1);
+    result
 }
 
 fn calls_that_wait_for_the_gpu_return_once_the_peer_sends(rank: &Rank, by: By) {
@@ -182,4 +191,46 @@ fn ordinary_transfers_start_and_finish_while_a_stream_waits(rank: &Rank, by: By)
     while_rank_1_waits(&pair, by, || (), meanwhile);
     incoming.check(1 - rank.index as u64, 0..large());
     rank.case("afterwards", || pair.pass(&outgoing, 0, large()));
+}
+
+fn transfers_pass_a_blocked_one_and_pile_up_no_streams(rank: &Rank, by: By) {
+    const ROUNDS: usize = 40;
+    let pair = Pair::new(rank);
+    let [blocked, passing] = [SMALL, ROUNDS * SMALL].map(|len| pair.alloc(Mem::Device, len));
+    blocked.fill(rank.index as u64, 0..SMALL);
+    passing.fill(rank.index as u64, 0..passing.len());
+    let parts = || (0..ROUNDS).map(|round| passing.part(round * SMALL..(round + 1) * SMALL));
+    let streams = || StandIn::get().map(|stand_in| stand_in.streams());
+    let options = pair.peer.tag(ORDINARY);
+    let meanwhile = |stream: &Stream, ()| {
+        let behind_the_wait = (!rank.leads()).then(|| options.stream(on(stream)).send_owned(blocked.whole()));
+        if let Some(send) = &behind_the_wait {
+            let before = streams();
+            parts().for_each(|mut part| _ = options.recv(&mut part).unwrap());
+            assert!(!send.is_finished());
+            assert!(streams() <= before.map(|count| count + ROUNDS / 2), "{:?} streams, from {before:?}", streams());
+        } else {
+            parts().for_each(|part| _ = options.send(&part).unwrap());
+        }
+        rank.meet();
+        behind_the_wait
+    };
+    match while_rank_1_waits(&pair, by, || (), meanwhile) {
+        Some(send) => finish(send).unwrap(),
+        None => options.recv(&mut blocked.whole()).unwrap(),
+    };
+    blocked.check(1, 0..SMALL);
+    passing.check(0, 0..passing.len());
+}
+
+fn another_context_may_end_while_a_stream_waits(rank: &Rank, by: By) {
+    let (pair, other) = (Pair::new(rank), Pair::new(rank));
+    let block = pair.alloc(Mem::Device, large());
+    other.pass(&block, 0, large());
+    let meanwhile = |stream: &Stream, ()| {
+        drop(other);
+        assert!(rank.leads() || !stream.is_idle());
+        rank.meet();
+    };
+    while_rank_1_waits(&pair, by, || (), meanwhile);
 }

@@ -1,0 +1,84 @@
+//! Streams for work that must not queue behind any other.
+//!
+//! They are needed just while a stream waits, when none may be [destroyed](stream::destroy), so they are used again.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::driver::*;
+use super::{Gpu, Queue, stream};
+
+/// It holds up to about twice as many streams as were ever busy at once.
+pub(crate) struct SpareStreams {
+    gpu: Arc<Gpu>,
+    pool: Mutex<Pool>,
+}
+
+#[derive(Default)]
+struct Pool {
+    idle: Vec<Handle>,
+    used: Vec<Handle>,
+    busy_at_last_look: usize,
+}
+
+impl SpareStreams {
+    pub fn new(gpu: &Arc<Gpu>) -> Self {
+        Self { gpu: Arc::clone(gpu), pool: Mutex::default() }
+    }
+
+    /// Lends `enqueue` an idle stream, which gets no other work until this has run.
+    pub fn lend(&self, enqueue: impl FnOnce(&Queue)) -> CudaResult<()> {
+        let current = self.gpu.enter()?;
+        // SAFETY: the pool's streams are ours.
+        let spare = self.pool.lock().take(|stream| unsafe { cuStreamQuery(stream) }.is_ok());
+        let stream = spare.map_or_else(stream::create, Ok)?;
+        // SAFETY: it was made in this context, and is destroyed only with the pool.
+        enqueue(&unsafe { Queue::apart(stream, current) });
+        self.pool.lock().used.push(stream);
+        Ok(())
+    }
+}
+
+impl Drop for SpareStreams {
+    fn drop(&mut self) {
+        let Pool { idle, used, .. } = self.pool.get_mut();
+        // SAFETY: `lend` made them, and has returned.
+        idle.iter().chain(&*used).for_each(|&spare| unsafe { stream::destroy(&self.gpu, spare) });
+    }
+}
+
+impl Pool {
+    fn take(&mut self, mut is_idle: impl FnMut(Handle) -> bool) -> Option<Handle> {
+        // Looking only once their number has doubled keeps a long run of blocked transfers from costing its square.
+        if self.idle.is_empty() && self.used.len() >= 2 * self.busy_at_last_look {
+            self.idle.extend(self.used.extract_if(.., |stream| is_idle(*stream)));
+            self.busy_at_last_look = self.used.len();
+        }
+        self.idle.pop()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn busy_streams_are_passed_over_at_a_bounded_cost_in_streams_and_queries() {
+        const LOANS: usize = 5_000;
+        for stuck in [0, 1, 2, 3, 100, 1_025] {
+            let (mut pool, mut made, mut queries) = (Pool::default(), 0, 0);
+            for _ in 0..LOANS {
+                let spare = pool.take(|stream| {
+                    queries += 1;
+                    stream >= stuck
+                });
+                assert!(spare.is_none_or(|stream| stream >= stuck && !pool.used.contains(&stream)));
+                pool.used.push(spare.unwrap_or(made));
+                made += usize::from(spare.is_none());
+            }
+            assert!(made <= 2 * stuck + 1, "{made} streams with {stuck} stuck");
+            assert!(queries <= 2 * LOANS, "{queries} queries with {stuck} stuck");
+        }
+    }
+}
