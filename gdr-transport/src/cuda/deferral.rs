@@ -1,7 +1,8 @@
 //! Clean-up that must not run while a stream waits for a message.
 //!
 //! Freeing, unmapping and unpinning wait for all of a context's streams, and block every other thread's calls
-//! meanwhile. The call that they block may be the very send that the awaited message answers.
+//! meanwhile. The call that they block may be the very send that the awaited message answers. Under compute-sanitizer,
+//! destroying a stream is such a call too.
 
 use std::mem;
 

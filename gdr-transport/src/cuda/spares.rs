@@ -2,6 +2,7 @@
 //!
 //! They are needed just while a stream waits, when none may be [destroyed](stream::destroy), so they are used again.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -18,7 +19,8 @@ pub(crate) struct SpareStreams {
 #[derive(Default)]
 struct Pool {
     idle: Vec<Handle>,
-    used: Vec<Handle>,
+    /// The oldest first.
+    used: VecDeque<Handle>,
     busy_at_last_look: usize,
 }
 
@@ -35,7 +37,7 @@ impl SpareStreams {
         let stream = spare.map_or_else(stream::create, Ok)?;
         // SAFETY: it was made in this context, and is destroyed only with the pool.
         enqueue(&unsafe { Queue::apart(stream, current) });
-        self.pool.lock().used.push(stream);
+        self.pool.lock().used.push_back(stream);
         Ok(())
     }
 }
@@ -50,10 +52,13 @@ impl Drop for SpareStreams {
 
 impl Pool {
     fn take(&mut self, mut is_idle: impl FnMut(Handle) -> bool) -> Option<Handle> {
-        // Looking only once their number has doubled keeps a long run of blocked transfers from costing its square.
-        if self.idle.is_empty() && self.used.len() >= 2 * self.busy_at_last_look {
-            self.idle.extend(self.used.extract_if(.., |stream| is_idle(*stream)));
-            self.busy_at_last_look = self.used.len();
+        if let Some(stream) = self.idle.pop().or_else(|| self.used.pop_front_if(|oldest| is_idle(*oldest))) {
+            return Some(stream);
+        }
+        // Asking all only once their number has doubled keeps a long run of blocked transfers from costing its square.
+        if self.used.len() >= 2 * self.busy_at_last_look {
+            let (idle, busy): (Vec<_>, _) = self.used.iter().partition(|stream| is_idle(**stream));
+            *self = Self { idle, busy_at_last_look: busy.len(), used: busy.into() };
         }
         self.idle.pop()
     }
@@ -74,11 +79,21 @@ mod tests {
                     stream >= stuck
                 });
                 assert!(spare.is_none_or(|stream| stream >= stuck && !pool.used.contains(&stream)));
-                pool.used.push(spare.unwrap_or(made));
+                pool.used.push_back(spare.unwrap_or(made));
                 made += usize::from(spare.is_none());
             }
             assert!(made <= 2 * stuck + 1, "{made} streams with {stuck} stuck");
-            assert!(queries <= 2 * LOANS, "{queries} queries with {stuck} stuck");
+            assert!(queries <= 3 * LOANS, "{queries} queries with {stuck} stuck");
         }
+    }
+
+    #[test]
+    fn a_burst_that_has_run_serves_the_next() {
+        let mut pool = Pool::default();
+        for stream in 0..5 {
+            assert_eq!(pool.take(|_| false), None);
+            pool.used.push_back(stream);
+        }
+        assert_eq!([(); 5].map(|()| pool.take(|_| true)), [0, 1, 2, 3, 4].map(Some));
     }
 }

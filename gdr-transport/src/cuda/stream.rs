@@ -23,7 +23,7 @@ pub(super) fn create() -> CudaResult<Handle> {
     output(|stream| unsafe { cuStreamCreateWithPriority(stream, NON_BLOCKING, highest) })
 }
 
-/// Under compute-sanitizer the call waits for every stream, as a free does.
+/// It is put off as a free is, since under compute-sanitizer it too waits for every stream.
 ///
 /// # Safety
 /// `stream` must come from [`create`] in `gpu`'s context, and not be used again.

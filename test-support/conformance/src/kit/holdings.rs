@@ -45,6 +45,11 @@ impl Holdings {
         self
     }
 
+    pub fn with_spare_streams(mut self, spares: usize) -> Self {
+        self.0.entry("streams").and_modify(|streams| *streams += spares);
+        self
+    }
+
     /// Waits until the process holds no more of anything than it did.
     #[track_caller]
     pub fn assert_regained(&self, gpu: Option<&Gpu>) {

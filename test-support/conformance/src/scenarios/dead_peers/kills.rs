@@ -137,7 +137,9 @@ impl Round<'_> {
         let rehearsal = self.meet(1, context, &mut || rank.hear::<()>(1)).map(|(peer, flow)| self.talk(&peer, flow));
         assert_eq!(rehearsal.unwrap().0.iter().map(Error::kind).collect::<Vec<_>>(), [ErrorKind::Closed]);
         rank.hear::<()>(1);
-        let before_the_victim = Holdings::now(gpu);
+        // Relays keep their streams for reuse, and how many are busy at once depends on timing.
+        let spares = if self.traffic.calls == Calls::Relayed { 2 * MESSAGES } else { 0 };
+        let before_the_victim = Holdings::now(gpu).with_spare_streams(spares);
 
         rank.tell(self.victim(), ());
         let mut last_words = None::<LastWords>;

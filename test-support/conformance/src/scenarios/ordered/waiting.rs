@@ -226,7 +226,19 @@ fn transfers_pass_a_blocked_one_and_pile_up_no_streams(rank: &Rank, by: By) {
 fn another_context_may_end_while_a_stream_waits(rank: &Rank, by: By) {
     let (pair, other) = (Pair::new(rank), Pair::new(rank));
     let block = pair.alloc(Mem::Device, large());
+    // It then has streams both for plain copies and for relayed ones.
     other.pass(&block, 0, large());
+    while_rank_1_waits(
+        &other,
+        By::OneShot,
+        || (),
+        |_, ()| {
+            let options = other.peer.tag(ORDINARY);
+            finish(if rank.leads() { options.send_owned(block.whole()) } else { options.recv_owned(block.whole()) })
+                .unwrap();
+            rank.meet();
+        },
+    );
     let meanwhile = |stream: &Stream, ()| {
         drop(other);
         assert!(rank.leads() || !stream.is_idle());
