@@ -2,7 +2,7 @@
 //!
 //! Freeing, unmapping and unpinning wait for all of a context's streams, and block every other thread's calls
 //! meanwhile. The call that they block may be the very send that the awaited message answers. Under compute-sanitizer,
-//! destroying a stream is such a call too.
+//! destroying a stream that has run a kernel is such a call too.
 
 use std::mem;
 

@@ -35,10 +35,8 @@ impl Queue {
     }
 
     pub fn capture(&self) -> CudaResult<Option<Capture>> {
-        let (mut status, mut capture) = (NOT_CAPTURING, Capture { graph: 0 });
-        // SAFETY: a plain query.
-        unsafe { cuStreamGetCaptureInfo_v2(self.stream, &mut status, &mut 0, &mut capture.graph, 0, 0) }?;
-        Ok((status != NOT_CAPTURING).then_some(capture))
+        // SAFETY: the stream is valid.
+        unsafe { Capture::of(self.stream) }
     }
 
     pub fn is_apart(&self) -> bool {
@@ -72,6 +70,15 @@ impl Queue {
 }
 
 impl Capture {
+    /// # Safety
+    /// `stream` must be valid.
+    pub(super) unsafe fn of(stream: Handle) -> CudaResult<Option<Self>> {
+        let (mut status, mut capture) = (NOT_CAPTURING, Self { graph: 0 });
+        // SAFETY: passed on to the caller.
+        unsafe { cuStreamGetCaptureInfo_v2(stream, &mut status, &mut 0, &mut capture.graph, 0, 0) }?;
+        Ok((status != NOT_CAPTURING).then_some(capture))
+    }
+
     /// Has the graph own `value` for as long as it or an instance of it exists or runs. It is then dropped on a thread
     /// of the driver's, which must make no CUDA call.
     pub fn own<T: Send + 'static>(&self, value: T) -> CudaResult<()> {

@@ -1,8 +1,8 @@
 //! Streams for work that must not queue behind any other.
 //!
-//! They are needed just while a stream waits, when none may be [destroyed](stream::destroy), so they are used again.
+//! They are needed just while a stream waits. Under compute-sanitizer, destroying or querying one that has run a kernel
+//! then blocks as a free does. So they are used again, and the borrower says when one is idle.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -10,90 +10,45 @@ use parking_lot::Mutex;
 use super::driver::*;
 use super::{Gpu, Queue, stream};
 
-/// It holds up to about twice as many streams as were ever busy at once.
 pub(crate) struct SpareStreams {
     gpu: Arc<Gpu>,
-    pool: Mutex<Pool>,
+    made: Mutex<Vec<Handle>>,
+    idle: Arc<Mutex<Vec<Handle>>>,
 }
 
-#[derive(Default)]
-struct Pool {
-    idle: Vec<Handle>,
-    /// The oldest first.
-    used: VecDeque<Handle>,
-    busy_at_last_look: usize,
+/// To be kept until the work on its stream has run. Dropping it makes no CUDA call.
+pub(crate) struct Loan {
+    stream: Handle,
+    idle: Arc<Mutex<Vec<Handle>>>,
 }
 
 impl SpareStreams {
     pub fn new(gpu: &Arc<Gpu>) -> Self {
-        Self { gpu: Arc::clone(gpu), pool: Mutex::default() }
+        Self { gpu: Arc::clone(gpu), made: Mutex::default(), idle: Arc::default() }
     }
 
-    /// Lends `enqueue` an idle stream, which gets no other work until this has run.
-    pub fn lend(&self, enqueue: impl FnOnce(&Queue)) -> CudaResult<()> {
+    /// Gives `enqueue` an idle stream. If that fails, nobody can tell when the stream is idle, so it is not lent again.
+    pub fn lend(&self, enqueue: impl FnOnce(&Queue) -> CudaResult<()>) -> CudaResult<Loan> {
         let current = self.gpu.enter()?;
-        // SAFETY: the pool's streams are ours.
-        let spare = self.pool.lock().take(|stream| unsafe { cuStreamQuery(stream) }.is_ok());
-        let stream = spare.map_or_else(stream::create, Ok)?;
-        // SAFETY: it was made in this context, and is destroyed only with the pool.
-        enqueue(&unsafe { Queue::apart(stream, current) });
-        self.pool.lock().used.push_back(stream);
-        Ok(())
+        let spare = self.idle.lock().pop();
+        let stream = spare.map_or_else(|| stream::create().inspect(|&new| self.made.lock().push(new)), Ok)?;
+        // SAFETY: it was made in this context, and is destroyed only with `self`.
+        enqueue(&unsafe { Queue::apart(stream, current) })?;
+        Ok(Loan { stream, idle: Arc::clone(&self.idle) })
     }
 }
 
 impl Drop for SpareStreams {
     fn drop(&mut self) {
-        let Pool { idle, used, .. } = self.pool.get_mut();
-        // SAFETY: `lend` made them, and has returned.
-        idle.iter().chain(&*used).for_each(|&spare| unsafe { stream::destroy(&self.gpu, spare) });
+        for &stream in &*self.made.get_mut() {
+            // SAFETY: we own the stream, a loan never uses it, and its work goes on without it.
+            self.gpu.clean_up_in_peace(move || unsafe { cuStreamDestroy_v2(stream) });
+        }
     }
 }
 
-impl Pool {
-    fn take(&mut self, mut is_idle: impl FnMut(Handle) -> bool) -> Option<Handle> {
-        if let Some(stream) = self.idle.pop().or_else(|| self.used.pop_front_if(|oldest| is_idle(*oldest))) {
-            return Some(stream);
-        }
-        // Asking all only once their number has doubled keeps a long run of blocked transfers from costing its square.
-        if self.used.len() >= 2 * self.busy_at_last_look {
-            let (idle, busy): (Vec<_>, _) = self.used.iter().partition(|stream| is_idle(**stream));
-            *self = Self { idle, busy_at_last_look: busy.len(), used: busy.into() };
-        }
-        self.idle.pop()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn busy_streams_are_passed_over_at_a_bounded_cost_in_streams_and_queries() {
-        const LOANS: usize = 5_000;
-        for stuck in [0, 1, 2, 3, 100, 1_025] {
-            let (mut pool, mut made, mut queries) = (Pool::default(), 0, 0);
-            for _ in 0..LOANS {
-                let spare = pool.take(|stream| {
-                    queries += 1;
-                    stream >= stuck
-                });
-                assert!(spare.is_none_or(|stream| stream >= stuck && !pool.used.contains(&stream)));
-                pool.used.push_back(spare.unwrap_or(made));
-                made += usize::from(spare.is_none());
-            }
-            assert!(made <= 2 * stuck + 1, "{made} streams with {stuck} stuck");
-            assert!(queries <= 3 * LOANS, "{queries} queries with {stuck} stuck");
-        }
-    }
-
-    #[test]
-    fn a_burst_that_has_run_serves_the_next() {
-        let mut pool = Pool::default();
-        for stream in 0..5 {
-            assert_eq!(pool.take(|_| false), None);
-            pool.used.push_back(stream);
-        }
-        assert_eq!([(); 5].map(|()| pool.take(|_| true)), [0, 1, 2, 3, 4].map(Some));
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.idle.lock().push(self.stream);
     }
 }

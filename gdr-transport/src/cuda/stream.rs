@@ -7,7 +7,6 @@ use super::pointer::{MEMORY_TYPE_DEVICE, MEMORY_TYPE_HOST};
 use super::{Batch, Gate, Gpu, Kernels, Stay};
 use crate::os::Span;
 
-/// Dropping it waits for its work, so that whatever that points at can be freed next.
 #[derive(Debug)]
 pub(crate) struct Stream {
     stream: Handle,
@@ -21,15 +20,6 @@ pub(super) fn create() -> CudaResult<Handle> {
     let highest = output(|highest| unsafe { cuCtxGetStreamPriorityRange(&mut 0, highest) })?;
     // SAFETY: it takes only numbers.
     output(|stream| unsafe { cuStreamCreateWithPriority(stream, NON_BLOCKING, highest) })
-}
-
-/// It is put off as a free is, since under compute-sanitizer it too waits for every stream.
-///
-/// # Safety
-/// `stream` must come from [`create`] in `gpu`'s context, and not be used again.
-pub(super) unsafe fn destroy(gpu: &Arc<Gpu>, stream: Handle) {
-    // SAFETY: passed on to the caller. Its work goes on without it.
-    gpu.clean_up_in_peace(move || unsafe { cuStreamDestroy_v2(stream) });
 }
 
 impl Stream {
@@ -125,10 +115,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // SAFETY: we own the stream.
-        unsafe {
-            self.gpu.clean_up(|| cuStreamSynchronize(self.stream));
-            destroy(&self.gpu, self.stream);
-        }
+        // SAFETY: we own the stream. Waiting first lets whatever its work points at be freed next.
+        self.gpu.clean_up(|| unsafe { cuStreamSynchronize(self.stream).and(cuStreamDestroy_v2(self.stream)) });
     }
 }

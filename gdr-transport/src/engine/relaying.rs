@@ -8,7 +8,7 @@ use super::locating::{Described, Located, cannot_order, query};
 use super::op::{Op, OpId, Role, Stage};
 use super::state::State;
 use super::{Engine, Terms};
-use crate::cuda::{CudaError, DevicePointer, Gate, Gpu, Hold, Queue, RawStream};
+use crate::cuda::{CudaError, CudaResult, DevicePointer, Gate, Gpu, Hold, Queue, RawStream};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::Span;
 use crate::path::mailbox::Side;
@@ -88,7 +88,7 @@ impl Sites {
         let stream = streams[0].or(streams[1]);
         if pointer.is_some() || stream.is_some() {
             let site = self.of(pointer, stream)?;
-            located.gates = gates(streams.into_iter().flatten(), &site.gpu)?;
+            located.gates = gates(streams.into_iter().flatten(), |it| Gate::after_even_if_idle(it, Some(&site.gpu)))?;
             // SAFETY: passed on to the caller.
             unsafe { Self::relay(site, &mut located, pointer.is_some(), role) }?;
         }
@@ -102,8 +102,11 @@ impl Drop for Sites {
     }
 }
 
-fn gates(streams: impl Iterator<Item = RawStream>, gpu: &Gpu) -> Result<Gates> {
-    streams.filter_map(|stream| Gate::after(stream, Some(gpu)).map_err(cannot_order).transpose()).collect()
+fn gates(
+    streams: impl Iterator<Item = RawStream>,
+    gate: impl Fn(RawStream) -> CudaResult<Option<Gate>>,
+) -> Result<Gates> {
+    streams.filter_map(|stream| gate(stream).map_err(cannot_order).transpose()).collect()
 }
 
 impl Placed {
@@ -136,7 +139,7 @@ impl Engine {
         let site = self.sites.of(pointer, stream_of_work)?;
         site.gpu.check_mapped(span)?;
         let others = streams.into_iter().flatten().filter(|own| stream.is_none_or(|it| it.stream != own.stream));
-        Ok(Placed { gates: gates(others, &site.gpu)?, site, span })
+        Ok(Placed { gates: gates(others, |it| Gate::after(it, Some(&site.gpu)))?, site, span })
     }
 
     /// # Safety

@@ -53,7 +53,10 @@ impl Driver {
 }
 
 fn wait_for(handle: Handle) -> Result {
-    let pending = driver::lock()?.pending(|context| context == handle);
+    let mut driver = driver::lock()?;
+    driver.streams.values_mut().filter(|it| it.context == handle).for_each(|it| it.has_unchecked_kernel = false);
+    let pending = driver.pending(|context| context == handle);
+    drop(driver);
     pending.iter().for_each(Marker::wait);
     Ok(())
 }

@@ -15,7 +15,7 @@ use crate::event::Event;
 use crate::graph::{Executable, Graph};
 use crate::kernel::{Function, Module};
 use crate::memory::Memory;
-use crate::queue::Marker;
+use crate::queue::{Marker, Queue};
 use crate::stream::Stream;
 use crate::user_object;
 
@@ -30,6 +30,8 @@ static DRAINING: Mutex<()> = Mutex::new(());
 pub struct Driver {
     pub contexts: HashMap<Handle, Context>,
     pub streams: HashMap<Handle, Stream>,
+    /// The last work of destroyed streams, which still runs.
+    pub orphaned_work: Vec<(Handle, Marker)>,
     pub events: HashMap<Handle, Event>,
     pub modules: HashMap<Handle, Module>,
     pub functions: HashMap<Handle, Function>,
@@ -42,7 +44,9 @@ pub struct Driver {
 impl Driver {
     /// Everything queued so far in the contexts that `wanted` picks.
     pub fn pending(&self, wanted: impl Fn(Handle) -> bool) -> Vec<Marker> {
-        self.streams.values().filter(|stream| wanted(stream.context)).map(|stream| stream.queue.tail()).collect()
+        let live = self.streams.values().filter(|stream| wanted(stream.context)).map(|stream| &stream.queue);
+        let orphaned = self.orphaned_work.iter().filter(|(context, _)| wanted(*context));
+        live.map(Queue::tail).chain(orphaned.map(|(_, marker)| marker.clone())).collect()
     }
 }
 

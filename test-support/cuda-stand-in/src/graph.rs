@@ -61,5 +61,5 @@ pub fn launch(handle: Handle, stream: Handle) -> Result {
     let (graph, previous) = (Arc::clone(&executable.graph), executable.last_launch.clone());
     let launch = driver.enqueue(stream, Some(previous), move || graph.nodes.iter().for_each(|node| node()))?;
     driver.executable(handle)?.last_launch = launch;
-    Ok(())
+    driver.note_kernel(stream)
 }

@@ -14,6 +14,7 @@
 //! | `HIDDEN_GPUS` | `reachable` | Memory of an unseen GPU can be opened, as under `CUDA_VISIBLE_DEVICES`; `isolated`: it cannot, as in a cgroup. |
 //! | `PEER_COPIES` | `work` | `drop`: copies between GPUs succeed and move nothing, as behind a bad IOMMU. |
 //! | `MPS` | `off` | `on`: devices report that MPS is enabled. |
+//! | `SANITIZER` | `off` | `on`: the first query, synchronisation or destruction that finds a stream's kernels finished waits as a free does, as under compute-sanitizer. |
 //! | `GPU_DIRECT` | `on` | `off`: no memory can be pinned for another device, as on a GeForce card. |
 //! | `DMA_BUF` | `on` | `off`: no dma-buf can be exported, as with the proprietary kernel driver. |
 //! | `REMOTE_WRITES` | `need-flush` | `ordered`: devices report that a NIC's writes need no flush. |
@@ -30,9 +31,8 @@
 //! - Work that finds its memory unmapped, or freed on another stream, aborts the process with a message.
 //! - Work is queued only on a stream of the current context. Only device queries, pointer attributes, the VMM calls,
 //!   `cuEventQuery` and `cuStreamGetCtx` do without a current context.
-//! - Freeing, unregistering, closing, destroying a stream, and loading a module or a kernel wait for all the process's
-//!   queued work, streams that wait for a value included. Meanwhile every call of every other thread blocks.
-//!   `cuCtxSynchronize` blocks nobody.
+//! - Freeing, unregistering, closing, and loading a module or a kernel wait for all the process's queued work, streams
+//!   that wait for a value included. Meanwhile every call of every other thread blocks. `cuCtxSynchronize` blocks nobody.
 //! - A call that leaves a stream with more than 1024 pieces of unfinished work blocks until one has finished.
 //! - A capture is invalidated by a query or a wait on its stream, and by any allocation, query or wait that its mode and
 //!   the calling thread's forbid.

@@ -6,6 +6,7 @@ use rustix::thread::{Pid, gettid};
 
 use crate::abi::{Handle, Out};
 use crate::capture::Capture;
+use crate::config::CONFIG;
 use crate::driver::{self, Driver, fresh_id};
 use crate::error::{Error, Result, ensure};
 use crate::queue::{Marker, Queue};
@@ -19,6 +20,8 @@ pub struct Stream {
     pub context: Handle,
     pub queue: Queue,
     pub capture: Option<Capture>,
+    /// It has had a kernel since it was last found idle.
+    pub has_unchecked_kernel: bool,
     role: Role,
 }
 
@@ -32,7 +35,7 @@ enum Role {
 
 impl Stream {
     fn new(context: Handle, role: Role) -> Self {
-        Self { context, queue: Queue::new(), capture: None, role }
+        Self { context, queue: Queue::new(), capture: None, has_unchecked_kernel: false, role }
     }
 
     pub fn is_legacy(&self) -> bool {
@@ -68,6 +71,14 @@ impl Driver {
         let Some(graph) = self.capturing_into(handle)? else { return self.enqueue(stream, None, work) };
         self.graph(graph)?.nodes.push(Arc::new(work));
         Ok(Marker::default())
+    }
+
+    /// Notes that `stream` was given a kernel, or a graph.
+    pub fn note_kernel(&mut self, stream: Handle) -> Result {
+        let handle = self.stream_key(stream)?;
+        let stream = self.stream_mut(handle)?;
+        stream.has_unchecked_kernel |= CONFIG.sanitizer && stream.capture.is_none();
+        Ok(())
     }
 
     pub fn stream_mut(&mut self, handle: Handle) -> Result<&mut Stream> {
@@ -124,6 +135,15 @@ fn pending(stream: Handle) -> Result<Vec<Marker>> {
     Ok(pending)
 }
 
+/// What compute-sanitizer does when it learns that a stream's kernels have finished.
+fn check_kernels(stream: Handle) -> Result {
+    let mut driver = driver::lock()?;
+    let handle = driver.stream_key(stream)?;
+    let is_due = std::mem::take(&mut driver.stream_mut(handle)?.has_unchecked_kernel);
+    drop(driver);
+    if is_due { driver::lock_drained().map(drop) } else { Ok(()) }
+}
+
 pub fn create(out: Out<Handle>, flags: u32) -> Result {
     let mut driver = driver::lock()?;
     let context = driver.current()?.handle;
@@ -139,18 +159,24 @@ pub fn create_with_priority(out: Out<Handle>, flags: u32, _priority: i32) -> Res
     create(out, flags)
 }
 
-/// It waits for all work, as the real call does under compute-sanitizer.
 pub fn destroy(handle: Handle) -> Result {
-    driver::lock_drained()?.streams.remove(&handle).map(drop).ok_or(Error::INVALID_HANDLE)
+    check_kernels(handle)?;
+    let mut driver = driver::lock()?;
+    driver.current()?;
+    let stream = driver.streams.remove(&handle).ok_or(Error::INVALID_HANDLE)?;
+    driver.orphaned_work.push((stream.context, stream.queue.tail()));
+    driver.orphaned_work.retain(|(_, marker)| !marker.is_reached());
+    Ok(())
 }
 
 pub fn query(stream: Handle) -> Result {
-    ensure(pending(stream)?.iter().all(Marker::is_reached), Error::NOT_READY)
+    ensure(pending(stream)?.iter().all(Marker::is_reached), Error::NOT_READY)?;
+    check_kernels(stream)
 }
 
 pub fn synchronize(stream: Handle) -> Result {
     pending(stream)?.iter().for_each(Marker::wait);
-    Ok(())
+    check_kernels(stream)
 }
 
 pub fn context(stream: Handle, out: Out<Handle>) -> Result {

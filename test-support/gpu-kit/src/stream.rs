@@ -33,6 +33,17 @@ impl Stream {
         self.gpu.with_current(|| unsafe { result::stream::synchronize(self.raw()) }).expect("cuStreamSynchronize");
     }
 
+    /// The same, by a call that waits for no other stream even under compute-sanitizer.
+    pub fn wait_by_event(&self) {
+        // SAFETY: the stream lives as long as `self`, and the event is ours.
+        let wait = || unsafe {
+            let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+            result::event::record(event, self.raw())?;
+            result::event::synchronize(event).and(result::event::destroy(event))
+        };
+        self.gpu.with_current(wait).expect("cuEventSynchronize");
+    }
+
     /// Whether all the work queued so far has finished.
     pub fn is_idle(&self) -> bool {
         // SAFETY: the stream lives as long as `self`.

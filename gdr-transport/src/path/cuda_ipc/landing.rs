@@ -75,15 +75,12 @@ impl Landing {
         before: [u8; PATTERN_LEN],
         issue: impl FnOnce(&Stream, Span, Span) -> CudaResult<()>,
     ) -> Result<[u8; PATTERN_LEN], Setback> {
-        let (scratch, stream) = (site.scratch.lock(), &site.stream);
+        let failed = Setback::of(Reason::GpuUnreachable);
+        let (scratch, stream) = (site.scratch.lock(), Stream::new(&site.gpu).map_err(&failed)?);
         let host = scratch.span().part(0, PATTERN_LEN);
         // SAFETY: the lock makes the scratch memory ours.
         unsafe { host.copy_from(Span::of(&before)) };
-        let issued = issue(stream, self.span().part(0, PATTERN_LEN), host);
-        // Asked twice, so that the copy outlasts the lock only in a context that has failed.
-        issued
-            .and(stream.synchronize().or_else(|_| stream.synchronize()))
-            .map_err(Setback::of(Reason::GpuUnreachable))?;
+        issue(&stream, self.span().part(0, PATTERN_LEN), host).and(stream.synchronize()).map_err(&failed)?;
         // SAFETY: as above, and the copy has ended.
         Ok(unsafe { host.bytes() }.try_into().expect("it has that length"))
     }

@@ -14,7 +14,7 @@ pub(crate) use site::{Site, Watch};
 use smallvec::SmallVec;
 
 use super::mailbox::{Control, Side, Stepper, Waiting};
-use crate::cuda::{CudaError, CudaResult, Gate, Queue};
+use crate::cuda::{CudaError, CudaResult, Gate, Loan, Queue};
 use crate::error::Result;
 use crate::os::Span;
 
@@ -42,7 +42,8 @@ pub(crate) struct Relay {
 pub(crate) struct Launch {
     site: Arc<Site>,
     stepper: Stepper,
-    refusal: Arc<OnceLock<CudaError>>,
+    /// Why the step was refused, or else, if it is on a spare stream, that stream's loan.
+    fate: Arc<OnceLock<CudaResult<Loan>>>,
 }
 
 /// A relay that has been started must be kept until [`outcome`](Self::outcome) has one, or it
@@ -62,7 +63,7 @@ impl Relay {
             on_one_gpu: false,
             is_one_shot: true,
         };
-        let (watch, launch) = (site.watch(), Launch { site, stepper, refusal: Arc::default() });
+        let (watch, launch) = (site.watch(), Launch { site, stepper, fate: Arc::default() });
         Ok(Self { room, control, launch, unissued: None, is_void: false, will_miss: false, while_awaited: None, watch })
     }
 
@@ -125,7 +126,7 @@ impl Relay {
         if self.is_void || self.control.has_passed(self.side(), THE_STEP) {
             return Some(Ok(()));
         }
-        self.launch.refusal.get().copied().or_else(|| self.watch.failure()).map(Err)
+        self.launch.refusal().or_else(|| self.watch.failure()).map(Err)
     }
 
     fn side(&self) -> Side {
@@ -144,7 +145,7 @@ impl Launch {
             if queue.is_apart() && gates.iter().all(|gate| gate.is_open() == Ok(true)) {
                 _ = queue.synchronize();
             }
-            self.refuse(*error);
+            _ = self.fate.set(Err(*error));
         })
     }
 
@@ -152,19 +153,17 @@ impl Launch {
     /// As for [`on`](Self::on).
     unsafe fn apart(&self, gates: &[Gate]) {
         // SAFETY: passed on to the caller.
-        if let Err(error) = self.site.spares.lend(|queue| _ = unsafe { self.on(queue, gates) }) {
-            self.refuse(error);
-        }
+        _ = self.fate.set(self.site.spares.lend(|queue| unsafe { self.on(queue, gates) }));
     }
 
-    fn refuse(&self, error: CudaError) {
-        _ = self.refusal.set(error);
+    fn refusal(&self) -> Option<CudaError> {
+        self.fate.get()?.as_ref().err().copied()
     }
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        if self.launch.refusal.get().is_some() {
+        if self.launch.refusal().is_some() {
             // A part of the step may be on the stream, with nothing behind it to say when it has passed.
             self.control.abandon(self.side());
             self.room.abandon();

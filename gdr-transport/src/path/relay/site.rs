@@ -25,8 +25,6 @@ pub(crate) struct Site {
     pub kernels: Kernels,
     pub(super) rooms: Rooms,
     pub(super) spares: SpareStreams,
-    /// For trials and health checks. It never waits for other work.
-    pub(in crate::path) stream: Arc<Stream>,
     /// A page of pinned memory, for trials.
     pub(in crate::path) scratch: Mutex<Pinnable>,
     health: Arc<Health>,
@@ -56,18 +54,17 @@ pub(crate) struct Watch(Arc<Health>);
 
 impl Site {
     pub fn new(gpu: Arc<Gpu>, landing_limit: usize) -> Result<Self> {
-        let (kernels, stream) = (Kernels::of(&gpu)?, Arc::new(Stream::new(&gpu)?));
+        let (kernels, idle_stream) = (Kernels::of(&gpu)?, Stream::new(&gpu)?);
         let page = Mapping::private(Ranges::GRANULE).map_err(Error::system("allocate memory"))?;
         let mut scratch = Pinnable::new(Arc::new(page), 0, Ranges::GRANULE);
         scratch.pin(&gpu)?;
         let (health, (errands, inbox)) = (Arc::<Health>::default(), channel());
         let _courier =
-            start_courier(inbox, Arc::clone(&health), Arc::clone(&stream)).map_err(Error::system("start a thread"))?;
+            start_courier(inbox, Arc::clone(&health), idle_stream).map_err(Error::system("start a thread"))?;
         Ok(Self {
             spares: SpareStreams::new(&gpu),
             gpu,
             kernels,
-            stream,
             rooms: Rooms::new(landing_limit),
             scratch: Mutex::new(scratch),
             health,
@@ -107,7 +104,7 @@ impl Watch {
     }
 }
 
-fn start_courier(inbox: Receiver<Errand>, health: Arc<Health>, stream: Arc<Stream>) -> io::Result<Courier> {
+fn start_courier(inbox: Receiver<Errand>, health: Arc<Health>, idle_stream: Stream) -> io::Result<Courier> {
     let run = move || {
         loop {
             let patience = if health.is_watched.load(SeqCst) { HEALTH_CHECK_INTERVAL } else { Duration::MAX };
@@ -121,7 +118,10 @@ fn start_courier(inbox: Receiver<Errand>, health: Arc<Health>, stream: Arc<Strea
                     if Arc::strong_count(&health) > 2 {
                         health.is_watched.store(true, SeqCst);
                         // Steps are given up for good, so ask twice: a failed context fails every call.
-                        _ = stream.is_idle().or_else(|_| stream.is_idle()).map_err(|error| health.failure.set(error));
+                        _ = idle_stream
+                            .is_idle()
+                            .or_else(|_| idle_stream.is_idle())
+                            .map_err(|error| health.failure.set(error));
                     }
                 }
             }

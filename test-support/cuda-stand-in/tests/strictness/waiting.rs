@@ -55,14 +55,14 @@ fn a_stream_waits_until_its_condition_holds() {
 }
 
 #[test]
-fn freeing_destroying_and_loading_behind_a_waiting_stream_block_every_other_thread() {
+fn freeing_and_loading_behind_a_waiting_stream_block_every_other_thread() {
     passes(&[], || {
         let gpu = Gpu::new(0).unwrap();
         let (stream, other, flag) = (gpu.stream(), gpu.stream(), Flag::new(&gpu));
         let free = || unsafe {
             gpu.with_current(|| sys::cuMemFree_v2(cudarc::driver::result::malloc_sync(1).unwrap())).result().unwrap();
         };
-        let calls: [&(dyn Fn() + Sync); 3] = [&free, &|| drop(gpu.stream()), &|| other.launch_for_the_first_time()];
+        let calls: [&(dyn Fn() + Sync); 2] = [&free, &|| other.launch_for_the_first_time()];
         for (round, call) in (1..).zip(calls) {
             flag.hold(&stream, round);
             thread::scope(|scope| {
@@ -111,5 +111,27 @@ fn synchronising_behind_a_waiting_stream_blocks_nobody() {
             flag.set(1);
             assert_eq!(seen, (vec![7], false));
         });
+    });
+}
+
+#[test]
+fn under_a_sanitizer_finding_a_kernel_finished_waits_for_every_stream() {
+    passes(&[("SANITIZER", "on")], || {
+        let gpu = Gpu::new(0).unwrap();
+        let (stream, flag) = (gpu.stream(), Flag::new(&gpu));
+        let calls: [fn(&Stream); 2] = [|it| assert!(it.is_idle()), Stream::synchronize];
+        for (round, call) in (1..).zip(calls) {
+            let other = gpu.stream();
+            other.delay(Duration::ZERO);
+            flag.hold(&stream, round);
+            other.wait_by_event();
+            thread::scope(|scope| {
+                let caller = scope.spawn(|| call(&other));
+                sleep(MOMENT);
+                let returned = caller.is_finished();
+                flag.set(round);
+                assert!(!returned, "call {round}");
+            });
+        }
     });
 }

@@ -143,7 +143,7 @@ pub fn a_later_step_on_another_stream_does_not_free_the_buffer(rank: &Rank) {
     } else {
         [&obstacle, &channel].iter().for_each(|it| it.start(on(&held_up)).unwrap());
         channel.start(on(&free)).unwrap();
-        free.synchronize();
+        free.wait_by_event();
         let channel = channel.into_buffer().expect_err("the first step has yet to run");
         rank.meet();
         held_up.synchronize();

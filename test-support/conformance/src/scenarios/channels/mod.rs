@@ -17,6 +17,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(delivering).gpu(),
         Scenario::new(opening_and_closing).gpu(),
         Scenario::new(while_a_stream_waits).gpu(),
+        Scenario::new(while_a_stream_waits).labelled("sanitized").env("CUDA_STAND_IN_SANITIZER", "on").stand_in(),
         Scenario::new(a_death_releases_a_waiting_stream).ranks(1).victims(2).gpu(),
         Scenario::new(nothing_is_left_behind).stand_in(),
         Scenario::new(when_the_driver_fails).stand_in(),

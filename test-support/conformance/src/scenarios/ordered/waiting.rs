@@ -1,6 +1,7 @@
 //! What a process may do while one of its streams waits for a message.
 
 use std::thread::sleep;
+use std::time::Duration;
 
 use cudarc::driver::result;
 use gdr_transport::{Path, Reason};
@@ -49,6 +50,7 @@ pub fn all(rank: &Rank, by: By) {
     rank.part_with(a_transfer_that_is_half_done_survives_a_wait, by);
     rank.part_with(ordinary_transfers_start_and_finish_while_a_stream_waits, by);
     rank.part_with(transfers_pass_a_blocked_one_and_pile_up_no_streams, by);
+    rank.part_with(a_send_may_follow_a_kernel_that_has_finished, by);
     rank.part_with(another_context_may_end_while_a_stream_waits, by);
 }
 
@@ -208,7 +210,7 @@ fn transfers_pass_a_blocked_one_and_pile_up_no_streams(rank: &Rank, by: By) {
             let before = streams();
             parts().for_each(|mut part| _ = options.recv(&mut part).unwrap());
             assert!(!send.is_finished());
-            assert!(streams() <= before.map(|count| count + ROUNDS / 2), "{:?} streams, from {before:?}", streams());
+            assert!(streams() <= before.map(|count| count + ROUNDS / 4), "{:?} streams, from {before:?}", streams());
         } else {
             parts().for_each(|part| _ = options.send(&part).unwrap());
         }
@@ -223,26 +225,45 @@ fn transfers_pass_a_blocked_one_and_pile_up_no_streams(rank: &Rank, by: By) {
     passing.check(0, 0..passing.len());
 }
 
-fn another_context_may_end_while_a_stream_waits(rank: &Rank, by: By) {
-    let (pair, other) = (Pair::new(rank), Pair::new(rank));
-    let block = pair.alloc(Mem::Device, large());
-    // It then has streams both for plain copies and for relayed ones.
-    other.pass(&block, 0, large());
-    while_rank_1_waits(
-        &other,
-        By::OneShot,
-        || (),
-        |_, ()| {
-            let options = other.peer.tag(ORDINARY);
-            finish(if rank.leads() { options.send_owned(block.whole()) } else { options.recv_owned(block.whole()) })
-                .unwrap();
-            rank.meet();
-        },
-    );
-    let meanwhile = |stream: &Stream, ()| {
-        drop(other);
-        assert!(rank.leads() || !stream.is_idle());
-        rank.meet();
+fn a_send_may_follow_a_kernel_that_has_finished(rank: &Rank, by: By) {
+    const FILLED: u8 = 7;
+    let pair = Pair::new(rank);
+    let (block, filler) = (pair.alloc(Mem::Device, SMALL), rank.gpu().stream());
+    // Loads the kernel.
+    filler.delay(Duration::ZERO);
+    let meanwhile = |_: &Stream, ()| {
+        if rank.leads() {
+            pair.peer.tag(ORDINARY).recv(&mut block.whole()).unwrap();
+        } else {
+            filler.fill_after(Duration::ZERO, block.buffer(), .., FILLED);
+            filler.wait_by_event();
+            pair.peer.tag(ORDINARY).stream(on(&filler)).send(&block.whole()).unwrap();
+        }
     };
     while_rank_1_waits(&pair, by, || (), meanwhile);
+    block.buffer().verify_byte(FILLED, ..).unwrap();
+}
+
+fn another_context_may_end_while_a_stream_waits(rank: &Rank, by: By) {
+    let (pair, other) = (Pair::new(rank), Pair::new(rank));
+    let (block, second_stream) = (pair.alloc(Mem::Device, SMALL), rank.gpu().stream());
+    block.fill(rank.index as u64, 0..SMALL);
+    let meanwhile = |stream: &Stream, ()| {
+        let options = other.peer.tag(ORDINARY);
+        if rank.leads() {
+            options.send(&block.whole()).unwrap();
+            rank.meet();
+        } else {
+            // So that the other context too relays its transfer, on a stream that ends with it.
+            let never_sent = other.peer.tag(ORDINARY + 1).enqueue_recv(on(&second_stream), block.part(0..0));
+            let never_sent = never_sent.into_request();
+            assert_eq!(options.recv(&mut block.whole()).unwrap().reason(), Some(Reason::StreamOrdered));
+            drop(never_sent);
+            drop(other);
+            assert!(!stream.is_idle());
+            rank.meet();
+        }
+    };
+    while_rank_1_waits(&pair, by, || (), meanwhile);
+    block.check(0, 0..SMALL);
 }
