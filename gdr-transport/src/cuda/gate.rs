@@ -42,6 +42,13 @@ pub(crate) struct Gate {
     context: Handle,
 }
 
+/// An event in the current context.
+pub(super) fn create_event() -> CudaResult<Handle> {
+    const DISABLE_TIMING: u32 = 2;
+    // SAFETY: it takes only a number.
+    output(|event| unsafe { cuEventCreate(event, DISABLE_TIMING) })
+}
+
 impl Gate {
     /// `None` if the stream is idle. `gpu` is where the buffer is.
     pub fn after(stream: RawStream, gpu: Option<&Gpu>) -> CudaResult<Option<Self>> {
@@ -69,12 +76,9 @@ impl Gate {
     /// # Safety
     /// `stream` must be a stream of `context`, which is current.
     pub(super) unsafe fn record(stream: Handle, context: Handle) -> CudaResult<Self> {
-        const DISABLE_TIMING: u32 = 2;
-        // SAFETY: passed on to the caller. The event is destroyed on drop.
-        unsafe {
-            let gate = Self { event: output(|event| cuEventCreate(event, DISABLE_TIMING))?, context };
-            cuEventRecord(gate.event, stream).map(|()| gate)
-        }
+        let gate = Self { event: create_event()?, context };
+        // SAFETY: passed on to the caller.
+        unsafe { cuEventRecord(gate.event, stream) }.map(|()| gate)
     }
 
     /// Its GPU's ordinal and its context.

@@ -27,5 +27,5 @@ pub(crate) use memory::{DeviceMemory, Pinnable};
 pub(crate) use pointer::{Block, DevicePointer, Sharing};
 pub(crate) use queue::Queue;
 pub(crate) use sharing::{Imported, export_descriptor, export_legacy};
-pub(crate) use spares::{Loan, SpareStreams};
+pub(crate) use spares::SpareStreams;
 pub(crate) use stream::Stream;

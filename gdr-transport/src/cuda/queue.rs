@@ -3,6 +3,7 @@
 use std::ffi::{c_uint, c_void};
 
 use super::driver::*;
+use super::gpu::current_context;
 use super::{Current, Gate, Gpu, Kernels, RawStream, Step};
 
 const NOT_CAPTURING: c_uint = 0;
@@ -10,7 +11,6 @@ const NOT_CAPTURING: c_uint = 0;
 /// A stream, with its context current on this thread.
 pub(crate) struct Queue {
     stream: Handle,
-    is_ours: bool,
     _current: Current,
 }
 
@@ -25,13 +25,13 @@ impl Queue {
         if stream.context(Some(gpu))? != gpu.context() {
             return Ok(None);
         }
-        Ok(Some(Self { stream: stream.stream, is_ours: false, _current: gpu.enter()? }))
+        Ok(Some(Self { stream: stream.stream, _current: gpu.enter()? }))
     }
 
     /// # Safety
     /// `stream` must be of the context that `_current` stands for, and outlive the queue.
-    pub(super) unsafe fn apart(stream: Handle, _current: Current) -> Self {
-        Self { stream, is_ours: true, _current }
+    pub(super) unsafe fn of_ours(stream: Handle, _current: Current) -> Self {
+        Self { stream, _current }
     }
 
     pub fn capture(&self) -> CudaResult<Option<Capture>> {
@@ -39,13 +39,18 @@ impl Queue {
         unsafe { Capture::of(self.stream) }
     }
 
-    pub fn is_apart(&self) -> bool {
-        self.is_ours
-    }
-
+    /// Waits for the work so far. By an event if it can, since under compute-sanitizer the plain call blocks as a free does.
     pub fn synchronize(&self) -> CudaResult<()> {
-        // SAFETY: the stream is valid.
-        unsafe { cuStreamSynchronize(self.stream) }
+        let by_event = || -> CudaResult<()> {
+            // SAFETY: the stream is valid, and its context is current.
+            let gate = unsafe { Gate::record(self.stream, current_context()?) }?;
+            while !gate.is_open()? {
+                std::thread::yield_now();
+            }
+            Ok(())
+        };
+        // SAFETY: as above.
+        by_event().or_else(|_| unsafe { cuStreamSynchronize(self.stream) })
     }
 
     pub fn wait_for(&self, gate: &Gate) -> CudaResult<()> {

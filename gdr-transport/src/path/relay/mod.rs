@@ -7,6 +7,8 @@ mod rooms;
 mod site;
 
 use std::fmt;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, OnceLock};
 
 use rooms::Room;
@@ -14,7 +16,7 @@ pub(crate) use site::{Site, Watch};
 use smallvec::SmallVec;
 
 use super::mailbox::{Control, Side, Stepper, Waiting};
-use crate::cuda::{CudaError, CudaResult, Gate, Loan, Queue};
+use crate::cuda::{CudaError, CudaResult, Gate, Queue};
 use crate::error::Result;
 use crate::os::Span;
 
@@ -42,8 +44,15 @@ pub(crate) struct Relay {
 pub(crate) struct Launch {
     site: Arc<Site>,
     stepper: Stepper,
-    /// Why the step was refused, or else, if it is on a spare stream, that stream's loan.
-    fate: Arc<OnceLock<CudaResult<Loan>>>,
+    refusal: Arc<Refusal>,
+}
+
+#[derive(Default)]
+struct Refusal {
+    /// From then on the control no longer tells whether the step has passed.
+    has_begun: AtomicBool,
+    /// Set once the relay may end.
+    error: OnceLock<CudaError>,
 }
 
 /// A relay that has been started must be kept until [`outcome`](Self::outcome) has one, or it
@@ -63,7 +72,7 @@ impl Relay {
             on_one_gpu: false,
             is_one_shot: true,
         };
-        let (watch, launch) = (site.watch(), Launch { site, stepper, fate: Arc::default() });
+        let (watch, launch) = (site.watch(), Launch { site, stepper, refusal: Arc::default() });
         Ok(Self { room, control, launch, unissued: None, is_void: false, will_miss: false, while_awaited: None, watch })
     }
 
@@ -89,7 +98,7 @@ impl Relay {
         match self.side() {
             Side::Receiving => self.unissued = Some(gates),
             // SAFETY: passed on to the caller.
-            Side::Sending => unsafe { self.launch.apart(&gates) },
+            Side::Sending => unsafe { self.launch.apart(&self.control, &gates) },
         }
     }
 
@@ -111,9 +120,10 @@ impl Relay {
         self.will_miss = self.while_awaited.take().is_some() && delivered.is_none();
         if let Some(gates) = self.unissued.take() {
             self.is_void = delivered.is_none();
-            let launch = delivered.map(|_| self.launch());
+            let due = delivered.map(|_| (self.launch(), self.room.control()));
             // SAFETY: by the promise made to `start_apart`.
-            self.launch.site.run_later(move || launch.into_iter().for_each(|launch| unsafe { launch.apart(&gates) }));
+            let issue = move || due.iter().for_each(|(launch, control)| unsafe { launch.apart(control, &gates) });
+            self.launch.site.run_later(issue);
         }
     }
 
@@ -123,10 +133,11 @@ impl Relay {
 
     /// `Some` once the step has passed, or never will.
     pub fn outcome(&self) -> Option<CudaResult<()>> {
-        if self.is_void || self.control.has_passed(self.side(), THE_STEP) {
+        let Refusal { has_begun, error } = &*self.launch.refusal;
+        if self.is_void || (self.control.has_passed(self.side(), THE_STEP) && !has_begun.load(SeqCst)) {
             return Some(Ok(()));
         }
-        self.launch.refusal().or_else(|| self.watch.failure()).map(Err)
+        error.get().copied().or_else(|| self.watch.failure()).map(Err)
     }
 
     fn side(&self) -> Side {
@@ -138,32 +149,47 @@ impl Launch {
     /// # Safety
     /// The queue must be of the site's context, and the relay and its buffer be kept as a started one's must.
     pub unsafe fn on(&self, queue: &Queue, gates: &[Gate]) -> CudaResult<()> {
-        let gated = gates.iter().try_for_each(|gate| queue.wait_for(gate));
         // SAFETY: passed on to the caller.
-        gated.and_then(|()| unsafe { Stepper::enqueue(&[self.stepper], queue, true) }).inspect_err(|error| {
-            // A long step takes two launches, and the first may be at the buffer. Behind a gate it is going to miss.
-            if queue.is_apart() && gates.iter().all(|gate| gate.is_open() == Ok(true)) {
-                _ = queue.synchronize();
-            }
-            _ = self.fate.set(Err(*error));
-        })
+        unsafe { self.enqueue(queue, gates) }.inspect_err(|error| self.refuse(*error))
+    }
+
+    /// # Safety
+    /// As for [`on`](Self::on). `control` must be the relay's.
+    unsafe fn apart(&self, control: &Control, gates: &[Gate]) {
+        let lent = self.site.spares.lend(|queue| {
+            // SAFETY: passed on to the caller.
+            unsafe { self.enqueue(queue, gates) }.inspect_err(|_| self.call_off(control, queue, gates))
+        });
+        _ = lent.map_err(|error| self.refuse(error));
     }
 
     /// # Safety
     /// As for [`on`](Self::on).
-    unsafe fn apart(&self, gates: &[Gate]) {
+    unsafe fn enqueue(&self, queue: &Queue, gates: &[Gate]) -> CudaResult<()> {
+        gates.iter().try_for_each(|gate| queue.wait_for(gate))?;
         // SAFETY: passed on to the caller.
-        _ = self.fate.set(self.site.spares.lend(|queue| unsafe { self.on(queue, gates) }));
+        unsafe { Stepper::enqueue(&[self.stepper], queue, true) }
     }
 
-    fn refusal(&self) -> Option<CudaError> {
-        self.fate.get()?.as_ref().err().copied()
+    /// A long step takes two launches, and the first may be at the buffer when the second is refused.
+    fn call_off(&self, control: &Control, queue: &Queue, gates: &[Gate]) {
+        self.refusal.has_begun.store(true, SeqCst);
+        control.abandon(self.stepper.side);
+        // Behind a gate that is still shut after this, it is going to miss.
+        fence(SeqCst);
+        if gates.iter().all(|gate| gate.is_open() == Ok(true)) {
+            _ = queue.synchronize();
+        }
+    }
+
+    fn refuse(&self, error: CudaError) {
+        _ = self.refusal.error.set(error);
     }
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        if self.launch.refusal().is_some() {
+        if self.launch.refusal.error.get().is_some() {
             // A part of the step may be on the stream, with nothing behind it to say when it has passed.
             self.control.abandon(self.side());
             self.room.abandon();

@@ -45,8 +45,11 @@ impl Holdings {
         self
     }
 
+    /// Each has an event.
     pub fn with_spare_streams(mut self, spares: usize) -> Self {
-        self.0.entry("streams").and_modify(|streams| *streams += spares);
+        for name in ["streams", "events"] {
+            self.0.entry(name).and_modify(|count| *count += spares);
+        }
         self
     }
 

@@ -132,6 +132,11 @@ fn under_a_sanitizer_finding_a_kernel_finished_waits_for_every_stream() {
                 flag.set(round);
                 assert!(!returned, "call {round}");
             });
+            // Only the first such call waits.
+            flag.hold(&stream, !round);
+            call(&other);
+            flag.set(!round);
+            stream.synchronize();
         }
     });
 }

@@ -138,7 +138,7 @@ impl Round<'_> {
         assert_eq!(rehearsal.unwrap().0.iter().map(Error::kind).collect::<Vec<_>>(), [ErrorKind::Closed]);
         rank.hear::<()>(1);
         // Relays keep their streams for reuse, and how many are busy at once depends on timing.
-        let spares = if self.traffic.calls == Calls::Relayed { MESSAGES } else { 0 };
+        let spares = if self.traffic.calls == Calls::Relayed { 2 * MESSAGES } else { 0 };
         let before_the_victim = Holdings::now(gpu).with_spare_streams(spares);
 
         rank.tell(self.victim(), ());

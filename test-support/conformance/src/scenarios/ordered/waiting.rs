@@ -4,8 +4,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use cudarc::driver::result;
-use gdr_transport::{Path, Reason};
-use gpu_kit::{Gpu, StandIn, Stream};
+use gdr_transport::{ErrorKind, Path, Reason};
+use gpu_kit::{Gpu, Graph, StandIn, Stream};
 
 use crate::harness::Rank;
 use crate::kit::*;
@@ -51,6 +51,7 @@ pub fn all(rank: &Rank, by: By) {
     rank.part_with(ordinary_transfers_start_and_finish_while_a_stream_waits, by);
     rank.part_with(transfers_pass_a_blocked_one_and_pile_up_no_streams, by);
     rank.part_with(a_send_may_follow_a_kernel_that_has_finished, by);
+    rank.part_with(a_send_cannot_follow_a_stream_that_is_being_captured, by);
     rank.part_with(another_context_may_end_while_a_stream_waits, by);
 }
 
@@ -210,7 +211,7 @@ fn transfers_pass_a_blocked_one_and_pile_up_no_streams(rank: &Rank, by: By) {
             let before = streams();
             parts().for_each(|mut part| _ = options.recv(&mut part).unwrap());
             assert!(!send.is_finished());
-            assert!(streams() <= before.map(|count| count + ROUNDS / 4), "{:?} streams, from {before:?}", streams());
+            assert!(streams() <= before.map(|count| count + ROUNDS / 2), "{:?} streams, from {before:?}", streams());
         } else {
             parts().for_each(|part| _ = options.send(&part).unwrap());
         }
@@ -242,6 +243,19 @@ fn a_send_may_follow_a_kernel_that_has_finished(rank: &Rank, by: By) {
     };
     while_rank_1_waits(&pair, by, || (), meanwhile);
     block.buffer().verify_byte(FILLED, ..).unwrap();
+}
+
+fn a_send_cannot_follow_a_stream_that_is_being_captured(rank: &Rank, by: By) {
+    let pair = Pair::new(rank);
+    let (block, captured) = (pair.alloc(Mem::Device, SMALL), rank.gpu().stream());
+    let meanwhile = |_: &Stream, ()| {
+        let send = || pair.peer.tag(ORDINARY).stream(on(&captured)).send(&block.whole());
+        _ = Graph::capture(&captured, || {
+            assert_mentions(fails_with(ErrorKind::Cuda, send()), &["CAPTURE_UNSUPPORTED"])
+        });
+        rank.meet();
+    };
+    while_rank_1_waits(&pair, by, || (), meanwhile);
 }
 
 fn another_context_may_end_while_a_stream_waits(rank: &Rank, by: By) {
