@@ -20,6 +20,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(matching_and_failing).gpu(),
         Scenario::new(while_a_stream_waits).gpu(),
         Scenario::new(while_a_stream_waits).labelled("sanitized").env("CUDA_STAND_IN_SANITIZER", "on").stand_in(),
+        Scenario::new(beside_a_blocked_transfer).env("CUDA_DEVICE_MAX_CONNECTIONS", "8").gpu(),
         Scenario::new(a_death_releases_a_waiting_stream).ranks(1).victims(2).gpu(),
         Scenario::new(nothing_is_left_behind).stand_in(),
         Scenario::new(a_call_that_cannot_be_launched_posts_nothing).stand_in(),
@@ -55,6 +56,10 @@ fn matching_and_failing(rank: &Rank) {
     rank.part(host_memory_is_refused);
     rank.part(forbidding_the_staged_path_fails_both_ends);
     rank.part_with(releasing::closing_releases_a_waiting_stream, By::OneShot);
+}
+
+fn beside_a_blocked_transfer(rank: &Rank) {
+    waiting::transfers_pass_a_blocked_one_and_pile_up_no_streams(rank, By::OneShot);
 }
 
 fn while_a_stream_waits(rank: &Rank) {

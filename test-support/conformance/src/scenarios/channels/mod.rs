@@ -18,6 +18,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(opening_and_closing).gpu(),
         Scenario::new(while_a_stream_waits).gpu(),
         Scenario::new(while_a_stream_waits).labelled("sanitized").env("CUDA_STAND_IN_SANITIZER", "on").stand_in(),
+        Scenario::new(beside_a_blocked_transfer).env("CUDA_DEVICE_MAX_CONNECTIONS", "8").gpu(),
         Scenario::new(a_death_releases_a_waiting_stream).ranks(1).victims(2).gpu(),
         Scenario::new(nothing_is_left_behind).stand_in(),
         Scenario::new(when_the_driver_fails).stand_in(),
@@ -53,6 +54,10 @@ fn opening_and_closing(rank: &Rank) {
     rank.part(lifetime::a_cudarc_slice_comes_back_once_its_steps_have_run);
     rank.part(lifetime::closing_releases_a_waiting_sender);
     rank.part_with(releasing::closing_releases_a_waiting_stream, By::Channel);
+}
+
+fn beside_a_blocked_transfer(rank: &Rank) {
+    waiting::transfers_pass_a_blocked_one_and_pile_up_no_streams(rank, By::Channel);
 }
 
 fn while_a_stream_waits(rank: &Rank) {

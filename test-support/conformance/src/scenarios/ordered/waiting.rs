@@ -49,7 +49,6 @@ pub fn all(rank: &Rank, by: By) {
     rank.part_with(the_reply_may_depend_on_a_later_ordinary_send, by);
     rank.part_with(a_transfer_that_is_half_done_survives_a_wait, by);
     rank.part_with(ordinary_transfers_start_and_finish_while_a_stream_waits, by);
-    rank.part_with(transfers_pass_a_blocked_one_and_pile_up_no_streams, by);
     rank.part_with(a_send_may_follow_a_kernel_that_has_finished, by);
     rank.part_with(a_send_cannot_follow_a_stream_that_is_being_captured, by);
     rank.part_with(another_context_may_end_while_a_stream_waits, by);
@@ -196,7 +195,8 @@ fn ordinary_transfers_start_and_finish_while_a_stream_waits(rank: &Rank, by: By)
     rank.case("afterwards", || pair.pass(&outgoing, 0, large()));
 }
 
-fn transfers_pass_a_blocked_one_and_pile_up_no_streams(rank: &Rank, by: By) {
+/// The wait and the blocked transfer take a hardware queue each, and an MPS client has only two unless it asks for more.
+pub fn transfers_pass_a_blocked_one_and_pile_up_no_streams(rank: &Rank, by: By) {
     const ROUNDS: usize = 40;
     let pair = Pair::new(rank);
     let [blocked, passing] = [SMALL, ROUNDS * SMALL].map(|len| pair.alloc(Mem::Device, len));
