@@ -18,7 +18,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(opening_and_closing).gpu(),
         Scenario::new(while_a_stream_waits).gpu(),
         Scenario::new(while_a_stream_waits).labelled("sanitized").env("CUDA_STAND_IN_SANITIZER", "on").stand_in(),
-        Scenario::new(beside_a_blocked_transfer).env("CUDA_DEVICE_MAX_CONNECTIONS", "8").gpu(),
+        Scenario::new(beside_a_blocked_transfer).env_unless_set("CUDA_DEVICE_MAX_CONNECTIONS", "8").gpu(),
         Scenario::new(a_death_releases_a_waiting_stream).ranks(1).victims(2).gpu(),
         Scenario::new(nothing_is_left_behind).stand_in(),
         Scenario::new(when_the_driver_fails).stand_in(),

@@ -195,7 +195,7 @@ fn ordinary_transfers_start_and_finish_while_a_stream_waits(rank: &Rank, by: By)
     rank.case("afterwards", || pair.pass(&outgoing, 0, large()));
 }
 
-/// The wait and the blocked transfer take a hardware queue each, and an MPS client has only two unless it asks for more.
+/// It needs more hardware queues than an MPS client has by default.
 pub fn transfers_pass_a_blocked_one_and_pile_up_no_streams(rank: &Rank, by: By) {
     const ROUNDS: usize = 40;
     let pair = Pair::new(rank);
