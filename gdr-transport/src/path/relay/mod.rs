@@ -189,8 +189,9 @@ impl Launch {
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        if self.launch.refusal.error.get().is_some() {
-            // A part of the step may be on the stream, with nothing behind it to say when it has passed.
+        if self.launch.refusal.error.get().is_some() || self.watch.failure().is_some() {
+            // A part of the step may be on the stream, with nothing behind it to say when it has passed. In a context
+            // that has failed, the courier may yet call it off.
             self.control.abandon(self.side());
             self.room.abandon();
         } else if self.will_miss && !self.control.has_missed(Side::Receiving) {
