@@ -68,6 +68,7 @@ fn deactivate(handle: Handle, still_wanted: impl Fn(&Context) -> bool) -> Result
     if let Some(context) = driver.contexts.get_mut(&handle).filter(|context| !still_wanted(context)) {
         context.id = None;
         driver.streams.retain(|_, stream| stream.context != handle);
+        driver.first_launches.remove(&handle);
         driver.events.retain(|_, event| event.context != handle);
         driver.modules.retain(|_, module| module.context != handle);
         driver.memory.remove_context(handle);

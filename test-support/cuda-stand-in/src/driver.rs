@@ -32,6 +32,8 @@ pub struct Driver {
     pub streams: HashMap<Handle, Stream>,
     /// The last work of destroyed streams, which still runs.
     pub orphaned_work: Vec<(Handle, Marker)>,
+    /// Under a sanitizer, the point of each context's first launch.
+    pub first_launches: HashMap<Handle, Marker>,
     pub events: HashMap<Handle, Event>,
     pub modules: HashMap<Handle, Module>,
     pub functions: HashMap<Handle, Function>,

@@ -59,7 +59,8 @@ pub fn launch(handle: Handle, stream: Handle) -> Result {
     let mut driver = driver::lock()?;
     let executable = driver.executable(handle)?;
     let (graph, previous) = (Arc::clone(&executable.graph), executable.last_launch.clone());
+    driver.prepare_launch(stream)?;
     let launch = driver.enqueue(stream, Some(previous), move || graph.nodes.iter().for_each(|node| node()))?;
     driver.executable(handle)?.last_launch = launch;
-    driver.note_kernel(stream)
+    Ok(())
 }

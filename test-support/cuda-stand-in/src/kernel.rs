@@ -73,6 +73,6 @@ pub fn launch(
     ensure(loaded_here, Error::INVALID_HANDLE)?;
     ensure(![grid_x, grid_y, grid_z, block_x, block_y, block_z].contains(&0), Error::INVALID_VALUE)?;
     let work = (function.twin)(&driver, &Launch { parameters, rows: grid_y as usize })?;
-    driver.enqueue_or_capture(stream, work)?;
-    driver.note_kernel(stream)
+    driver.prepare_launch(stream)?;
+    driver.enqueue_or_capture(stream, work).map(drop)
 }

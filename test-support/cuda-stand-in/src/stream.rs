@@ -61,7 +61,8 @@ impl Driver {
         work: impl FnOnce() + Send + 'static,
     ) -> Result<Marker> {
         let handle = self.live_stream(stream)?;
-        let after = self.implicit_waits(handle).into_iter().chain(after).collect();
+        let first_launch = self.first_launches.get(&self.streams[&handle].context).cloned();
+        let after = self.implicit_waits(handle).into_iter().chain(first_launch).chain(after).collect();
         Ok(self.stream_mut(handle)?.queue.push(after, work))
     }
 
@@ -73,12 +74,20 @@ impl Driver {
         Ok(Marker::default())
     }
 
-    /// Notes that `stream` was given a kernel, or a graph.
-    pub fn note_kernel(&mut self, stream: Handle) -> Result {
-        let handle = self.stream_key(stream)?;
-        let stream = self.stream_mut(handle)?;
-        stream.has_unchecked_kernel |= CONFIG.sanitizer && stream.capture.is_none();
-        Ok(())
+    /// What compute-sanitizer does before `stream` is given a kernel, or a graph. A context's first comes after the
+    /// earlier work of all its streams, and before their later work.
+    pub fn prepare_launch(&mut self, stream: Handle) -> Result {
+        let handle = self.own_stream(stream)?;
+        let Stream { context, ref capture, .. } = self.streams[&handle];
+        if !CONFIG.sanitizer || capture.is_some() {
+            return Ok(());
+        }
+        if !self.first_launches.contains_key(&context) {
+            let earlier = self.pending(|other| other == context);
+            let barrier = self.stream_mut(handle)?.queue.push(earlier, || ());
+            self.first_launches.insert(context, barrier);
+        }
+        self.stream_mut(handle).map(|stream| stream.has_unchecked_kernel = true)
     }
 
     pub fn stream_mut(&mut self, handle: Handle) -> Result<&mut Stream> {

@@ -3,6 +3,8 @@
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
+extern "C" __global__ void gdrt_nothing() {}
+
 template <class Unit> __device__ void copy_as(char *to, const char *from, u64 len, u64 thread, u64 threads) {
     u64 head = min(len, -(u64)to % sizeof(Unit)), units = (len - head) / sizeof(Unit);
     u64 tail = head + units * sizeof(Unit);

@@ -7,8 +7,8 @@ use std::ffi::{CStr, c_void};
 use parking_lot::Mutex;
 pub(crate) use steps::Step;
 
-use super::Gpu;
 use super::driver::*;
+use super::{Gpu, stream};
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 const THREADS: u32 = 256;
@@ -108,6 +108,7 @@ impl Kernels {
             copy_batch: function(c"gdrt_copy_batch")?,
             stay: function(c"gdrt_stay")?,
         };
+        take_first_launch(function(c"gdrt_nothing")?)?;
         loaded.push((gpu.context_id(), kernels));
         Ok(kernels)
     }
@@ -145,6 +146,14 @@ impl Kernels {
         // SAFETY: passed on to the caller.
         unsafe { launch(self.stay, [stay.blocks, 1], stream, &stay) }
     }
+}
+
+/// Under compute-sanitizer, a context's first launch comes after the earlier work of all its streams, and before their
+/// later work. So it must not be left until a stream waits for a message.
+fn take_first_launch(nothing: Handle) -> CudaResult<()> {
+    let stream = stream::create()?;
+    // SAFETY: the kernel takes no argument and touches no memory, and it goes on without its stream.
+    unsafe { cuLaunchKernel(nothing, 1, 1, 1, 1, 1, 1, 0, stream, std::ptr::null(), 0).and(cuStreamDestroy_v2(stream)) }
 }
 
 /// # Safety

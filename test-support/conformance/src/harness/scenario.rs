@@ -152,11 +152,6 @@ impl Scenario {
         self
     }
 
-    /// As [`env`](Self::env), but whoever runs the suite may choose another value.
-    pub fn env_unless_set(self, name: &'static str, value: &'static str) -> Self {
-        if std::env::var_os(name).is_some() { self } else { self.env(name, value) }
-    }
-
     /// Gets more time, since on a busy machine each round trip waits for the scheduler.
     pub fn many_rounds(self) -> Self {
         Self { has_many_rounds: true, ..self }

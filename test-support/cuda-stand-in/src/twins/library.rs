@@ -10,7 +10,12 @@ use crate::error::{Error, Result, ensure, fatal};
 use crate::memory::{Access, Span};
 use crate::value::poll;
 
-pub const TWINS: &[(&str, Twin)] = &[("gdrt_copy_batch", copy_batch), ("gdrt_stay", stay), ("gdrt_step", steps)];
+pub const TWINS: &[(&str, Twin)] = &[
+    ("gdrt_copy_batch", copy_batch),
+    ("gdrt_stay", stay),
+    ("gdrt_step", steps),
+    ("gdrt_nothing", |_, _| Ok(Box::new(|| ()))),
+];
 
 const BATCH_CAPACITY: usize = 64;
 const MOST_STEPS: usize = 8;

@@ -3,7 +3,7 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use gpu_kit::sys::{self, CUstreamWaitValue_flags as Until};
-use gpu_kit::{Buffer, Gpu, Kind, Stream};
+use gpu_kit::{Buffer, Gpu, Graph, Kind, Stream};
 
 use crate::rig::passes;
 
@@ -137,6 +137,31 @@ fn under_a_sanitizer_finding_a_kernel_finished_waits_for_every_stream() {
             call(&other);
             flag.set(!round);
             stream.synchronize();
+        }
+    });
+}
+
+#[test]
+fn under_a_sanitizer_only_the_first_launch_is_a_barrier_for_every_stream() {
+    passes(&[("SANITIZER", "on")], || {
+        let gpu = Gpu::new(0).unwrap();
+        let (stream, launching, later, flag) = (gpu.stream(), gpu.stream(), gpu.stream(), Flag::new(&gpu));
+        // Loads the kernel without launching it.
+        Graph::capture(&launching, || launching.delay(Duration::ZERO)).unwrap();
+        for (round, is_held_up) in [(1, true), (2, false)] {
+            flag.hold(&stream, round);
+            launching.delay(Duration::ZERO);
+            thread::scope(|scope| {
+                let waiters = [&launching, &later].map(|other| scope.spawn(|| other.wait_by_event()));
+                let have_returned = |_| {
+                    sleep(MOMENT);
+                    waiters.iter().any(|waiter| waiter.is_finished())
+                };
+                let returned = (0..if is_held_up { 1 } else { 200 }).any(have_returned);
+                flag.set(round);
+                assert_eq!(returned, !is_held_up, "launch {round}");
+            });
+            gpu.synchronize();
         }
     });
 }
