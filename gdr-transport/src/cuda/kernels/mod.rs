@@ -108,7 +108,9 @@ impl Kernels {
             copy_batch: function(c"gdrt_copy_batch")?,
             stay: function(c"gdrt_stay")?,
         };
-        take_first_launch(function(c"gdrt_nothing")?)?;
+        if let Err(error) = function(c"gdrt_nothing").and_then(take_first_launch) {
+            tracing::warn!(%error, "cannot launch an empty kernel; under compute-sanitizer, transfers may hang");
+        }
         loaded.push((gpu.context_id(), kernels));
         Ok(kernels)
     }

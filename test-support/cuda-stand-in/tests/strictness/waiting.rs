@@ -153,13 +153,13 @@ fn under_a_sanitizer_only_the_first_launch_is_a_barrier_for_every_stream() {
             launching.delay(Duration::ZERO);
             thread::scope(|scope| {
                 let waiters = [&launching, &later].map(|other| scope.spawn(|| other.wait_by_event()));
-                let have_returned = |_| {
+                let are_as_expected = |_| {
                     sleep(MOMENT);
-                    waiters.iter().any(|waiter| waiter.is_finished())
+                    waiters.iter().all(|waiter| waiter.is_finished() != is_held_up)
                 };
-                let returned = (0..if is_held_up { 1 } else { 200 }).any(have_returned);
+                let were_as_expected = (0..200).any(are_as_expected);
                 flag.set(round);
-                assert_eq!(returned, !is_held_up, "launch {round}");
+                assert!(were_as_expected, "launch {round}");
             });
             gpu.synchronize();
         }
