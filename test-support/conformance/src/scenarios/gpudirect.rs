@@ -58,6 +58,10 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(a_distant_card_is_passed_over_with_its_distance)
             .needs(Feature::SoftRoce)
             .under("unshare --mount"),
+        Scenario::new(the_topology_file_of_nccl_serves_unless_ours_is_named)
+            .env("NCCL_TOPO_FILE", "layout.xml")
+            .needs(Feature::SoftRoce)
+            .under("unshare --mount"),
     ];
     let all = anywhere.map(Scenario::gpu).into_iter().chain(on_stand_ins.map(Scenario::stand_in));
     all.map(|it| it.over(&[Link::Rdma]).needs(Feature::Gdr)).collect()
@@ -239,11 +243,16 @@ fn a_registration_is_kept_until_a_release_or_a_free(rank: &Rank) {
     within(UNMAP_BOUND, "the freed memory is let go", || stand_in.pins() == idle);
 }
 
-fn a_distant_card_is_passed_over_with_its_distance(rank: &Rank) {
+/// Puts a host bridge between the GPU and `rxe0`, and returns the topology file.
+fn lay_out_a_distant_card(rank: &Rank) -> String {
     let layout = r#"<system version="1"><cpu numaid="0">
         <pci busid="0000:10:00.0" class="0x030200"/><pci busid="0000:20:00.0" class="0x020000"/>
     </cpu></system>"#;
-    let file = lay_out(rank, &[("rxe0", "0000:20:00.0")], layout);
+    lay_out(rank, &[("rxe0", "0000:20:00.0")], layout)
+}
+
+fn a_distant_card_is_passed_over_with_its_distance(rank: &Rank) {
+    let file = lay_out_a_distant_card(rank);
     let placed = [("GDRT_RDMA_DEVICES", "rxe0"), ("GDRT_TOPO_FILE", file.as_str())];
 
     let pair = Pair::with(rank, &placed);
@@ -254,4 +263,22 @@ fn a_distant_card_is_passed_over_with_its_distance(rank: &Rank) {
 
     let tolerant = Pair::with(rank, &[&placed[..], &[("GDRT_GDR_LEVEL", "PHB")]].concat());
     assert_eq!(tolerant.pass(&block, 0, large()).path(), Path::Gdr);
+}
+
+fn the_topology_file_of_nccl_serves_unless_ours_is_named(rank: &Rank) {
+    let of_nccl = lay_out_a_distant_card(rank);
+    std::env::set_current_dir(std::path::Path::new(&of_nccl).parent().unwrap()).unwrap();
+    let near = r#"<system version="1"><cpu numaid="0"><pci busid="0000:01:00.0" class="0x060400">
+        <pci busid="0000:10:00.0" class="0x030200"/><pci busid="0000:20:00.0" class="0x020000"/>
+    </pci></cpu></system>"#;
+    std::fs::write("near.xml", near).unwrap();
+    let reason_with = |ours| {
+        let pair = Pair::with(rank, &[("GDRT_RDMA_DEVICES", "rxe0"), ("GDRT_TOPO_FILE", ours)]);
+        pair.deliver(&pair.alloc(Mem::Device, MEDIUM), 0, MEDIUM).reason()
+    };
+    assert_eq!(reason_with(""), Some(Reason::NicTooFar));
+    assert_eq!(reason_with("near.xml"), None);
+    // It was not named for this library, so it must not stop it.
+    std::fs::write(of_nccl, "<system>").unwrap();
+    assert_eq!(reason_with(""), None);
 }
