@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, sleep};
 use std::time::Duration;
 
-use gdr_transport::{ErrorKind, Path, Reason};
+use gdr_transport::{ErrorKind, Memory, Path, Reason};
 use gpu_kit::sys::CUresult;
 use gpu_kit::{Graph, StandIn, pattern};
 
@@ -291,6 +291,8 @@ fn a_call_that_cannot_be_launched_posts_nothing(rank: &Rank) {
     let (pair, stand_in) = (Pair::new(rank), StandIn::get().unwrap());
     let (block, stream) = (pair.alloc(Mem::Device, large()), rank.gpu().stream());
     block.clear(0..large());
+    // Loading the kernels takes a launch of its own.
+    pair.peer.warm_up(Memory::Device(0)).unwrap();
     // A long message takes two launches.
     for nth in [1, 2] {
         stand_in.fail_nth("cuLaunchKernel", nth, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
