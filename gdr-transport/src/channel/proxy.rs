@@ -31,8 +31,6 @@ use crate::protocol::PeerId;
 use crate::report::Counters;
 use crate::route::{Allowed, Path};
 
-/// How many `GDRT_SPIN_TIME`s the proxy spins for before it naps, while a stream may send. A GPU cannot wake a thread.
-const PATIENCE: u32 = 10;
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// How often the proxy checks whether steps that need nothing of it have passed.
@@ -63,7 +61,7 @@ impl Proxy {
         let ((sessions, inbox), stop) = (channel(), Arc::<AtomicBool>::default());
         let serve = {
             let (stop, spin_time) = (Arc::clone(&stop), settings.spin_time);
-            move || serve(&inbox, &stop, PATIENCE * spin_time)
+            move || serve(&inbox, &stop, spin_time)
         };
         let thread = os::spawn("gdrt-proxy", serve);
         let thread = Some(thread.map_err(Error::system("start the channels' thread"))?);

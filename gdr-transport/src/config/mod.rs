@@ -116,7 +116,7 @@ settings! {
     "GDRT_IPC_CACHE" ipc_cache: usize = "256", 0..=MAX_IPC_CACHE;
     "GDRT_REGISTRATION_CACHE" registration_cache: usize = "256", 0..=1 << 16;
 
-    "GDRT_SPIN_TIME" spin_time: Duration = "500 us", Duration::ZERO..=DAY;
+    "GDRT_SPIN_TIME" spin_time: Duration = "5 ms", Duration::ZERO..=DAY;
     "GDRT_CHUNK_SIZE" chunk_size: Size = "3 MiB", Size(4 << 10)..=Size(MAX_STAGING_SIZE);
     "GDRT_GDR_MIN_SIZE" gdr_min_size: Size = "8 KiB";
     "GDRT_GPU_SWITCH_TIME" gpu_switch_time: Duration = "140 us", Duration::ZERO..=Duration::from_secs(1);
@@ -157,6 +157,19 @@ impl Settings {
     /// How long a peer may take to answer before a send goes on without it: 50 ms by default.
     pub fn answer_patience(&self) -> Duration {
         self.peer_timeout / 600
+    }
+
+    /// Whether the library's kernels may copy ordinary messages.
+    #[inline]
+    pub fn uses_kernels(&self) -> bool {
+        let stages = self.copiers.contains(Copier::GpuKernel) && !self.resident_time.is_zero();
+        (self.paths.contains(Path::CudaIpc) && self.links.contains(Link::Shm))
+            || (self.paths.contains(Path::Staged) && stages)
+    }
+
+    /// How long one of the library's own threads polls while nothing moves. It takes a core from the program.
+    pub fn background_spin_time(&self) -> Duration {
+        self.spin_time / 10
     }
 
     pub fn cost_model(&self) -> CostModel {

@@ -125,6 +125,7 @@ entry_points! {
     fn cuCtxGetFlags(flags: &mut c_uint);
     fn cuCtxSetFlags(flags: c_uint);
     fn cuCtxGetId(context: Handle, id: &mut u64);
+    fn cuCtxRecordEvent(context: Handle, event: Handle);
     fn cuCtxEnablePeerAccess(peer: Handle, flags: c_uint);
     fn cuCtxGetStreamPriorityRange(least: &mut c_int, greatest: &mut c_int);
     fn cuPointerSetAttribute(value: &c_uint, name: c_uint, of: DevicePointer);
@@ -148,10 +149,13 @@ entry_points! {
     fn cuStreamWriteValue64_v2(stream: Handle, address: DevicePointer, value: u64, flags: c_uint);
     fn cuStreamWaitValue64_v2(stream: Handle, address: DevicePointer, value: u64, flags: c_uint);
     fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
+    fn cuStreamBeginCapture_v2(stream: Handle, mode: c_uint);
+    fn cuStreamEndCapture(stream: Handle, graph: &mut Handle);
     fn cuStreamGetCaptureInfo_v2(
         stream: Handle, status: &mut c_uint, id: &mut u64, graph: &mut Handle, nodes: Option<&mut *const Handle>,
         node_count: Option<&mut usize>
     );
+    fn cuGraphDestroy(graph: Handle);
     fn cuGraphAddEventRecordNode(node: &mut Handle, graph: Handle, after: *const Handle, count: usize, event: Handle);
     fn cuGraphAddDependencies(graph: Handle, from: &Handle, to: &Handle, count: usize);
     fn cuGraphRemoveDependencies(graph: Handle, from: &Handle, to: &Handle, count: usize);
@@ -181,6 +185,7 @@ entry_points! {
     fn cuMemAddressFree(address: DevicePointer, len: usize);
     fn cuMemMap(address: DevicePointer, len: usize, offset: usize, handle: u64, flags: u64);
     fn cuMemUnmap(address: DevicePointer, len: usize);
+    fn cuMemGetAccess(flags: &mut u64, location: &[c_int; 2], address: DevicePointer);
     fn cuMemSetAccess(address: DevicePointer, len: usize, access: &AccessDescription, count: usize);
 }
 

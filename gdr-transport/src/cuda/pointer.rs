@@ -1,6 +1,6 @@
 //! What the driver knows about an address.
 
-use std::ffi::{c_uint, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 
 use super::Gpu;
 use super::driver::*;
@@ -81,13 +81,31 @@ impl DevicePointer {
 impl Gpu {
     /// Virtual memory may have holes. A copy engine refuses one, but a kernel would end the whole context.
     pub fn check_mapped(&self, span: Span) -> CudaResult<()> {
+        self.check_chunks(span, |_| true)
+    }
+
+    /// Whether `span` is virtual memory, all of which this GPU's kernels may read and write.
+    pub fn has_access_to(&self, span: Span) -> bool {
+        const LOCATION_DEVICE: c_int = 1;
+        const READ_WRITE: u64 = 3;
+        let location = [LOCATION_DEVICE, self.ordinal as c_int];
+        // SAFETY: a plain query.
+        let flags = |address| output(|flags| unsafe { cuMemGetAccess(flags, &location, address) });
+        self.check_chunks(span, |address| flags(address) == Ok(READ_WRITE)).is_ok()
+    }
+
+    /// Checks that there is memory behind all of `span`, and that `is_usable` holds for an address in each chunk.
+    fn check_chunks(&self, span: Span, is_usable: impl Fn(usize) -> bool) -> CudaResult<()> {
         let _current = self.enter()?;
         let mut address = span.address;
         while address < span.end() {
             let mut chunk = Span::default();
             // SAFETY: a plain query.
             let found = unsafe { cuMemGetAddressRange_v2(&mut chunk.address, &mut chunk.len, address) };
-            address = found.ok().map(|()| chunk.end()).filter(|end| *end > address).ok_or(CudaError::Unmapped)?;
+            if found.is_err() || chunk.end() <= address || !is_usable(address) {
+                return Err(CudaError::Unmapped);
+            }
+            address = chunk.end();
         }
         Ok(())
     }

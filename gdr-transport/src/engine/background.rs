@@ -108,7 +108,7 @@ impl Background<'_> {
                 // However busy one peer keeps it, it has to hear of another's death.
                 return Some(Duration::ZERO);
             }
-            let spin_time = self.lock.spin_time;
+            let spin_time = worker.env.resources.settings.background_spin_time();
             let keep_going = worked || idle < if needs_polling { spin_time } else { LINGER.min(spin_time) };
             if !keep_going
                 && worker.env.peers.iter_mut().all(|peer| peer.has_ended() || peer.connection.transport.arm())

@@ -16,7 +16,7 @@ use super::sends::{Params, send_at_once};
 use super::worker::Worker;
 use crate::config::Settings;
 use crate::cuda::{
-    after_synchronous_calls, free_backlog, free_beside_idle_graphs, free_dropped_slices, has_dropped_slices,
+    Kernels, after_synchronous_calls, free_backlog, free_beside_idle_graphs, free_dropped_slices, has_dropped_slices,
     is_backlog_due_beside_graphs, is_backlog_due_for_transfers,
 };
 use crate::error::{Error, ErrorKind, Result};
@@ -134,15 +134,23 @@ impl Engine {
             drop(worker);
         } else {
             let mut located = worker.locate(buffer)?;
-            let gpus = &mut worker.env.resources.gpus;
-            let gpu = match located.gpu().filter(|_| !buffer.has_stream()) {
-                Some(gpu) if !gpus.is_synchronized(gpu, located.legacy_buffer_id(), buffer.span.address) => {
-                    Arc::clone(&gpus[gpu].gpu)
-                }
-                _ => return Ok((worker, located)),
+            let (Some(id), gpus) = (located.gpu(), &mut worker.env.resources.gpus) else {
+                return Ok((worker, located));
             };
+            let needs_order =
+                !buffer.has_stream() && !gpus.is_synchronized(id, located.legacy_buffer_id(), buffer.span.address);
+            let is_load_due = located.is_ready() && gpus[id].is_load_due() && self.settings.uses_kernels();
+            if !needs_order && !is_load_due {
+                return Ok((worker, located));
+            }
+            let gpu = Arc::clone(&gpus[id].gpu);
             drop(worker);
-            after_synchronous_calls(&gpu, |dependency| located.dependencies.push(dependency))?;
+            if needs_order {
+                after_synchronous_calls(&gpu, |dependency| located.dependencies.push(dependency))?;
+            }
+            if is_load_due {
+                Kernels::load_if_idle(&gpu);
+            }
             let mut worker = self.lock()?;
             // Another thread may have guarded the driver meanwhile.
             if !worker.env.resources.bounces_new_transfers() {

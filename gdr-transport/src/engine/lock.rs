@@ -22,8 +22,6 @@ use crate::os::{ForkWatch, takes_turns_on_core, yield_core};
 
 /// Longer than a staged round trip. After it, the peer may be waiting for this very core.
 const YIELD_AFTER: Duration = Duration::from_micros(30);
-/// A transfer that is under way will end soon, and waking up would cost a good part of its time.
-const TRANSFER_PATIENCE: u32 = 10;
 const ROUNDS_PER_CLOCK_READING: u64 = 64;
 /// Looking at so few peers costs less than the call that does so.
 const FEW_PEERS: usize = 8;
@@ -59,7 +57,7 @@ pub(super) struct WorkerLock {
     pub handed_over: AtomicBool,
     pub poller: Poller,
     pub background_thread: OnceLock<ThreadId>,
-    pub spin_time: Duration,
+    spin_time: Duration,
     fork: ForkWatch,
 }
 
@@ -203,7 +201,11 @@ impl<'a> Locked<'a> {
     pub fn drive(&mut self) -> bool {
         // The lock makes this the only writer.
         self.lock.activity.store(self.lock.activity.load(Relaxed).wrapping_add(1), Relaxed);
-        self.progress()
+        let worked = self.progress();
+        if !worked {
+            self.env.resources.gpus.keep_kernels_waiting();
+        }
+        worked
     }
 
     /// Tells the background thread that this one will not drive progress for now.
@@ -252,8 +254,7 @@ impl<'a> Locked<'a> {
             if reads_clock {
                 let now = Instant::now();
                 let idle = now - *idle_since.get_or_insert(now);
-                let patience = lock.spin_time * if self.is_transferring() { TRANSFER_PATIENCE } else { 1 };
-                if idle >= patience || deadline.is_some_and(|deadline| deadline <= now) {
+                if idle >= lock.spin_time || deadline.is_some_and(|deadline| deadline <= now) {
                     break;
                 }
                 yielding = idle >= YIELD_AFTER || takes_turns_on_core();

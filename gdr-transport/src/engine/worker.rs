@@ -262,11 +262,6 @@ impl Worker {
             || self.env.peers.iter_mut().any(|peer| peer.has_ended() || peer.closing.is_some() || !peer.is_flushed())
     }
 
-    /// Whether any request is more than a receive that waits for its message.
-    pub fn is_transferring(&self) -> bool {
-        self.env.requests.unfinished() > self.receives.posted()
-    }
-
     /// The earliest time at which something has to be looked at, though no descriptor signals.
     pub fn next_timer(&mut self) -> Option<Instant> {
         let own = [self.env.requests.next_deadline(), self.env.resources.next_sweep, self.sends.next_silence_check()];

@@ -1,23 +1,22 @@
 //! One GPU, and the copies on it. Staging keeps off the compute engine, unless this process has that to itself.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::copy_stream::CopyStream;
-use super::persistent::PersistentKernel;
+use super::persistent::{COMMANDS_LEN, CopyKind, Job, PersistentKernel, Polled};
 use super::ring::DeviceRing;
 use super::shared::Timing;
 use super::trial::TrialBuffer;
 use crate::config::MAX_EAGER_LIMIT;
-use crate::cuda::{CudaResult, Gpu, Kernels, Move, PersistentLaunch, Pinnable, Stream};
+use crate::cuda::{CudaResult, Gpu, Kernels, Move, Pinnable, Stream};
 use crate::error::{Error, Result};
-use crate::link::Direction;
 use crate::os::{Mapping, Ranges, Span};
 
 // The layout of a device's own pinned memory.
 const FLAG_STRIDE: usize = 128;
-const COMMAND: usize = 4 * FLAG_STRIDE;
-const TRIAL: usize = 2048;
+const TRIAL: usize = 4 * FLAG_STRIDE;
+const COMMANDS: usize = EAGER - COMMANDS_LEN;
 const EAGER: usize = 4096;
 const PINNED_LEN: usize = 4 * MAX_EAGER_LIMIT;
 
@@ -25,15 +24,8 @@ const PINNED_LEN: usize = 4 * MAX_EAGER_LIMIT;
 const ONE_ROW_MINIMUM: usize = 32 << 10;
 /// A longer copy gains nothing from sharing a launch.
 const BATCH_LIMIT: usize = 8 << 20;
-
-/// What is expected to follow a copy.
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum BatchHint {
-    /// More copies, before the next poll.
-    Burst,
-    /// With `linger`, the persistent kernel may do the copy, and wait that long for the next.
-    Unknown { linger: Option<Duration> },
-}
+/// How often a transfer looks for an idle moment in which to load the kernels.
+const LOAD_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A GPU that the application has used. `A` is the token that [`poll`](Self::poll) returns when a copy has ended.
 ///
@@ -49,6 +41,10 @@ pub(crate) struct Device<A> {
     pub(super) timing: Timing,
     pub(super) trial: Option<TrialBuffer>,
     pub ring: Option<DeviceRing>,
+    /// The length of the receives into this GPU that wait for their messages, counting no more than a GiB of each.
+    posted_len: usize,
+    kernels: Option<Kernels>,
+    next_load: Instant,
     free_pinned: Ranges,
     pinned: Pinnable,
 }
@@ -67,6 +63,9 @@ impl<A> Device<A> {
             timing: Timing::new(),
             trial: None,
             ring: None,
+            posted_len: 0,
+            kernels: None,
+            next_load: Instant::now(),
             free_pinned: Ranges::new(PINNED_LEN - EAGER),
             pinned,
             gpu,
@@ -74,27 +73,80 @@ impl<A> Device<A> {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.to_host.is_busy()
-            || self.from_host.is_busy()
-            || self.on_device.is_busy()
-            || self.persistent.as_ref().is_some_and(PersistentKernel::is_busy)
+        self.has_busy_stream() || self.persistent.as_ref().is_some_and(PersistentKernel::is_busy)
+    }
+
+    fn has_busy_stream(&self) -> bool {
+        self.to_host.is_busy() || self.from_host.is_busy() || self.on_device.is_busy()
     }
 
     /// What [`poll`](Self::poll) has yet to return.
     pub fn tokens(&self) -> impl Iterator<Item = &A> {
         let streams = [&self.to_host, &self.from_host, &self.on_device].into_iter().flat_map(CopyStream::tokens);
-        streams.chain(self.persistent.as_ref().and_then(PersistentKernel::token))
+        streams.chain(self.persistent.iter().flat_map(PersistentKernel::tokens))
     }
 
     /// A copy that is over, and how it went.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<(A, CudaResult<()>)> {
-        self.persistent
-            .as_mut()
-            .and_then(PersistentKernel::poll)
-            .or_else(|| self.to_host.poll())
-            .or_else(|| self.from_host.poll())
-            .or_else(|| self.on_device.poll())
+        while let Some(polled) = self.persistent.as_mut().and_then(PersistentKernel::poll) {
+            match polled {
+                Polled::Over(token, result) => return Some((token, result)),
+                // SAFETY: by the promise made to `offer_to_persistent`.
+                Polled::LeftBehind(token, job) => unsafe { self.copy_on_stream(job, token) },
+            }
+        }
+        self.to_host.poll().or_else(|| self.from_host.poll()).or_else(|| self.on_device.poll())
+    }
+
+    /// # Safety
+    /// As for [`offer_to_persistent`](Self::offer_to_persistent).
+    #[cold]
+    unsafe fn copy_on_stream(&mut self, Job { target, source, kind }: Job, token: A) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match kind {
+                CopyKind::WithinGpu => self.copy_within_gpu(target, source, true, token),
+                CopyKind::FromPeerGpu | CopyKind::ToPeerGpu => self.copy_on_device(target, source, false, token),
+                CopyKind::FromHost => self.stage_in(target, source, false, token),
+                CopyKind::ToHost => self.stage_out(target, source, false, token),
+            }
+        }
+    }
+
+    #[inline]
+    fn kernels(&mut self) -> Option<Kernels> {
+        if self.kernels.is_none() {
+            self.kernels = Kernels::if_loaded(&self.gpu);
+        }
+        self.kernels
+    }
+
+    /// Whether the caller should now try to [load the kernels](Kernels::load_if_idle).
+    #[inline]
+    pub fn is_load_due(&mut self) -> bool {
+        if self.kernels().is_some() || Instant::now() < self.next_load {
+            return false;
+        }
+        self.next_load = Instant::now() + LOAD_INTERVAL;
+        true
+    }
+
+    pub fn note_posted(&mut self, len: usize) {
+        self.posted_len += len.min(1 << 30);
+    }
+
+    pub fn note_unposted(&mut self, len: usize) {
+        self.posted_len -= len.min(1 << 30);
+    }
+
+    /// Has the persistent kernel wait for the posted receives' messages, along with a thread that has found none.
+    #[inline]
+    pub fn keep_kernel_waiting(&mut self) {
+        if self.posted_len > 0 {
+            let other_copies_run = self.has_busy_stream();
+            self.persistent.iter_mut().for_each(|it| it.keep_waiting(self.posted_len, other_copies_run));
+        }
     }
 
     pub(super) fn probe_stream(&self) -> CudaResult<CopyStream<()>> {
@@ -106,7 +158,7 @@ impl<A> Device<A> {
     }
 
     pub(super) fn trial_area(&self) -> Span {
-        self.pinned.span().part(TRIAL, EAGER - TRIAL)
+        self.pinned.span().part(TRIAL, COMMANDS - TRIAL)
     }
 
     /// With `more_follows`, the next chunk must not wait for the report of this one.
@@ -129,27 +181,30 @@ impl<A> Device<A> {
         if more_follows { self.from_host.put_off_flag() } else { self.from_host.flag_unless_in_burst(staging.len) }
     }
 
-    /// Has the persistent kernel copy between `device` and `staging`, which takes it half a copy engine's time. Gives `token`
-    /// back if that kernel is not there, and not worth starting.
+    /// Has the persistent kernel do a copy, or gives `token` back. `linger` is `None` if the copy does not suit it.
     ///
     /// # Safety
-    /// As for [`stage_out`](Self::stage_out), and every byte of `device` must be mapped in this GPU's own memory.
-    pub unsafe fn stage_by_kernel(
-        &mut self,
-        direction: Direction,
-        (device, staging): (Span, Span),
-        linger: Duration,
-        token: A,
-    ) -> Result<(), A> {
-        let is_alone = !self.is_busy() && device.len <= PersistentLaunch::SOLO_LIMIT;
-        let Some(Ok(staging)) = is_alone.then(|| self.gpu.device_address(staging.address)) else {
+    /// Both spans must stay mapped until `token` comes back from `poll`. With `linger`, this GPU's kernels must have
+    /// access to every byte.
+    #[inline]
+    pub unsafe fn offer_to_persistent(&mut self, job: Job, linger: Option<Duration>, token: A) -> Result<(), A> {
+        let Some(linger) = linger else {
+            self.persistent.iter_mut().for_each(|it| it.note_other_copy(job.kind));
             return Err(token);
         };
-        let Some(persistent) = self.persistent(linger) else { return Err(token) };
-        let to_host = direction == Direction::Outgoing;
-        let (to, from) = if to_host { (staging, device.address) } else { (device.address, staging) };
+        if self.persistent.is_none() {
+            self.persistent = self.kernels().and_then(|kernels| self.new_persistent(kernels, linger).ok());
+        }
+        let Some(persistent) = &mut self.persistent else { return Err(token) };
+        if let Some(trial) = &self.trial {
+            persistent.enable_blocks(trial.broadcast_area());
+        }
         // SAFETY: passed on to the caller.
-        unsafe { persistent.copy(Move { to, from, len: device.len }, to_host, token) }
+        unsafe { persistent.copy(job, self.posted_len, token) }
+    }
+
+    pub(super) fn new_persistent(&self, kernels: Kernels, linger: Duration) -> CudaResult<PersistentKernel<A>> {
+        PersistentKernel::new(&self.gpu, kernels, Arc::clone(self.pinned.mapping()), COMMANDS, linger)
     }
 
     /// Puts the bytes of an eager message into pinned memory of our own. `None` while there is no room.
@@ -184,52 +239,28 @@ impl<A> Device<A> {
     }
 
     /// By a kernel if possible, which reports its own end and can do many copies at once. Within one GPU the driver's
-    /// copy runs on the compute engine too, so this takes nothing more from the application.
+    /// copy runs on the compute engine too, so this takes nothing more from the application. With `more_follows`, it
+    /// waits until the next poll for others to share its launch.
     ///
     /// # Safety
     /// As for [`copy_on_device`](Self::copy_on_device), and every byte must be mapped in this GPU's own memory.
     #[inline]
-    pub unsafe fn copy_within_gpu(&mut self, target: Span, source: Span, hint: BatchHint, token: A) {
+    pub unsafe fn copy_within_gpu(&mut self, target: Span, source: Span, more_follows: bool, token: A) {
         if !self.on_device.has_batches()
-            && let Some((kernels, trial)) = Kernels::if_loaded(&self.gpu).zip(self.trial.as_ref())
+            && let Some((kernels, trial)) = self.kernels().zip(self.trial.as_ref())
         {
-            self.on_device.enable_batches(kernels, trial.zeroed_areas()[0]);
+            self.on_device.enable_batches(kernels, trial.arrivals_area());
         }
         if !self.on_device.has_batches() || source.len > BATCH_LIMIT {
             // SAFETY: passed on to the caller.
             return unsafe { self.copy_on_device(target, source, false, token) };
         }
-        let copy = Move { to: target.address, from: source.address, len: source.len };
+        let is_alone = !more_follows && !self.on_device.is_busy();
         // SAFETY: passed on to the caller; `copy_on_device` launches what was gathered first.
-        unsafe {
-            match hint {
-                BatchHint::Unknown { linger } if !self.on_device.is_busy() => self.copy_alone(copy, linger, token),
-                _ => self.on_device.gather(copy, token),
-            }
+        unsafe { self.on_device.gather(Move { to: target.address, from: source.address, len: source.len }, token) };
+        if is_alone {
+            self.on_device.launch();
         }
-    }
-
-    /// # Safety
-    /// As for [`copy_within_gpu`](Self::copy_within_gpu).
-    unsafe fn copy_alone(&mut self, copy: Move, linger: Option<Duration>, token: A) {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            let refused = match linger.and_then(|time| self.persistent(time)) {
-                Some(persistent) => persistent.copy(copy, false, token).err(),
-                None => Some(token),
-            };
-            refused.into_iter().for_each(|token| self.on_device.gather(copy, token));
-        }
-        self.on_device.launch();
-    }
-
-    pub(super) fn persistent(&mut self, linger: Duration) -> Option<&mut PersistentKernel<A>> {
-        if self.persistent.is_none() {
-            let (kernels, trial) = Kernels::if_loaded(&self.gpu).zip(self.trial.as_ref())?;
-            let (mapping, zeroed) = (Arc::clone(self.pinned.mapping()), trial.zeroed_areas()[1]);
-            self.persistent = PersistentKernel::new(&self.gpu, kernels, mapping, COMMAND, zeroed, linger).ok();
-        }
-        self.persistent.as_mut()
     }
 }
 

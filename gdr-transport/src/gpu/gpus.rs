@@ -79,6 +79,12 @@ impl<A> Gpus<A> {
         }
     }
 
+    /// For a thread that has just found no message. It calls the driver only for posted receives that are not bounced.
+    #[inline]
+    pub fn keep_kernels_waiting(&mut self) {
+        self.devices.iter_mut().for_each(Device::keep_kernel_waiting);
+    }
+
     /// The GPU that we took up last, else one that the application has a context on. No context is created.
     pub fn in_use(&mut self) -> Option<GpuId> {
         if self.guards.is_guarded() {

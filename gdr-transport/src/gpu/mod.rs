@@ -15,10 +15,11 @@ mod shared;
 mod test_rig;
 mod trial;
 
-pub(crate) use device::{BatchHint, Device, copy_to_device};
+pub(crate) use device::{Device, copy_to_device};
 pub(crate) use gpus::{Gpus, MAX_GPUS};
 pub(crate) use guard::{AwaitedStep, DriverGuard};
 pub(crate) use mailbox_memory::MailboxMemory;
+pub(crate) use persistent::{CopyKind, Job};
 pub(crate) use ring::{DeviceRing, RingPlace};
 pub(crate) use shared::Ownership;
 pub(crate) use trial::TrialOffer;

@@ -11,13 +11,14 @@ use crate::os::Span;
 use crate::route::{FallbackCause, Reason};
 
 pub(super) const PATTERN_LEN: usize = 256;
-// A trial buffer is a row of places: the pattern, zeros for the kernels to count in, two for its owner's trials
-// and probes to copy into, and one for each peer to copy into.
+// A trial buffer is a row of places: the pattern, two of zeros for the kernels to count in, two for its owner's
+// trials and probes to copy into, and one for each peer to copy into.
 const PATTERN: usize = 0;
-const ZEROS: usize = 1;
-const OWN_PLACE: usize = 2;
-const PROBE_PLACE: usize = 3;
-const FIRST_PEER_PLACE: usize = 4;
+const ARRIVALS: usize = 1;
+const BROADCAST: usize = 2;
+const OWN_PLACE: usize = 3;
+const PROBE_PLACE: usize = 4;
+const FIRST_PEER_PLACE: usize = 5;
 const PLACES: usize = 8192;
 
 /// This process's trial buffers by seed, since a process cannot open its own handles.
@@ -76,9 +77,14 @@ pub(super) unsafe fn has_pattern(stream: &Stream, host: Span, device: Span, seed
 }
 
 impl TrialBuffer {
-    /// 128 bytes each, for the batch kernel and the persistent one.
-    pub(super) fn zeroed_areas(&self) -> [usize; 2] {
-        [0, PATTERN_LEN / 2].map(|offset| place(self.memory.span(), ZEROS).address + offset)
+    /// The batch kernel's zeroed memory.
+    pub(super) fn arrivals_area(&self) -> usize {
+        place(self.memory.span(), ARRIVALS).address
+    }
+
+    /// The persistent kernel's.
+    pub(super) fn broadcast_area(&self) -> usize {
+        place(self.memory.span(), BROADCAST).address
     }
 
     /// A probe's target and source.
@@ -142,7 +148,7 @@ impl<A> Device<A> {
 
     fn make_trial_buffer(&self, seed: u64) -> CudaResult<TrialBuffer> {
         let memory = Arc::new(DeviceMemory::new(&self.gpu, PLACES * PATTERN_LEN)?);
-        let first_places = [pattern(seed), [0; _]].concat();
+        let first_places = [pattern(seed), [0; _], [0; _]].concat();
         // SAFETY: the trial area is pinned, and used only by trials.
         unsafe { write(&self.from_host.stream, self.trial_area(), memory.span(), &first_places) }?;
         let handle = export_legacy(&self.gpu, memory.span().address)?;

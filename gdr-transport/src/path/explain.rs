@@ -53,7 +53,8 @@ pub(crate) fn explain(connection: &mut Connection, resources: &mut Resources, bu
     details.extend(last_fallback.map(|it| format!("{}: {}", it.reason.name(), it.detail)));
     if path == Some(Path::CudaIpc) && gpu.is_some_and(|gpu| Kernels::if_loaded(gpu).is_none()) {
         details.push(
-            "not batched: short copies within a GPU take a call each until warm_up has loaded the kernels".into(),
+            "not batched: short copies within a GPU take a call each until the kernels are loaded, as warm_up does"
+                .into(),
         );
     }
     let place = match (gpu, their_gpu.and_then(|gpu| connection.gpus.get(gpu))) {

@@ -3,10 +3,10 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::connection::Connection;
+use super::device_copy::copy_with_peer;
 use super::mover::{Cx, Progress};
 use super::resources::Held;
 use super::staging::done_if_all_moved;
-use crate::gpu::BatchHint;
 use crate::link::Received;
 use crate::mapping::host::COPY_STEP;
 use crate::mapping::{MappedRange, Shareable};
@@ -152,7 +152,7 @@ impl MappedBuffer {
             self.0.push(part);
             return Some(Progress::More);
         };
-        copy_on_gpu(cx, gpu, part);
+        copy_with_peer(cx, gpu, part.span, Held::Mapping(part));
         Some(Progress::Done)
     }
 
@@ -161,7 +161,7 @@ impl MappedBuffer {
     pub fn start(&mut self, cx: &mut Cx) -> Progress {
         let Some(gpu) = cx.transfer.buffer.gpu() else { return Progress::More };
         while let Some(part) = self.0.pop() {
-            copy_on_gpu(cx, gpu, part);
+            copy_with_peer(cx, gpu, part.span, Held::Mapping(part));
         }
         done_if_all_moved(cx.transfer)
     }
@@ -176,31 +176,4 @@ impl MappedBuffer {
         self.0.retain(|part| part.span.len > 0);
         if cx.transfer.cursor.is_done() { Progress::Done } else { Progress::More }
     }
-}
-
-/// Copies between the next bytes of our buffer, which is on `gpu`, and a part of the peer's.
-#[inline]
-fn copy_on_gpu(cx: &mut Cx, gpu: GpuId, part: MappedRange) {
-    let Cx { transfer, connection, resources } = cx;
-    let (theirs, device) = (part.span, &mut resources.gpus[gpu]);
-    let (ours, token) = transfer.begin_copy(theirs.len, Held::Mapping(part));
-    let (target, source) = if transfer.role == Role::Send { (theirs, ours) } else { (ours, theirs) };
-    let their_gpu = transfer.remote.gpu.and_then(|gpu| connection.gpus.get(gpu));
-    // What a peer in this process exposes is a bare address, of which nothing is known.
-    let suits_kernel = transfer.buffer.is_fully_mapped() && !connection.is_same_process;
-    if suits_kernel && their_gpu.is_some_and(|theirs| theirs.uuid == device.gpu.uuid) {
-        let opens_burst = resources.expects_burst && !device.copies_on_device();
-        let hint = if opens_burst && connection.transport.local().is_some_and(|local| local.has_frame()) {
-            BatchHint::Burst
-        } else {
-            let linger = Some(resources.settings.resident_time).filter(|time| !time.is_zero() && device.may_linger());
-            BatchHint::Unknown { linger }
-        };
-        // SAFETY: the copy is counted and holds its mapping, and the peer keeps its buffer until it hears from us.
-        unsafe { device.copy_within_gpu(target, source, hint, token) };
-    } else {
-        // SAFETY: as above.
-        unsafe { device.copy_on_device(target, source, false, token) };
-    }
-    connection.ownership.time_copy(gpu, device, source.len, resources.model.gpu_switch);
 }

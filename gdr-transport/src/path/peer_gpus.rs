@@ -50,6 +50,10 @@ impl PeerGpus {
         self.all.get(usize::from(id))?.as_ref()
     }
 
+    pub fn has(&self, uuid: [u8; 16]) -> bool {
+        self.all.iter().flatten().any(|gpu| gpu.uuid == uuid)
+    }
+
     pub fn ids(&self) -> impl Iterator<Item = GpuId> {
         (0..self.all.len() as GpuId).filter(|id| self.get(*id).is_some())
     }

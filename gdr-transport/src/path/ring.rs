@@ -1,11 +1,12 @@
 //! Chunks through the [device ring](crate::gpu::DeviceRing) on the sender's GPU, which the receiver maps.
 
+use super::device_copy::{copy_next, copy_with_peer};
 use super::exposure::{check_gpus, check_mapping_is_allowed, export, on_decline_or_other};
 use super::mover::{Cx, Mover, Progress};
 use super::resources::{Held, RingPart};
 use super::staging::done_if_all_moved;
 use crate::cuda::CudaResult;
-use crate::gpu::DeviceRing;
+use crate::gpu::{CopyKind, DeviceRing};
 use crate::link::Received;
 use crate::log;
 use crate::os::Span;
@@ -46,9 +47,15 @@ impl Mover for Ring {
     /// Copies one chunk into the ring. The send ends with the receiver's `Closed`.
     fn step(&mut self, cx: &mut Cx) -> Progress {
         let Some(part) = self.take_part(cx) else { return Progress::NoRoom };
-        let (source, token) = cx.transfer.begin_copy(part.place.span.len, Held::OwnRingPart(part));
+        let (span, held) = (part.place.span, Held::OwnRingPart(part));
+        // Chunks must end in order, so only a whole message may go to a kernel.
+        if span.len == cx.transfer.cursor.len() {
+            copy_next(cx, part.gpu, CopyKind::WithinGpu, span, held);
+            return Progress::Wait;
+        }
+        let (source, token) = cx.transfer.begin_copy(span.len, held);
         // SAFETY: the copy is counted, and the ring lives as long as its device.
-        unsafe { cx.resources.gpus[part.gpu].copy_on_device(part.place.span, source, true, token) };
+        unsafe { cx.resources.gpus[part.gpu].copy_on_device(span, source, true, token) };
         if cx.transfer.cursor.is_done() { Progress::Wait } else { Progress::More }
     }
 
@@ -81,7 +88,12 @@ impl Mover for Ring {
             return Err(Violation("a chunk runs past its message"));
         }
         let source = part.span;
-        let (target, token) = cx.transfer.begin_copy(len, Held::PeerRingPart(part, window));
+        let held = Held::PeerRingPart(part, window);
+        if len == cx.transfer.cursor.len() {
+            copy_with_peer(cx, gpu, source, held);
+            return Ok(Progress::Done);
+        }
+        let (target, token) = cx.transfer.begin_copy(len, held);
         // SAFETY: the copy is counted, and holds its mapping.
         unsafe { cx.resources.gpus[gpu].copy_on_device(target, source, true, token) };
         Ok(done_if_all_moved(cx.transfer))

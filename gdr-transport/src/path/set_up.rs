@@ -12,13 +12,13 @@ use crate::gpu::TrialOffer;
 use crate::link::Direction;
 use crate::log;
 use crate::protocol::{Frame, GpuId, Violation};
-use crate::route::{FallbackCause, Link, Path, Reason};
+use crate::route::{FallbackCause, Path, Reason};
 
 /// Does for this thread's CUDA context, if it has one, what would otherwise hold up a message.
 pub(crate) fn prepare_cuda_context(settings: &Settings) {
     let Some(gpu) = Gpu::of_this_thread() else { return };
     set_flag_ahead(&gpu);
-    if settings.paths.contains(Path::CudaIpc) && settings.links.contains(Link::Shm) {
+    if settings.uses_kernels() {
         Kernels::preload(&gpu);
     }
 }

@@ -1,10 +1,12 @@
 //! Copies between a caller's buffer and host memory: a link's slots, or a message that is already in this process.
 
 use super::connection::{Connection, no_path};
+use super::device_copy::{linger, suits_kernel};
 use super::resources::{Held, Resources};
 use super::transfer::{Progress, TransferState};
 use crate::error::{Error, Result};
 use crate::gdr::SMALL_COPY_LIMIT;
+use crate::gpu::{CopyKind, Job};
 use crate::link::{Capabilities, Direction, Received, Slot};
 use crate::mapping::host::COPY_STEP;
 use crate::memory::KeepAlive;
@@ -184,22 +186,22 @@ impl Staging<'_> {
             self.release(held);
             return Err(Error::copy_failed(error));
         }
-        let (on_device, mut token) = transfer.begin_copy(len, held);
+        let (on_device, token) = transfer.begin_copy(len, held);
+        let job = match direction {
+            Direction::Outgoing => Job { target: staging, source: on_device, kind: CopyKind::ToHost },
+            Direction::Incoming => Job { target: on_device, source: staging, kind: CopyKind::FromHost },
+        };
         // The persistent kernel takes only a whole message, since chunks must end in order.
-        let suits_kernel = len == transfer.cursor.len() && len <= SMALL_COPY_LIMIT && transfer.buffer.is_fully_mapped();
-        let may_use_kernel = !settings.resident_time.is_zero() && settings.copiers.contains(Copier::GpuKernel);
-        let ownership = self.connection.as_ref().map(|connection| connection.ownership).unwrap_or_default();
-        if suits_kernel && may_use_kernel && ownership.is_ours(gpu, device) {
-            // SAFETY: the copy is counted, and holds its staging memory.
-            let Err(refused) =
-                (unsafe { device.stage_by_kernel(direction, (on_device, staging), settings.resident_time, token) })
-            else {
-                ownership.time_copy(gpu, device, len, model.gpu_switch);
-                self.note_staged(Copier::GpuKernel, len);
-                return Ok(());
-            };
-            token = refused;
-        }
+        let may_use_kernel = len == transfer.cursor.len() && settings.copiers.contains(Copier::GpuKernel);
+        let connection = self.connection.as_deref().filter(|_| may_use_kernel);
+        let linger = connection.and_then(|connection| linger(connection, (gpu, device), settings));
+        let linger = linger.filter(|_| suits_kernel(&transfer.buffer, on_device, &device.gpu));
+        // SAFETY: the copy is counted, and holds its staging memory.
+        let Err(token) = (unsafe { device.offer_to_persistent(job, linger, token) }) else {
+            connection.inspect(|connection| connection.ownership.time_copy(gpu, device, len, model.gpu_switch));
+            self.note_staged(Copier::GpuKernel, len);
+            return Ok(());
+        };
         let more_follows = !transfer.cursor.is_done();
         // The sender of a message that is longer than a slot needs its slots back at once to go on.
         let fits_slot = || self.connection.as_ref().is_some_and(|it| transfer.cursor.len() <= it.transport.max_slot());

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Allowed, Link, Path, Plan};
 
-/// What the device ring's second copy and second completion add to a message.
-const RING_OVERHEAD: Duration = Duration::from_micros(8);
+/// What the device ring's round trip of frames adds to a message. Staging takes two copies as well.
+const RING_OVERHEAD: Duration = Duration::from_micros(2);
 /// What one more chunk costs, as the bytes that could have moved in that time: some 5 µs, to issue and report it.
 const DEVICE_CHUNK_OVERHEAD: usize = 256 << 10;
 /// The same between a GPU and a host buffer of one host: a driver call, at the speed of a CPU's copy.

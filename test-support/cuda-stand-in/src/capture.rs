@@ -1,6 +1,7 @@
 //! Stream capture, and the calls that it forbids.
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::thread::{Pid, gettid};
 
@@ -17,12 +18,15 @@ const NOT_CAPTURING: u32 = 0;
 const ACTIVE: u32 = 1;
 const INVALIDATED: u32 = 2;
 
+static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+
 thread_local! {
     static THREAD_MODE: Cell<u32> = const { Cell::new(GLOBAL) };
 }
 
 pub struct Capture {
-    /// Also serves as the capture's id.
+    /// The driver numbers a process's captures from 1.
+    id: u64,
     pub graph: Handle,
     mode: u32,
     thread: Pid,
@@ -73,7 +77,13 @@ pub fn begin(stream: Handle, mode: u32) -> Result {
     ensure(!stream.is_legacy(), Error::STREAM_CAPTURE_UNSUPPORTED)?;
     ensure(stream.capture.is_none(), Error::ILLEGAL_STATE)?;
     let graph = fresh_id();
-    stream.capture = Some(Capture { graph, mode, thread: gettid(), invalidated: false });
+    stream.capture = Some(Capture {
+        id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+        graph,
+        mode,
+        thread: gettid(),
+        invalidated: false,
+    });
     driver.graphs.insert(graph, Graph::default());
     Ok(())
 }
@@ -90,17 +100,17 @@ pub fn end(stream: Handle, out: Out<Handle>) -> Result {
     out.set(outcome.map_or(0, |()| capture.graph)).and(outcome)
 }
 
-/// The status, and the graph of an active capture.
-fn state(stream: Handle) -> Result<(u32, Handle)> {
+/// The status, and the id and the graph of an active capture.
+fn state(stream: Handle) -> Result<(u32, u64, Handle)> {
     let mut driver = driver::lock()?;
     let key = driver.stream_key(stream)?;
     let stream = &driver.streams[&key];
     let is_entangled = |other: &Stream| other.capture.is_some() && stream.is_legacy() && stream.waits_for(other);
     ensure(!driver.streams.values().any(is_entangled), Error::STREAM_CAPTURE_IMPLICIT)?;
     Ok(match &stream.capture {
-        None => (NOT_CAPTURING, 0),
-        Some(capture) if capture.invalidated => (INVALIDATED, 0),
-        Some(capture) => (ACTIVE, capture.graph),
+        None => (NOT_CAPTURING, 0, 0),
+        Some(capture) if capture.invalidated => (INVALIDATED, 0, 0),
+        Some(capture) => (ACTIVE, capture.id, capture.graph),
     })
 }
 
@@ -116,9 +126,9 @@ pub fn info(
     dependencies: Out<usize>,
     dependency_count: Out<usize>,
 ) -> Result {
-    let (state, handle) = state(stream)?;
+    let (state, number, handle) = state(stream)?;
     if state == ACTIVE {
-        id.set_if_wanted(handle);
+        id.set_if_wanted(number);
         graph.set_if_wanted(handle);
         let mut driver = driver::lock()?;
         let nodes = &driver.graph(handle)?.handles;

@@ -40,7 +40,15 @@ pub fn dispatch(index: usize, body: impl FnOnce() -> Result) -> u32 {
     }
     // The other exports play the kernel's half of the driver, which a network card reaches without its locks.
     let is_public = NAMES[index].starts_with("cu");
-    let outcome = if is_public { driver::admit().and_then(|()| sweep::call(index, body)) } else { body() };
+    let outcome = if !is_public {
+        body()
+    } else if NAMES[index] == "cuStreamEndCapture" {
+        // A capture ends even if this call fails.
+        let ended = driver::admit().and_then(|()| body());
+        sweep::call(index, || ended)
+    } else {
+        driver::admit().and_then(|()| sweep::call(index, body))
+    };
     queue::wait_for_room();
     outcome.err().map_or(0, |error| error.0)
 }

@@ -7,7 +7,7 @@ use crate::abi::{Handle, Out};
 use crate::driver::{self, Driver, fresh_id};
 use crate::error::{Error, Result, ensure};
 use crate::graph::Node;
-use crate::queue::Marker;
+use crate::queue::{Marker, Queue};
 
 const DISABLE_TIMING: u32 = 2;
 const INTERPROCESS: u32 = 4;
@@ -28,8 +28,8 @@ impl Driver {
         self.events.get_mut(&handle).ok_or(Error::INVALID_HANDLE)
     }
 
-    /// Has the event stand for a point in a graph that has just been launched.
-    pub fn record_from_graph(&mut self, handle: Handle, marker: Marker) -> Result {
+    /// Has the event stand for a point that is on no stream, such as one in a graph that has just been launched.
+    pub fn record_at(&mut self, handle: Handle, marker: Marker) -> Result {
         let event = self.event(handle)?;
         (event.marker, event.captured_in, event.fired_at) = (marker, None, None);
         Ok(())
@@ -80,6 +80,17 @@ pub fn record(handle: Handle, stream: Handle) -> Result {
     event.marker = marker;
     event.fired_at = event.timed.then_some(fired_at);
     Ok(())
+}
+
+/// Has the event stand for the work on all streams of the context.
+pub fn record_context(context: Handle, handle: Handle) -> Result {
+    let mut driver = driver::lock()?;
+    ensure(driver.event(handle)?.context == context, Error::INVALID_HANDLE)?;
+    driver.break_captures(Error::STREAM_CAPTURE_UNSUPPORTED, |_, stream, _| stream.context == context)?;
+    let mut unfinished = driver.pending(|other| other == context);
+    unfinished.retain(|marker| !marker.is_reached());
+    let marker = if unfinished.is_empty() { Marker::default() } else { Queue::new().push(unfinished, || ()) };
+    driver.record_at(handle, marker)
 }
 
 pub fn query(handle: Handle) -> Result {

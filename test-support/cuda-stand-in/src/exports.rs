@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use crate::abi::{AccessDescription, AllocationProperties, Copy2d, Handle, In, IpcHandle, Out};
+use crate::abi::{AccessDescription, AllocationProperties, Copy2d, Handle, In, IpcHandle, Location, Out};
 use crate::memory::{allocate, ipc, pin, pointer, vmm};
 use crate::user_object::{self, Destructor};
 use crate::{capture, context, control, copy, device, driver, error, event, graph, kernel, stream, value};
@@ -65,6 +65,7 @@ exports! {
     cuCtxGetId(context: Handle, out: Out<u64>) => context::id;
     cuCtxGetStreamPriorityRange(least: Out<i32>, greatest: Out<i32>) => context::priority_range;
     cuCtxSynchronize() => context::synchronize;
+    cuCtxRecordEvent(context: Handle, event: Handle) => event::record_context;
 
     cuPointerGetAttribute(out: Out<()>, attribute: u32, address: u64) => pointer::attribute;
     cuPointerGetAttributes(count: u32, attributes: In<u32>, outs: In<Out<()>>, address: u64) => pointer::attributes;
@@ -99,6 +100,7 @@ exports! {
     cuMemAddressFree(address: u64, len: usize) => vmm::unreserve;
     cuMemMap(address: u64, len: usize, offset: usize, handle: Handle, flags: u64) => vmm::map;
     cuMemUnmap(address: u64, len: usize) => vmm::unmap;
+    cuMemGetAccess(out: Out<u64>, location: In<Location>, address: u64) => vmm::get_access;
     cuMemSetAccess(address: u64, len: usize, grants: In<AccessDescription>, count: usize) => vmm::set_access;
 
     cuMemGetHandleForAddressRange(out: Out<i32>, address: u64, len: usize, kind: u32, flags: u64) => pin::export_dma_buf;

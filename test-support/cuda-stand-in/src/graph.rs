@@ -154,7 +154,7 @@ pub fn launch(handle: Handle, stream: Handle) -> Result {
             }
         })?;
         for (_, event) in records.iter().filter(|(position, _)| *position == end) {
-            driver.record_from_graph(*event, last.clone())?;
+            driver.record_at(*event, last.clone())?;
         }
         start = end;
     }

@@ -72,7 +72,7 @@ pub fn launch(
     let loaded_here = driver.modules.get(&function.module).is_some_and(|module| module.context == context);
     ensure(loaded_here, Error::INVALID_HANDLE)?;
     ensure(![grid_x, grid_y, grid_z, block_x, block_y, block_z].contains(&0), Error::INVALID_VALUE)?;
-    let work = (function.twin)(&driver, &Launch { parameters, rows: grid_y as usize })?;
+    let work = (function.twin)(&driver, &Launch { parameters, columns: grid_x as usize, rows: grid_y as usize })?;
     driver.prepare_launch(stream)?;
     driver.enqueue_or_capture(stream, work).map(drop)
 }

@@ -23,21 +23,24 @@ template <class Unit> __device__ void copy_as(char *to, const char *from, u64 le
     if (thread < len - tail) to[tail + thread] = __ldcv(from + tail + thread);
 }
 
-// One block's share, in the widest unit that suits both addresses. Its loads bypass the cache, so they see what was
-// stored after the kernel began.
-__device__ void copy(char *to, const char *from, u64 len, u32 block = blockIdx.x, u32 blocks = gridDim.x) {
-    u64 thread = (u64)block * blockDim.x + threadIdx.x, threads = (u64)blocks * blockDim.x;
-    u64 skew = (u64)to ^ (u64)from;
-    if (skew % 16 == 0) copy_as<uint4>(to, from, len, thread, threads);
-    else if (skew % 4 == 0) copy_as<u32>(to, from, len, thread, threads);
-    else copy_as<unsigned char>(to, from, len, thread, threads);
-}
-
 struct Copy {
     char *to;
     const char *from;
     u64 len;
 };
+
+// One thread's share, in the widest unit that suits both addresses. Its loads bypass the cache, so they see what was
+// stored after the kernel began.
+__device__ void copy(Copy all, u64 thread, u64 threads) {
+    u64 skew = (u64)all.to ^ (u64)all.from;
+    if (skew % 16 == 0) copy_as<uint4>(all.to, all.from, all.len, thread, threads);
+    else if (skew % 4 == 0) copy_as<u32>(all.to, all.from, all.len, thread, threads);
+    else copy_as<unsigned char>(all.to, all.from, all.len, thread, threads);
+}
+
+__device__ void copy_by_row(Copy all) {
+    copy(all, (u64)blockIdx.x * blockDim.x + threadIdx.x, (u64)gridDim.x * blockDim.x);
+}
 
 struct Batch {
     // Counts the blocks that have finished, and wraps to 0 with the last.
@@ -50,8 +53,7 @@ struct Batch {
 
 // A row of the grid for each copy.
 extern "C" __global__ void gdrt_copy_batch(const __grid_constant__ Batch batch) {
-    Copy mine = batch.copies[blockIdx.y];
-    copy(mine.to, mine.from, mine.len);
+    copy_by_row(batch.copies[blockIdx.y]);
     __syncthreads();
     if (threadIdx.x) return;
     __threadfence();
@@ -75,101 +77,173 @@ __device__ u64 now() {
     return nanoseconds;
 }
 
+constexpr u32 WARP = 32, ALL_LANES = ~0u;
+constexpr u32 SLOTS = 64;
+// How many commands one look fetches, and so how many copies run side by side: a warp each, at the least.
+constexpr u32 ROUND = 8;
+// Up to here, one block is quicker than waking the others.
+constexpr u32 SOLO_LIMIT = 32 << 10;
+// Beside a length: the target is in host memory or on another GPU.
+constexpr u32 OFF_GPU = 1u << 31;
+
 // In pinned host memory. gpu/persistent.rs has the protocol.
-struct Command {
+struct Commands {
     // The target, and the length under the ticket's low half; the source, and the ticket.
-    ulonglong2 halves[2];
-    u64 unused[12];
-    u64 done;
-    // The first ticket of the last launch that has exited.
-    u64 exited;
+    ulonglong2 slots[SLOTS][2];
+    // A heartbeat, and for how many nanoseconds the kernel waits after a beat or a copy.
+    alignas(128) ulonglong2 lease;
+    alignas(128) u64 done;
+    // The number of the last launch that has reached the GPU, whose copying kernel has, and that has exited.
+    alignas(128) u64 started;
+    u64 running, exited;
 };
 
-// In device memory: how the block that began first passes a long copy on to the others.
+// In device memory: how the block that began first passes long copies on to the others.
 struct Broadcast {
-    Copy copy;
-    // The copy's ticket, above a byte for how many blocks share it. None do once the kernel is exiting.
+    Copy copies[ROUND];
+    // The number of the broadcast, above a byte each for how many copies and blocks it has. It has none at the exit.
     u64 signal;
     // Blocks that have done their share, that have begun, and that have ended.
     u32 arrivals, begun, ended;
 };
 
 struct PersistentLaunch {
-    Command *command;
+    Commands *commands;
+    // A launch of one block has none.
     Broadcast *broadcast;
-    u64 first_ticket, linger_ns, lifetime_ns;
+    u64 number, first_ticket, lifetime_ns;
 };
 
-// Up to here, one block is quicker than waking the others.
-constexpr u64 SOLO_LIMIT = 32 << 10;
-// Beside a length of no more than that: the target is host memory.
-constexpr u64 TO_HOST = 1u << 31;
+enum class Wait { Never, AfterCopy, AfterCopyOrBeat };
 
-// Waits for the host's next copy. A length of 0 tells the kernel to exit.
-__device__ Copy await_host(PersistentLaunch launch, u64 ticket, u64 began) {
-    bool is_first = ticket == launch.first_ticket;
-    u64 deadline = min(now() + launch.linger_ns, began + launch.lifetime_ns);
-    while (is_first || now() < deadline) {
-        ulonglong2 first = load_pair(&launch.command->halves[0]), second = load_pair(&launch.command->halves[1]);
-        if (second.y == ticket && first.y >> 32 == (u32)ticket) return {(char *)first.x, (char *)second.x, (u32)first.y};
+// Has one warp wait for the commands from `ticket` on. Returns how many it has put in `copies`, which is 0 on a time-out.
+__device__ u32 await_commands(Commands *commands, u64 ticket, Wait wait, u64 end, Copy *copies) {
+    constexpr u32 LEASE_LANE = 2 * ROUND, FIRST_HALVES = 0x5555;
+    u32 lane = threadIdx.x;
+    u64 wanted = ticket + lane / 2, since = now(), beat = 0;
+    const ulonglong2 *place = lane < LEASE_LANE ? &commands->slots[wanted % SLOTS][lane % 2] : &commands->lease;
+    for (;;) {
+        u64 time = now();
+        ulonglong2 pair = load_pair(place);
+        bool is_posted = lane % 2 ? pair.y == wanted : pair.y >> 32 == (u32)wanted;
+        if (wait == Wait::AfterCopyOrBeat && pair.x != beat) beat = pair.x, since = time;
+        bool has_lapsed = wait == Wait::Never || time - since > pair.y || time > end;
+        u32 votes = __ballot_sync(ALL_LANES, lane < LEASE_LANE ? is_posted : has_lapsed);
+        u32 count = (__ffs(~(votes & votes >> 1 & FIRST_HALVES) & (FIRST_HALVES | 1 << LEASE_LANE)) - 1) / 2;
+        u64 from = __shfl_down_sync(ALL_LANES, pair.x, 1);
+        if (lane % 2 == 0 && lane / 2 < count) copies[lane / 2] = {(char *)pair.x, (char *)from, (u32)pair.y};
+        if (count || votes >> LEASE_LANE & 1) return count;
     }
-    return {};
+}
+
+// One warp that ends when a command is there. It goes ahead of a launch of many blocks, so that those need not wait.
+extern "C" __global__ void gdrt_gate(PersistentLaunch launch) {
+    __shared__ Copy unused[ROUND];
+    if (threadIdx.x >= WARP) return;
+    if (threadIdx.x == 0) ((volatile Commands *)launch.commands)->started = launch.number;
+    await_commands(launch.commands, launch.first_ticket, Wait::AfterCopyOrBeat, now() + launch.lifetime_ns, unused);
+}
+
+// What the blocks of the persistent kernel do next.
+struct Round {
+    Copy copies[ROUND];
+    u32 count, blocks;
+};
+
+// For the first warp of the first block: takes the next round from the host, and passes it on if it is long.
+__device__ void lead(PersistentLaunch launch, u64 ticket, u64 end, u64 &signal, Round &round) {
+    volatile Broadcast *broadcast = launch.broadcast;
+    bool is_alone = gridDim.x == 1, is_first = ticket == launch.first_ticket;
+    Wait wait = is_alone ? Wait::AfterCopyOrBeat : is_first ? Wait::Never : Wait::AfterCopy;
+    bool is_over = __any_sync(ALL_LANES, !is_first && now() > end);
+    u32 count = is_over ? 0 : await_commands(launch.commands, ticket, wait, end, round.copies);
+    __syncwarp();
+    u32 len = 0, blocks = 1;
+    for (u32 i = 0; i < count && !is_alone; i++) len += round.copies[i].len & ~OFF_GPU;
+    if (len > SOLO_LIMIT) {
+        if (threadIdx.x < count) {
+            Copy mine = round.copies[threadIdx.x];
+            volatile Copy &shared = broadcast->copies[threadIdx.x];
+            shared.to = mine.to, shared.from = mine.from, shared.len = mine.len;
+        }
+        if (threadIdx.x == 0) broadcast->arrivals = 0, blocks = broadcast->begun;
+        __threadfence();
+        __syncwarp();
+    }
+    if (threadIdx.x) return;
+    if (blocks > 1 || (count == 0 && !is_alone)) {
+        signal = ((signal >> 16) + 1) << 16 | count << 8 | blocks;
+        broadcast->signal = signal;
+    }
+    round.count = count, round.blocks = blocks;
+}
+
+// For the first warp of any other block: waits for a round that it has a share in, or for the exit.
+__device__ void follow(volatile Broadcast *broadcast, u32 block, u64 &signal, Round &round) {
+    if (threadIdx.x == 0) {
+        u64 seen = signal;
+        do {
+            signal = broadcast->signal;
+            round.count = signal >> 8 & 0xff, round.blocks = signal & 0xff;
+        } while (signal == seen || (round.count && round.blocks <= block));
+        __threadfence();
+    }
+    __syncwarp();
+    if (threadIdx.x < round.count) {
+        volatile Copy &shared = broadcast->copies[threadIdx.x];
+        round.copies[threadIdx.x] = {shared.to, shared.from, shared.len};
+    }
 }
 
 // A small or busy GPU may have no room for some blocks until others end. So blocks are numbered as they begin, and a
-// copy is shared only among those that have.
+// round is shared only among those that have.
 extern "C" __global__ void gdrt_persistent(PersistentLaunch launch) {
-    __shared__ Copy next;
-    __shared__ u32 block, blocks;
-    volatile Broadcast *broadcast = launch.broadcast;
-    volatile Command *command = launch.command;
-    bool is_leader = threadIdx.x == 0, is_to_host = false;
-    if (is_leader) block = atomicAdd(&launch.broadcast->begun, 1);
-    u32 begun_blocks = 1;
-    u64 began = now(), signal = launch.first_ticket << 8;
-    for (u64 ticket = launch.first_ticket;; ticket++) {
-        if (is_leader && block == 0) {
-            next = await_host(launch, ticket, began);
-            is_to_host = next.len & TO_HOST;
-            next.len &= ~TO_HOST;
-            if (next.len > SOLO_LIMIT && begun_blocks < gridDim.x) begun_blocks = broadcast->begun;
-            blocks = next.len > SOLO_LIMIT ? begun_blocks : 1;
-            if (blocks > 1) {
-                broadcast->copy.to = next.to, broadcast->copy.from = next.from, broadcast->copy.len = next.len, broadcast->arrivals = 0;
-                __threadfence();
-                broadcast->signal = ticket << 8 | blocks;
-            } else if (next.len == 0) {
-                broadcast->signal = ticket << 8;
-                __threadfence_system();
-                command->exited = launch.first_ticket;
-            }
-        } else if (is_leader) {
-            u64 seen = signal;
-            do signal = broadcast->signal;
-            while (signal <= seen || (signal % 256 != 0 && signal % 256 <= block));
-            __threadfence();
-            blocks = signal % 256;
-            next = {broadcast->copy.to, broadcast->copy.from, blocks ? broadcast->copy.len : 0};
+    __shared__ Round round;
+    __shared__ u32 block;
+    volatile Commands *commands = launch.commands;
+    bool is_leader = threadIdx.x == 0;
+    if (is_leader) block = gridDim.x == 1 ? 0 : atomicAdd(&launch.broadcast->begun, 1);
+    __syncthreads();
+    if (is_leader && block == 0) commands->started = launch.number, commands->running = launch.number;
+    u64 end = now() + launch.lifetime_ns, signal = 0, ticket = launch.first_ticket;
+    for (;;) {
+        if (threadIdx.x < WARP) {
+            if (block == 0) lead(launch, ticket, end, signal, round);
+            else follow(launch.broadcast, block, signal, round);
         }
         __syncthreads();
-        Copy mine = next;
-        if (mine.len == 0) break;
-        copy(mine.to, mine.from, mine.len, block, blocks);
-        __syncthreads();
+        u32 count = round.count, blocks = round.blocks;
+        if (count == 0) break;
+        // The warps are dealt out to the copies in turn.
+        u32 warps = blocks * blockDim.x / WARP, warp = (block * blockDim.x + threadIdx.x) / WARP, index = warp % count;
+        Copy mine = round.copies[index];
+        bool is_off_gpu = mine.len & OFF_GPU;
+        mine.len &= ~OFF_GPU;
+        copy(mine, warp / count * WARP + threadIdx.x % WARP, (warps - index + count - 1) / count * WARP);
+        is_off_gpu = __syncthreads_or(is_off_gpu);
+        ticket += count;
         if (!is_leader) continue;
-        if (is_to_host) __threadfence_system();
+        if (is_off_gpu) __threadfence_system();
         else __threadfence();
         if (block != 0) {
             atomicAdd(&launch.broadcast->arrivals, 1);
             continue;
         }
         if (blocks > 1) {
-            while (broadcast->arrivals != blocks - 1) {}
+            while (((volatile Broadcast *)launch.broadcast)->arrivals != blocks - 1) {}
             __threadfence();
         }
-        command->done = ticket;
+        commands->done = ticket - 1;
     }
-    if (is_leader && atomicInc(&launch.broadcast->ended, gridDim.x - 1) == gridDim.x - 1) broadcast->begun = 0;
+    if (!is_leader) return;
+    if (block == 0) {
+        __threadfence_system();
+        commands->exited = launch.number;
+    }
+    if (gridDim.x > 1) {
+        __threadfence();
+        if (atomicInc(&launch.broadcast->ended, gridDim.x - 1) == gridDim.x - 1) launch.broadcast->begun = 0, launch.broadcast->signal = 0;
+    }
 }
 
 // In pinned host memory. gpu/mailbox.rs has the protocol. The arrays are indexed by SENDING.
@@ -221,7 +295,7 @@ extern "C" __global__ void gdrt_step(const __grid_constant__ StepBatch all) {
     }
     __syncthreads();
     if (!admitted) return;
-    if (step.flags & MOVE) copy(step.message.to, step.message.from, len);
+    if (step.flags & MOVE) copy_by_row({step.message.to, step.message.from, len});
     __syncthreads();
     if (threadIdx.x || !(step.flags & PUBLISH)) return;
     if (step.flags & ONE_GPU) __threadfence();

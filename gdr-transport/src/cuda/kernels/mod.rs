@@ -1,14 +1,12 @@
 //! The library's kernels, shipped as PTX. The structs mirror those of `kernels.cu`.
 
-use std::collections::BTreeMap;
-use std::ffi::{CStr, c_void};
+mod loading;
 
-use parking_lot::Mutex;
+use std::ffi::c_void;
 
 use super::driver::*;
-use super::{Gpu, Queue, Stream, sanitizer};
+use super::{Queue, Stream};
 
-const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 const THREADS: u32 = 256;
 /// What a block moves with one round of loads.
 const BYTES_PER_BLOCK: usize = 16 << 10;
@@ -59,24 +57,25 @@ impl Batch {
 #[derive(Debug, Clone, Copy)]
 #[repr(C)]
 pub(crate) struct PersistentLaunch {
-    pub command: usize,
+    pub commands: usize,
     pub broadcast: usize,
+    pub number: u64,
     pub first_ticket: u64,
-    pub linger_ns: u64,
     pub lifetime_ns: u64,
-    // The kernel's argument ends here.
-    pub blocks: usize,
 }
 
 impl PersistentLaunch {
-    /// A flag beside the length in a command: the copy's target is host memory, which takes a costlier fence.
-    pub const TO_HOST: u64 = 1 << 31;
-    /// One block does a copy of up to this length, as one with `TO_HOST` must be.
-    pub const SOLO_LIMIT: usize = 2 * BYTES_PER_BLOCK;
+    pub const SLOTS: usize = 64;
+    /// A flag beside the length in a command: the copy's target is not on this GPU, which takes a costlier fence.
+    pub const OFF_GPU: u64 = 1 << 31;
+    /// A block's share of the copies.
+    pub const BLOCK_SHARE: usize = 2 * BYTES_PER_BLOCK;
+    /// The longest copy that it takes. A launch hardly adds to a longer one.
+    pub const LIMIT: usize = 8 << 20;
 
-    /// How many blocks share a copy, which must fit a byte. `None` if it is so long that a launch hardly adds to it.
-    pub fn blocks_for(len: usize) -> Option<usize> {
-        (len <= 8 << 20).then(|| len.div_ceil(Self::SOLO_LIMIT).min(128))
+    /// How many blocks share `len` bytes, which must fit a byte. One block does two shares sooner than it wakes another.
+    pub fn blocks_for(len: usize) -> usize {
+        if len <= 2 * Self::BLOCK_SHARE { 1 } else { len.div_ceil(Self::BLOCK_SHARE).min(128) }
     }
 }
 
@@ -112,53 +111,13 @@ struct StepBatch {
     phases: u32,
 }
 
-static LOADED: Mutex<BTreeMap<u64, Kernels>> = Mutex::new(BTreeMap::new());
-/// The module of each CUDA context. It is kept for the next attempt if a kernel cannot be loaded from it, since
-/// unloading it would wait for every stream.
-static MODULES: Mutex<BTreeMap<u64, Handle>> = Mutex::new(BTreeMap::new());
-
 /// The kernels as loaded into one CUDA context. They go with it.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Kernels {
     step: Handle,
     copy_batch: Handle,
+    gate: Handle,
     persistent: Handle,
-}
-
-impl Kernels {
-    /// Loads the kernels, once for each CUDA context. That may wait for its streams, so none may be waiting for us.
-    pub fn of(gpu: &Gpu) -> CudaResult<Self> {
-        let mut loaded = LOADED.lock();
-        if let Some(kernels) = loaded.get(&gpu.context_id()) {
-            return Ok(*kernels);
-        }
-        let _current = gpu.enter()?;
-        let module = module_of(gpu)?;
-        // SAFETY: the module is loaded. Asking for a function loads it, even where loading is lazy.
-        let function = |name: &CStr| output(|function| unsafe { cuModuleGetFunction(function, module, name.as_ptr()) });
-        let kernels = Self {
-            step: function(c"gdrt_step")?,
-            copy_batch: function(c"gdrt_copy_batch")?,
-            persistent: function(c"gdrt_persistent")?,
-        };
-        sanitizer::take_first_launch(module);
-        loaded.insert(gpu.context_id(), kernels);
-        Ok(kernels)
-    }
-
-    /// The kernels, if they are loaded. It never calls the driver, nor waits for a thread that does.
-    pub fn if_loaded(gpu: &Gpu) -> Option<Self> {
-        LOADED.try_lock()?.get(&gpu.context_id()).copied()
-    }
-
-    /// Loads the kernels in a set-up call, so that no message waits for the application's. A failure only costs speed.
-    pub fn preload(gpu: &Gpu) {
-        super::deferral::unless_a_stream_waits(|| {
-            if let Err(error) = Self::of(gpu) {
-                crate::log::warn!(%error, "cannot load the kernels; short device copies will take a call each");
-            }
-        });
-    }
 }
 
 impl Stream {
@@ -177,12 +136,25 @@ impl Stream {
         unsafe { launch(kernels.copy_batch, [columns, rows], self.stream, batch) }
     }
 
+    /// Launches the persistent kernel. With `is_gated`, one warp waits ahead of it for its first command.
+    ///
     /// # Safety
-    /// What `arguments` points at must last until the kernel exits, and each copy be as for `copy_batch`.
-    pub unsafe fn launch_persistent(&self, kernels: &Kernels, arguments: PersistentLaunch) -> CudaResult<()> {
+    /// What `arguments` points at must last until the stream is idle, and each command's bytes be mapped for this GPU.
+    pub unsafe fn launch_persistent(
+        &self,
+        kernels: &Kernels,
+        arguments: PersistentLaunch,
+        blocks: usize,
+        is_gated: bool,
+    ) -> CudaResult<()> {
         let _current = self.gpu.enter()?;
         // SAFETY: passed on to the caller.
-        unsafe { launch(kernels.persistent, [arguments.blocks, 1], self.stream, &arguments) }
+        unsafe {
+            if is_gated {
+                launch(kernels.gate, [1, 1], self.stream, &arguments)?;
+            }
+            launch(kernels.persistent, [blocks, 1], self.stream, &arguments)
+        }
     }
 }
 
@@ -210,18 +182,6 @@ impl Queue {
         }
         Ok(())
     }
-}
-
-/// Loads the module into `gpu`'s context, which must be current, unless it is there.
-fn module_of(gpu: &Gpu) -> CudaResult<Handle> {
-    let mut modules = MODULES.lock();
-    if let Some(module) = modules.get(&gpu.context_id()) {
-        return Ok(*module);
-    }
-    // SAFETY: the text ends with a NUL.
-    let module = output(|module| unsafe { cuModuleLoadData(module, PTX.as_ptr()) })?;
-    modules.insert(gpu.context_id(), module);
-    Ok(module)
 }
 
 /// # Safety

@@ -66,7 +66,7 @@ impl Receives {
             self.matcher.take_receive(key);
             env.finish(posted.id, report.into());
         } else {
-            let Receive { id, buffer, .. } = self.unpost(key);
+            let Receive { id, buffer, .. } = self.unpost(env, key);
             env.requests[id].stage = Stage::Moving;
             self.receive_eager(env, TransferState::new(id, Role::Recv, envelope, link, buffer), route, payload);
         }
@@ -155,7 +155,7 @@ impl Receives {
             let ticket = self.matcher.skip_arrival();
             note_match(&mut env.peers[from], &envelope, ticket, false);
             env.resources.expects_burst = self.matcher.receives() > BURST;
-            let receive = self.unpost(key);
+            let receive = self.unpost(env, key);
             env.requests[receive.id].on_match(ticket);
             self.attach(env, receive, envelope, message);
         }

@@ -69,7 +69,7 @@ impl Receives {
         let Kept { report: Transfer { envelope, .. }, arrival: ticket, .. } = self.kept[kept];
         self.post_blocked(env);
         if let Some(key) = self.matcher.find_receive(&envelope) {
-            let receive = self.unpost(key);
+            let receive = self.unpost(env, key);
             return self.deliver(env, receive, Message { envelope, ticket, arrival: Arrival::Kept(kept) });
         }
         self.kept[kept].place = Some(self.matcher.restore(ticket, envelope, Arrival::Kept(kept)));
@@ -175,10 +175,14 @@ impl Receives {
     }
 
     /// Bounces the buffers that need the driver. Returns false if some cannot be, since their bytes are moving.
-    pub fn bounce_all(&mut self, env: &Env, contexts: &CudaContexts) -> Result<bool> {
+    pub fn bounce_all(&mut self, env: &mut Env, contexts: &CudaContexts) -> Result<bool> {
         for buffer in self.buffers.values_mut().filter(|buffer| buffer.needs_driver()) {
+            let gpu = buffer.gpu();
             // SAFETY: a request keeps its buffer until it has finished.
             unsafe { contexts.bounce(buffer, Role::Recv, &env.resources.gpus) }?;
+            if let Some(gpu) = gpu {
+                env.resources.gpus[gpu].note_unposted(buffer.span.len);
+            }
         }
         let mut is_clear = true;
         for recv in self.matched.values_mut().filter(|recv| recv.needs_driver()) {

@@ -134,7 +134,7 @@ impl Receives {
             Ok(None) => {
                 let id = self.post_new(env, filter, buffer.plain_host());
                 if buffer.plain_host().is_none() {
-                    self.buffers.insert(id, || buffer);
+                    self.keep_buffer(env, id, buffer);
                 }
                 Ok(id)
             }
@@ -232,15 +232,27 @@ impl Receives {
         }
     }
 
+    /// Keeps the buffer of a posted receive.
+    #[inline(always)]
+    fn keep_buffer(&mut self, env: &mut Env, id: RequestId, buffer: Located) {
+        if let Some(gpu) = buffer.gpu() {
+            env.resources.gpus[gpu].note_posted(buffer.span.len);
+        }
+        self.buffers.insert(id, || buffer);
+    }
+
     /// Takes a posted receive out of matching.
     #[inline(always)]
-    pub(super) fn unpost(&mut self, key: PostedKey) -> Receive {
+    pub(super) fn unpost(&mut self, env: &mut Env, key: PostedKey) -> Receive {
         let posting = Some(self.matcher.posting(key));
         let Posted { id, host } = self.matcher.take_receive(key);
         let buffer = match host {
             Some(span) => span.into(),
             None => self.buffers.take(id).expect("it has a buffer"),
         };
+        if let Some(gpu) = buffer.gpu() {
+            env.resources.gpus[gpu].note_unposted(buffer.span.len);
+        }
         Receive { id, buffer, posting }
     }
 
@@ -369,7 +381,7 @@ impl Receives {
             Ok(Some(message)) => self.deliver(env, Receive { id, buffer, posting: Some(posting) }, message),
             Ok(None) => {
                 env.requests[id].stage = Stage::Posted(self.matcher.repost(ticket, filter, Posted { id, host: None }));
-                self.buffers.insert(id, || buffer);
+                self.keep_buffer(env, id, buffer);
             }
             Err(error) => env.fail(id, buffer, error),
         }
@@ -378,7 +390,10 @@ impl Receives {
     /// Ends a receive with `error`, unless it has matched. A claimed message is discarded.
     pub fn cancel(&mut self, env: &mut Env, id: RequestId, error: Error) {
         match env.requests[id].stage {
-            Stage::Posted(key) => env.fail(id, self.unpost(key).buffer, error),
+            Stage::Posted(key) => {
+                let buffer = self.unpost(env, key).buffer;
+                env.fail(id, buffer, error);
+            }
             Stage::Claimed => {
                 self.receive_claimed(env, id, Located::default());
                 // A message that is discarded need not be confirmed.
@@ -450,11 +465,6 @@ impl Receives {
     #[inline]
     pub fn check_room_for_request(&self, env: &mut Env) -> Result<()> {
         env.requests.check_room(self.kept.len(), env.resources.settings.max_requests)
-    }
-
-    /// How many requests only wait for a message.
-    pub fn posted(&self) -> usize {
-        self.matcher.receives() + self.probes.len()
     }
 
     /// What a posted receive waits for.

@@ -22,7 +22,7 @@ pub(in crate::gpu) struct Timing {
 #[derive(Clone, Copy)]
 enum Timed {
     Launched { ticket: u64 },
-    PersistentKernel,
+    Persistent { ticket: u64 },
     Probe { ticket: u64 },
 }
 
@@ -49,17 +49,12 @@ impl<A> Device<A> {
         self.timing.contention.is_uncontended()
     }
 
-    /// Whether a kernel may wait on the GPU for more work. On a contended GPU it would keep other processes out.
-    pub fn may_linger(&self) -> bool {
-        self.gpu.mps || self.is_uncontended()
-    }
-
     /// Times the device copy that was just issued, unless it is behind others. It is late if it takes half a `switch`.
     pub(super) fn time_last_copy(&mut self, len: usize, switch: Duration) {
-        let timed = match (self.on_device.unfinished(), self.persistent.as_ref().is_some_and(PersistentKernel::is_busy))
-        {
-            (1, false) => Timed::Launched { ticket: self.on_device.issued },
-            (0, true) => Timed::PersistentKernel,
+        let persistent = self.persistent.as_ref().filter(|it| it.is_busy());
+        let timed = match (self.on_device.unfinished(), persistent.map(PersistentKernel::only_ticket)) {
+            (1, None) => Timed::Launched { ticket: self.on_device.issued },
+            (0, Some(Some(ticket))) => Timed::Persistent { ticket },
             _ => return,
         };
         if self.timing.running.is_none() {
@@ -92,7 +87,7 @@ impl<A> Device<A> {
         let (now, was_uncontended) = (epoch.elapsed(), contention.is_uncontended());
         let has_passed = match timed.copy {
             Timed::Launched { ticket } => self.on_device.has_passed(ticket),
-            Timed::PersistentKernel => self.persistent.as_ref().is_none_or(|it| !it.is_busy() || it.has_finished()),
+            Timed::Persistent { ticket } => self.persistent.as_ref().is_none_or(|it| it.has_passed(ticket)),
             Timed::Probe { ticket } => probes.as_ref().is_none_or(|stream| stream.has_passed(ticket)),
         };
         if !has_passed {

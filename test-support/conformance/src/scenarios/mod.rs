@@ -31,6 +31,7 @@ mod matching;
 mod ordered;
 mod pairings;
 mod partial_failures;
+mod persistent;
 mod rails;
 mod requests;
 mod routing;
@@ -69,6 +70,7 @@ pub fn all() -> Vec<Scenario> {
         short_sends::scenarios,
         routing::scenarios,
         shared_gpu::scenarios,
+        persistent::scenarios,
         joint::scenarios,
         links::scenarios,
         cards::scenarios,

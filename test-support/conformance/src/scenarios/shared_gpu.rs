@@ -81,19 +81,20 @@ fn the_holder_stages_pool_memory_by_its_kernel(rank: &Rank) {
     for copiers in ["copy-engine,gpu-kernel", "copy-engine"] {
         let settings = [("GDRT_RESIDENT_TIME", "100 ms"), ("GDRT_COPIERS", copiers)];
         let pair = Pair::with(rank, &[ALWAYS_IDLE, &settings].concat());
-        let (block, plain) = (pair.alloc(Mem::Pool, 64 * KIB), pair.alloc(Mem::Device, MIB));
+        let (block, plain) = (pair.alloc(Mem::Pool, 128 * KIB), pair.alloc(Mem::Device, MIB));
         pair.peer.warm_up(Memory::Device(0)).unwrap();
         assert!((0..10_000).any(|_| both_ways_by_ipc(&pair, &plain)), "the GPU never proved idle");
-        for len in [1, 4099, 8 * KIB, 8 * KIB + 1] {
+        for len in [1, 4099, 32 * KIB, 32 * KIB + 1] {
             let before = pair.context().counters().copied_by(Copier::GpuKernel).messages();
             relay_race(&pair, &block, len, Path::Staged);
             let copied = pair.context().counters().copied_by(Copier::GpuKernel).messages() - before;
             let mut copied = [copied, rank.swap(copied)];
             copied.sort();
             // More than half, so in both directions.
-            let expected =
-                if copiers.contains("gpu-kernel") && len <= 8 * KIB && !mps_enabled() { 51..101 } else { 0..1 };
-            assert!(copied[0] == 0 && expected.contains(&copied[1]), "{copied:?} of {len} bytes with {copiers}");
+            let holders = if copiers.contains("gpu-kernel") && len <= 32 * KIB { 51..101 } else { 0..1 };
+            let others = if mps_enabled() { holders.clone() } else { 0..1 };
+            let is_expected = others.contains(&copied[0]) && holders.contains(&copied[1]);
+            assert!(is_expected, "{copied:?} of {len} bytes with {copiers}");
         }
     }
 }

@@ -207,3 +207,10 @@ pub fn set_access(start: u64, len: usize, grants: In<AccessDescription>, count: 
     }
     Ok(())
 }
+
+/// Memory that is not virtual has no flags.
+pub fn get_access(out: Out<u64>, location: In<Location>, address: u64) -> Result {
+    let (driver, gpu) = (driver::lock()?, gpu_at(location.get()?)?);
+    let chunk = driver.memory.find(address).ok_or(Error::INVALID_VALUE)?.chunk();
+    out.set(chunk.and_then(|chunk| chunk.grants.lock().get(&gpu).copied()).unwrap_or(0).into())
+}

@@ -8,10 +8,12 @@ use crate::context;
 use crate::driver::{self, Driver};
 use crate::error::{Error, Result, ensure, fatal};
 use crate::memory::{Access, Span};
+use crate::sweep::is_cut_off;
 use crate::value::poll;
 
 pub const TWINS: &[(&str, Twin)] = &[
     ("gdrt_copy_batch", copy_batch),
+    ("gdrt_gate", gate),
     ("gdrt_persistent", persistent),
     ("gdrt_step", steps),
     ("gdrt_nothing", |_, _| Ok(Box::new(|| ()))),
@@ -19,8 +21,9 @@ pub const TWINS: &[(&str, Twin)] = &[
 
 const BATCH_CAPACITY: usize = 64;
 const MOST_STEPS: usize = 8;
-/// Beside a length on the resident kernel's desk.
-const TO_HOST: u64 = 1 << 31;
+const SLOTS: u64 = 64;
+/// Beside the length in a command: the copy ends with a system-wide fence.
+const OFF_GPU: u64 = 1 << 31;
 
 const EMPTY: u32 = 1;
 const FULL: u32 = 2;
@@ -73,32 +76,92 @@ fn copy_batch(driver: &Driver, launch: &Launch) -> Result<Work> {
     }))
 }
 
+/// The persistent kernel's pinned memory.
+struct Commands {
+    slots: Vec<[Span; 4]>,
+    heartbeat: Span,
+    patience: Span,
+    done: Span,
+    started: Span,
+    running: Span,
+    exited: Span,
+}
+
+impl Commands {
+    fn at(driver: &Driver, address: u64) -> Result<Self> {
+        let word = |index: u64| operand(driver, address + 8 * index, 8, Access::Write);
+        let slot = |slot: u64| Ok([word(4 * slot)?, word(4 * slot + 1)?, word(4 * slot + 2)?, word(4 * slot + 3)?]);
+        let after_slots = |index: u64| word(4 * SLOTS + index);
+        Ok(Self {
+            slots: (0..SLOTS).map(slot).collect::<Result<_>>()?,
+            heartbeat: after_slots(0)?,
+            patience: after_slots(1)?,
+            done: after_slots(16)?,
+            started: after_slots(32)?,
+            running: after_slots(33)?,
+            exited: after_slots(34)?,
+        })
+    }
+
+    /// The target, the source, and the length with its flag.
+    fn command(&self, ticket: u64) -> Option<[u64; 3]> {
+        let [to, tagged_len, from, posted] = &self.slots[(ticket % SLOTS) as usize];
+        (load(posted) == ticket).then(|| [load(to), load(from), load(tagged_len) % (2 * OFF_GPU)])
+    }
+
+    /// Waits for a command until `end`, or until the lease has lapsed. It may so leave one behind, as the real one does.
+    fn await_command(&self, ticket: u64, heeds_heartbeat: bool, end: Instant) -> Option<[u64; 3]> {
+        let (mut since, mut beat, mut command) = (Instant::now(), load(&self.heartbeat), None);
+        poll(|| {
+            let now = Instant::now();
+            if heeds_heartbeat && beat != load(&self.heartbeat) {
+                (since, beat) = (now, load(&self.heartbeat));
+            }
+            let has_lapsed = now >= end.min(since + Duration::from_nanos(load(&self.patience)));
+            command = self.command(ticket).filter(|_| !has_lapsed);
+            has_lapsed || command.is_some()
+        });
+        command
+    }
+}
+
+fn load(word: &Span) -> u64 {
+    word.word64().load(Acquire)
+}
+
+fn gate(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [commands, _, number, first_ticket, lifetime] = launch.structure()?;
+    let commands = Commands::at(driver, commands)?;
+    Ok(Box::new(move || {
+        commands.started.word64().store(number, Release);
+        commands.await_command(first_ticket, true, Instant::now() + Duration::from_nanos(lifetime));
+    }))
+}
+
 fn persistent(driver: &Driver, launch: &Launch) -> Result<Work> {
-    let [command, broadcast, first_ticket, linger, lifetime] = launch.structure()?;
-    operand(driver, broadcast, 48, Access::Write)?;
-    let word = |index: u64| operand(driver, command + 8 * index, 8, Access::Write);
-    let ([to, tagged_len, from, posted], done, exited) =
-        ([word(0)?, word(1)?, word(2)?, word(3)?], word(16)?, word(17)?);
-    let launched_in = driver.current()?;
+    let [commands, broadcast, number, first_ticket, lifetime] = launch.structure()?;
+    let (commands, is_alone, launched_in) = (Commands::at(driver, commands)?, launch.columns == 1, driver.current()?);
+    if !is_alone {
+        operand(driver, broadcast, 256, Access::Write)?;
+    }
     Ok(Box::new(move || {
         context::adopt(launched_in);
-        let (load, end) = (|word: &Span| word.word64().load(Acquire), Instant::now() + Duration::from_nanos(lifetime));
+        [&commands.started, &commands.running].iter().for_each(|word| word.word64().store(number, Release));
+        let end = Instant::now() + Duration::from_nanos(lifetime);
         for ticket in first_ticket.. {
-            let deadline = end.min(Instant::now() + Duration::from_nanos(linger));
-            let is_over = || ticket != first_ticket && Instant::now() >= deadline;
-            if !poll(|| is_over() || load(&posted) == ticket) {
-                return;
+            let mut command = commands.command(ticket).filter(|_| ticket == first_ticket);
+            if command.is_none() && (is_alone || ticket != first_ticket) {
+                command = commands.await_command(ticket, is_alone, end);
             }
-            // It may so leave a copy on the desk, as the real one does.
-            if is_over() {
-                break;
-            }
-            let copy = [load(&to), load(&from), load(&tagged_len) % TO_HOST];
-            let copy = driver::lock().and_then(|driver| Copy::into_own_gpu(&driver, copy));
-            copy.unwrap_or_else(|_| fatal("the resident kernel was given memory that is not mapped")).run(u64::MAX);
-            done.word64().store(ticket, Release);
+            let Some([to, from, len]) = command else { break };
+            let check = if len & OFF_GPU == 0 { Copy::into_own_gpu } else { Copy::new };
+            let copy = driver::lock().and_then(|driver| check(&driver, [to, from, len % OFF_GPU]));
+            copy.unwrap_or_else(|_| fatal("the persistent kernel was given memory that is not mapped")).run(u64::MAX);
+            commands.done.word64().store(ticket, Release);
         }
-        exited.word64().store(first_ticket, Release);
+        if !is_cut_off() {
+            commands.exited.word64().store(number, Release);
+        }
     }))
 }
 

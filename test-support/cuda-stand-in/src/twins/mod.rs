@@ -16,7 +16,8 @@ pub type Twin = fn(&Driver, &Launch) -> Result<Work>;
 
 pub struct Launch {
     pub parameters: In<In<u64>>,
-    /// The height of the grid.
+    /// The width and the height of the grid.
+    pub columns: usize,
     pub rows: usize,
 }
 

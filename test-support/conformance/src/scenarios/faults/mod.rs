@@ -88,7 +88,9 @@ fn a_failed_copy_is_never_a_success(rank: &Rank, way: Way) {
     let block = way.block(&pair, LONG);
     pair.pass(&block, 0, LONG);
     let mut failures = 0;
-    for function in ["cuMemcpyAsync", "cuMemcpy2DAsync_v2", "cuEventRecord", "cuStreamWriteValue64_v2"] {
+    for function in
+        ["cuMemcpyAsync", "cuMemcpy2DAsync_v2", "cuEventRecord", "cuStreamWriteValue64_v2", "cuLaunchKernel"]
+    {
         let every = [(SMALL, 1), (LONG, 5), (SMALL, 2), (LONG, 1), (LONG, 2), (LONG, 10)];
         for (len, nth) in every.into_iter().take(RIG.scaled(every.len(), 2)) {
             for faulty in [0, 1] {
@@ -102,14 +104,17 @@ fn a_failed_copy_is_never_a_success(rank: &Rank, way: Way) {
     assert!(failures > 0, "no fault reached a transfer, so nothing was shown");
 }
 
-/// The first launches are of batches, and the later ones, which follow each other closely, of the resident kernel.
+/// A batch that cannot be launched fails its message. The persistent kernel leaves its copy to a batch.
 fn a_failed_launch_fails_only_its_message(rank: &Rank) {
-    let pair = Way::PULL.pair_with(rank, &[("GDRT_RESIDENT_TIME", "100 ms")]);
-    let block = Way::PULL.block(&pair, SMALL);
-    pair.peer.warm_up(Memory::Device(0)).unwrap();
-    rank.meet();
-    assert!((0..12).all(|_| send_with_fault(&pair, &block, SMALL, 1, "cuLaunchKernel", 1)));
-    (0..40).for_each(|_| _ = pair.deliver(&block, 0, SMALL));
+    for (linger, has_persistent_kernel) in [("0", false), ("100 ms", true)] {
+        let pair = Way::PULL.pair_with(rank, &[("GDRT_RESIDENT_TIME", linger)]);
+        let block = Way::PULL.block(&pair, SMALL);
+        pair.peer.warm_up(Memory::Device(0)).unwrap();
+        rank.meet();
+        let failed = (0..12).filter(|_| send_with_fault(&pair, &block, SMALL, 1, "cuLaunchKernel", 1)).count();
+        assert_eq!(failed < 12, has_persistent_kernel, "{failed} failed");
+        (0..40).for_each(|_| _ = pair.deliver(&block, 0, SMALL));
+    }
 }
 
 fn failed_set_up_is_never_a_success_and_is_tried_again(rank: &Rank, way: Way) {
