@@ -74,6 +74,7 @@ fn wait_for(handle: Handle) -> Result {
     let pending = driver.pending(|context| context == handle);
     drop(driver);
     pending.iter().for_each(Marker::wait);
+    driver::lock()?.memory.finish_async_frees(handle, None);
     Ok(())
 }
 

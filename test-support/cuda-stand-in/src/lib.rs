@@ -45,6 +45,8 @@
 //! - A user object's destructor runs on a thread of its own, where every driver call fails.
 //! - A copy between GPUs counts as staged unless the context has peer access, which covers only `cuMemAlloc` memory.
 //!   A kernel that is given such memory fails. One that writes another GPU with no system-wide fence aborts the process.
+//! - `cuMemFreeAsync` gives `cuMemAlloc` memory back, and ends its buffer id, only when that stream or the context is next
+//!   synchronised; a query or the stream's destruction does not. On a capturing stream it fails with `INVALID_VALUE`.
 //! - An IPC mapping keeps freed memory allocated, and blocks the opening of whatever overlaps it in the exporter.
 //! - Only `cuMemAlloc` memory, and VMM chunks made with `gpuDirectRDMACapable`, can be pinned or exported as a dma-buf;
 //!   `gpudirect-stand-in` does the pinning. A pin keeps the old pages after a free, and a dma-buf is refused once the

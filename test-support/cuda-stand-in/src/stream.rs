@@ -19,7 +19,7 @@ const NON_BLOCKING: u32 = 1;
 
 pub struct Stream {
     /// It is never reused, unlike the handle.
-    id: u64,
+    pub id: u64,
     pub context: Handle,
     pub queue: Queue,
     pub capture: Option<Capture>,
@@ -191,6 +191,11 @@ pub fn query(stream: Handle) -> Result {
 
 pub fn synchronize(stream: Handle) -> Result {
     pending(stream)?.iter().for_each(Marker::wait);
+    let mut driver = driver::lock()?;
+    let key = driver.stream_key(stream)?;
+    let Stream { context, id, .. } = driver.streams[&key];
+    driver.memory.finish_async_frees(context, Some(id));
+    drop(driver);
     check_kernels(stream)
 }
 

@@ -1,5 +1,7 @@
 //! Allocating, registering and freeing.
 
+use std::sync::Arc;
+
 use super::backing::{Backing, Mapping, is_mapped};
 use super::vmm::GRANULARITY;
 use super::{Kind, ledger};
@@ -69,14 +71,23 @@ pub fn pooled(out: Out<u64>, len: usize, stream: Handle) -> Result {
     out.set(if len == 0 { 0 } else { on_device(&mut driver, len, Kind::Pool)? })
 }
 
-/// The address is free at once; the bytes last until the stream gets here.
+/// The bytes last until the stream gets here. A pool's address is free at once. `cuMemAlloc` memory stays allocated, with
+/// its buffer id, until the stream or the context is next synchronised.
 pub fn free_async(address: u64, stream: Handle) -> Result {
     let mut driver = driver::lock()?;
+    let key = driver.own_stream(stream)?;
+    if let Ok(region) = driver.memory.starting_at(address, |kind| matches!(kind, Kind::Device(_))) {
+        ensure(driver.streams[&key].capture.is_none(), Error::INVALID_VALUE)?;
+        let freed = Arc::clone(&region);
+        let free = driver.enqueue(stream, None, move || freed.revoke())?;
+        _ = region.async_free.set((driver.streams[&key].id, free));
+        return Ok(());
+    }
     driver.live_stream(stream)?;
     if address == 0 {
         return Ok(());
     }
-    let region = driver.memory.starting_at(address, |kind| matches!(kind, Kind::Device(_) | Kind::Pool(_)))?;
+    let region = driver.memory.starting_at(address, |kind| matches!(kind, Kind::Pool(_)))?;
     driver.memory.unlist(&region);
     driver.enqueue(stream, None, move || region.revoke()).map(drop)
 }

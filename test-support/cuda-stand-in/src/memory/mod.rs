@@ -11,8 +11,8 @@ mod span;
 pub mod vmm;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use self::arena::Arena;
 use self::backing::{Backing, Mapping};
@@ -21,6 +21,7 @@ use crate::abi::Handle;
 use crate::context::Context;
 use crate::driver::fresh_id;
 use crate::error::{Error, Result};
+use crate::queue::Marker;
 
 #[derive(Default)]
 pub struct Memory {
@@ -45,6 +46,8 @@ pub struct Region {
     context: Option<Context>,
     /// Set once the memory is gone, for work that still holds the region to find.
     revoked: AtomicBool,
+    /// The id of the stream on which `cuMemAlloc` memory has been freed, and the point of that free.
+    async_free: OnceLock<(u64, Marker)>,
 }
 
 pub enum Kind {
@@ -99,6 +102,15 @@ impl Memory {
         owned.iter().for_each(|region| self.remove(region));
     }
 
+    /// Gives back the `cuMemAlloc` memory whose free has run, on the stream with this id or on any of `context`.
+    pub fn finish_async_frees(&mut self, context: Handle, stream: Option<u64>) {
+        let has_run = |(id, free): &(u64, Marker)| stream.is_none_or(|stream| stream == *id) && free.is_reached();
+        let is_due =
+            |region: &&Arc<Region>| region.owner() == Some(context) && region.async_free.get().is_some_and(has_run);
+        let due: Vec<_> = self.regions().filter(is_due).cloned().collect();
+        due.iter().for_each(|region| self.remove(region));
+    }
+
     fn find(&self, address: u64) -> Option<&Arc<Region>> {
         self.overlapping(address, 1)
     }
@@ -108,9 +120,13 @@ impl Memory {
         (last.end() > start).then_some(last)
     }
 
-    /// The region that begins exactly at `start`, if it is of the kind wanted.
+    /// The region that begins exactly at `start`, if it is of the kind wanted and has not been freed.
     fn starting_at(&self, start: u64, wanted: impl Fn(&Kind) -> bool) -> Result<Arc<Region>> {
-        self.regions.get(&start).filter(|region| wanted(&region.kind)).cloned().ok_or(Error::INVALID_VALUE)
+        self.regions
+            .get(&start)
+            .filter(|it| wanted(&it.kind) && it.async_free.get().is_none())
+            .cloned()
+            .ok_or(Error::INVALID_VALUE)
     }
 
     fn reservation(&self, address: u64) -> Option<(u64, usize)> {
@@ -119,8 +135,8 @@ impl Memory {
     }
 
     fn insert(&mut self, start: u64, len: usize, kind: Kind, context: Option<Context>) {
-        let (sync_memops, revoked) = Default::default();
-        let region = Region { start, len, kind, sync_memops, buffer_id: fresh_id(), context, revoked };
+        let (sync_memops, revoked, async_free) = Default::default();
+        let region = Region { start, len, kind, sync_memops, buffer_id: fresh_id(), context, revoked, async_free };
         self.regions.insert(start, Arc::new(region));
     }
 

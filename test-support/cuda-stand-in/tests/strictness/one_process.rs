@@ -249,3 +249,25 @@ fn copies_between_gpus_can_be_dropped() {
         assert!(near.verify(1, ..).is_ok() && far.verify(1, ..).is_err());
     });
 }
+
+#[test]
+fn plain_memory_that_is_freed_on_a_stream_stays_until_that_is_synchronised() {
+    passes(&[], || {
+        let gpu = Gpu::new(0).unwrap();
+        let (stream, other, all) = (gpu.stream(), gpu.stream(), gpu.free_memory());
+        let free = |address| gpu.with_current(|| unsafe { sys::cuMemFreeAsync(address, stream.raw()) });
+        let waits: [&dyn Fn(); 2] = [&|| stream.synchronize(), &|| gpu.synchronize()];
+        for wait in waits {
+            let address = gpu.with_current(|| unsafe { cudarc::driver::result::malloc_sync(2 * MIB) }).unwrap();
+            let state = || (attribute(CU_POINTER_ATTRIBUTE_BUFFER_ID, address), gpu.free_memory());
+            let allocated = state();
+            gpu_kit::Graph::capture(&stream, || assert_eq!(free(address), CUDA_ERROR_INVALID_VALUE)).unwrap();
+            assert_eq!([free(address), free(address)], [CUDA_SUCCESS, CUDA_ERROR_INVALID_VALUE]);
+            stream.wait_by_event();
+            other.synchronize();
+            assert!(stream.is_idle() && state() == allocated);
+            wait();
+            assert_eq!(state(), (0, all));
+        }
+    });
+}
