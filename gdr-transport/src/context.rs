@@ -7,6 +7,9 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+#[cfg(feature = "cudarc-0-19")]
+use cudarc::driver::{CudaSlice, CudaStream, DeviceRepr, ValidAsZeroBits};
+
 use crate::bootstrap::{Address, Bootstrap, Connector, ContextId};
 use crate::buffer::{Buffer, Memory, RawBuffer, SendBuffer, sealed::Source};
 use crate::channel::Proxy;
@@ -160,9 +163,30 @@ impl Context {
         CompletionQueue::new(self.clone())
     }
 
-    /// Allocates `len` bytes that peers on this host can always reach in one copy.
+    /// Allocates `len` bytes that peers on this host can always reach in one copy. With cudarc, see `alloc_zeros`.
     pub fn alloc(&self, memory: Memory, len: usize) -> Result<Buffer> {
         Buffer::new(Arc::clone(&self.0.engine), memory, len)
+    }
+
+    /// As cudarc's `stream.alloc_zeros(len)`, but in memory that peers on this host and network cards can reach directly.
+    ///
+    /// The slice is cudarc's own, and may outlive the context. [`SharedSlice`](crate::SharedSlice) makes owned ranges of it.
+    /// It takes a multiple of 2 MiB, so allocate a few long slices and keep them.
+    ///
+    /// CUDA gives the memory of a dropped slice back only when its stream is next synchronised. So this call synchronises
+    /// `stream` once 256 MiB have been allocated on it, and if the GPU is out of memory, every stream that it has been given
+    /// and that is not capturing. It then waits for their kernels, but only briefly while a channel's step or a one-shot
+    /// receive is outstanding. What was dropped on a stream that is gone returns when you synchronise the CUDA context.
+    ///
+    /// It fails with [`InvalidArgument`](crate::ErrorKind::InvalidArgument) while `stream` is being captured, and leaves the
+    /// capture intact. Do not drop the slice then either: CUDA refuses the free, which cudarc's next call reports.
+    #[cfg(feature = "cudarc-0-19")]
+    pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
+        &self,
+        stream: &Arc<CudaStream>,
+        len: usize,
+    ) -> Result<CudaSlice<T>> {
+        crate::buffer::alloc_zeros(self.engine(), stream, len)
     }
 
     /// Lets network cards keep `buffer` registered between messages, until [`release`](Self::release).

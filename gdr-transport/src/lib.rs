@@ -27,7 +27,8 @@
 //! | serve peers that come and go | [`Listener::accept_async`], [`Context::peer_events`], [`Options::ignore_losses`] |
 //! | talk to the ranks of a job | [`World`] |
 //!
-//! The default feature `cudarc-0-19` lets cudarc 0.19's slices, views and streams be passed directly. Without it, device
+//! The default feature `cudarc-0-19` lets cudarc 0.19's slices, views and streams be passed directly. It adds
+//! `Context::alloc_zeros`, for slices that a peer can map, and `SharedSlice`, for owned ranges of a slice. Without it, device
 //! memory comes as a [`Buffer`] or a [`RawBuffer`].
 
 #![warn(missing_docs, missing_debug_implementations)]
@@ -70,6 +71,8 @@ mod topology;
 mod verbs;
 
 pub use bootstrap::Address;
+#[cfg(feature = "cudarc-0-19")]
+pub use buffer::SharedSlice;
 pub use buffer::{Buffer, Memory, RawBuffer, RecvBuffer, SendBuffer, Stream};
 pub use channel::Channel;
 pub use config::Setting;

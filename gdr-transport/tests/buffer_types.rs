@@ -36,6 +36,7 @@ const _: () = {
     use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
     sends::<CudaView<'_, Particle>>();
     sends_and_receives::<CudaSlice<Particle>>();
+    sends_and_receives::<gdr_transport::SharedSlice<Particle>>();
     sends_and_receives::<CudaViewMut<'_, Particle>>();
 };
 

@@ -31,6 +31,7 @@ impl Memory {
 }
 
 /// Bytes from [`Context::alloc`](crate::Context::alloc). Host memory starts as zeros; device memory's contents are unspecified.
+/// With cudarc, `Context::alloc_zeros` gives a typed slice instead.
 ///
 /// Dropping it has the peers unmap it, and frees it once they have. The drop waits for neither a peer nor a stream,
 /// except that while a graph with a channel exists it may wait for running kernels, as `cudaFree` does.

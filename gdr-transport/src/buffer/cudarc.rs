@@ -2,20 +2,23 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
+use cudarc::driver::{
+    CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, SyncOnDrop,
+};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Stream;
 use super::sealed::{Ownership, Source, Target};
 use crate::channel::Channel;
-use crate::cuda::{RawStream, Tracking};
+use crate::cuda::{Current, Gpu, Queue, RawStream, Tracking};
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::BufferRef;
 
 fn raw(stream: &CudaStream) -> RawStream {
     RawStream { stream: stream.cu_stream() as usize, context: Some(stream.context().cu_ctx() as usize) }
 }
 
-fn buffer_ref(address: u64, len: usize, stream: &CudaStream) -> BufferRef {
+pub(super) fn buffer_ref(address: u64, len: usize, stream: &CudaStream) -> BufferRef {
     BufferRef { streams: [Some(raw(stream)), None], ..BufferRef::unknown(address as usize, len) }
 }
 
@@ -100,8 +103,23 @@ impl<T> Channel<CudaSlice<T>> {
     }
 }
 
-fn keep_current_context(stream: &CudaStream) -> Option<crate::cuda::Current> {
-    crate::cuda::Current::enter(stream.context().cu_ctx() as usize).ok()
+pub(super) fn keep_current_context(stream: &CudaStream) -> Option<Current> {
+    Current::enter(stream.context().cu_ctx() as usize).ok()
+}
+
+/// The stream's GPU and a queue on it, or an error if a wait for the stream would spoil a capture.
+pub(super) fn queue_outside_capture(stream: &CudaStream, action: &str) -> Result<(Arc<Gpu>, Queue)> {
+    let gpu = Gpu::open(stream.context().ordinal(), raw(stream).context)?;
+    let queue = Queue::on(&gpu, raw(stream))?.expect("the GPU was opened in the stream's context");
+    if queue.is_held_by_capture()? {
+        let text = format_args!("cannot {action} on a stream that is being captured; do it before the capture begins");
+        return Err(Error::new(ErrorKind::InvalidArgument, text));
+    }
+    Ok((gpu, queue))
+}
+
+pub(super) fn failed(action: &str) -> impl FnOnce(DriverError) -> Error {
+    move |DriverError(code)| Error::new(ErrorKind::Cuda, format_args!("cannot {action}: cudarc reports {code:?}"))
 }
 
 impl<'a> From<&'a CudaStream> for Stream<'a> {

@@ -5,12 +5,20 @@ mod allocated;
 mod cudarc;
 mod host;
 mod raw;
+#[cfg(feature = "cudarc-0-19")]
+mod shareable;
+#[cfg(feature = "cudarc-0-19")]
+mod shared_slice;
 mod stable_box;
 
 use std::sync::Arc;
 
 pub use allocated::{Buffer, Memory};
 pub use raw::{RawBuffer, Stream};
+#[cfg(feature = "cudarc-0-19")]
+pub(crate) use shareable::alloc_zeros;
+#[cfg(feature = "cudarc-0-19")]
+pub use shared_slice::SharedSlice;
 pub(crate) use stable_box::StableBox;
 
 use crate::cuda::{RawStream, Tracking};
@@ -18,7 +26,7 @@ use crate::gpu::scratch::Scratch;
 use crate::memory::BufferRef;
 
 /// Memory that can be sent: a number, slices, arrays and `Vec`s of plain data, `str`, `Bytes`, cudarc's slices and views,
-/// [`Buffer`], [`RawBuffer`], and a `Box` or `Arc` of any of them.
+/// `SharedSlice`, [`Buffer`], [`RawBuffer`], and a `Box` or `Arc` of any of them.
 ///
 /// Plain data has no padding and is valid for any bytes, as numbers are. For a struct of your own, derive `FromBytes`,
 /// `IntoBytes` and `Immutable` from zerocopy 0.8. This trait is sealed.

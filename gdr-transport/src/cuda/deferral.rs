@@ -23,7 +23,7 @@ use crate::os;
 
 /// How long a call waits for the next step to pass before it leaves the backlog as it is.
 const PATIENCE: Duration = Duration::from_millis(50);
-const POLL_INTERVAL: Duration = Duration::from_micros(100);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
 struct Deferral {
     /// Each guard's steps, or `None` if it has no way to tell whether its stream waits.

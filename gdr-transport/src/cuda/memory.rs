@@ -82,6 +82,12 @@ impl DeviceMemory {
         self.span
     }
 
+    /// Gives up the memory, and returns its address for the new owner to free.
+    #[cfg(feature = "cudarc-0-19")]
+    pub fn leak(mut self) -> usize {
+        std::mem::take(&mut self.span).address
+    }
+
     /// Lets it serve as a spare block once it has been dropped and `is_unused` holds.
     pub fn allow_reuse(&self, is_unused: impl Fn() -> bool + Send + Sync + 'static) {
         _ = self.is_unused.set(Box::new(is_unused));
@@ -90,6 +96,10 @@ impl DeviceMemory {
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
+        // Only memory that has been leaked is empty.
+        if self.span.len == 0 {
+            return;
+        }
         let item =
             Box::new(DeviceBlock { span: self.span, gpu: Arc::clone(&self.gpu), is_unused: self.is_unused.take() });
         let kind = if item.is_unused.is_some() { Kind::SpareDevice } else { Kind::Other };

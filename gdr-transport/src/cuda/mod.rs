@@ -36,6 +36,8 @@ pub(crate) use queue::{Capture, Queue, StreamId};
 pub(crate) use replays::Replays;
 pub(crate) use sanitizer::StreamPool;
 pub(crate) use sharing::{Imported, export_descriptor, export_legacy};
+#[cfg(feature = "cudarc-0-19")]
+pub(crate) use slices::synchronize_unless_stalled;
 pub(crate) use slices::{drop_slice_later, free_dropped_slices, has_dropped_slices};
 pub(crate) use stream::{Stream, copy_now};
 pub(crate) use synchronous::{

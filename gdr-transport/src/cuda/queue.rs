@@ -50,6 +50,15 @@ impl Queue {
         unsafe { Capture::of(self.stream) }
     }
 
+    /// Whether the stream is capturing, or is the default stream while a blocking one captures.
+    #[cfg(feature = "cudarc-0-19")]
+    pub fn is_held_by_capture(&self) -> CudaResult<bool> {
+        match self.capture() {
+            Err(CudaError::Call(_, STREAM_CAPTURE_IMPLICIT)) => Ok(true),
+            other => other.map(|capture| capture.is_some()),
+        }
+    }
+
     /// The stream's id. The stream must not be capturing.
     pub fn id(&self) -> CudaResult<StreamId> {
         // SAFETY: the stream is valid.

@@ -72,6 +72,26 @@ impl Slice {
     }
 }
 
+/// Synchronises the queue's stream, which gives back the `cuMemAlloc` memory that cudarc has freed on it. It waits for
+/// kernels for as long as they take. A step may never pass, so past `patience` it returns false if one is outstanding.
+#[cfg(feature = "cudarc-0-19")]
+pub(crate) fn synchronize_unless_stalled(queue: &super::Queue, patience: std::time::Duration) -> CudaResult<bool> {
+    // Unlike a query, an event on the default stream also covers the blocking streams that a synchronisation waits for.
+    let (work, start) = (queue.dependency()?, std::time::Instant::now());
+    let has_step = || unless_a_step_is_outstanding((), drop).is_err();
+    loop {
+        // Another thread may have queued a step behind the event.
+        if work.is_open()? && (queue.is_idle()? || !has_step()) {
+            // SAFETY: the stream is valid.
+            return unsafe { cuStreamSynchronize(queue.stream) }.map(|()| true);
+        }
+        if start.elapsed() >= patience && has_step() {
+            return Ok(false);
+        }
+        std::thread::sleep(super::deferral::POLL_INTERVAL);
+    }
+}
+
 /// Whether the current GPU has memory pools. cudarc then frees in stream order, and else waits for every stream.
 fn has_pools() -> bool {
     const MEMORY_POOLS_SUPPORTED: c_uint = 115;

@@ -10,7 +10,7 @@ use super::requests::{Orphan, RequestId};
 use super::sends::Params;
 use super::worker::Worker;
 use crate::config::Size;
-use crate::cuda::{DeviceMemory, FreeGuard, Gpu, Queue, RawStream, Tracking, wait_for_background};
+use crate::cuda::{CudaResult, DeviceMemory, FreeGuard, Gpu, Queue, RawStream, Tracking, wait_for_background};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gdr::RegisteredMemory;
 use crate::gpu::bounce::{Bounce, Dependencies};
@@ -51,21 +51,21 @@ impl Engine {
             resources.gdr.keep_host(mapping.span());
             return Ok(Allocation::Host(mapping));
         };
-        // Not under the lock, since a stream may be waiting for the engine.
-        let memory = Gpu::open(ordinal, None).and_then(|gpu| {
-            DeviceMemory::new_or_spare(&gpu, len).or_else(|_| {
-                // What the program has dropped may be all that is lacking.
-                self.worker
-                    .lock_when_free()
-                    .wait_for(|worker| (!worker.env.requests.has_pending_frees()).then_some(()));
-                wait_for_background();
-                DeviceMemory::new_or_spare(&gpu, len)
-            })
-        });
+        let memory = Gpu::open(ordinal, None).and_then(|gpu| self.alloc_on(&gpu, len));
         let failed = |error| {
             Error::new(ErrorKind::Cuda, format_args!("cannot allocate {} on GPU {ordinal}: {error}", Size(len)))
         };
         memory.inspect(|memory| memory.allow_reuse(|| true)).map(Allocation::Device).map_err(failed)
+    }
+
+    /// Allocates device memory. It does so outside the lock, since a stream may be waiting for the engine.
+    pub fn alloc_on(&self, gpu: &Arc<Gpu>, len: usize) -> CudaResult<DeviceMemory> {
+        DeviceMemory::new_or_spare(gpu, len).or_else(|_| {
+            // What the program has dropped may be all that is lacking.
+            self.worker.lock_when_free().wait_for(|worker| (!worker.env.requests.has_pending_frees()).then_some(()));
+            wait_for_background();
+            DeviceMemory::new_or_spare(gpu, len)
+        })
     }
 
     /// Has peers unmap the memory, and frees it. It waits for neither a peer nor a stream.

@@ -62,9 +62,9 @@ reasons! {
     SharedGpu, "shared-gpu", "both processes share one GPU that has not proved idle, and staging this much is quicker than its switch between them",
         Some("give each process a GPU, or run under MPS");
     NotExportable, "not-exportable", "neither buffer can be shared with another process",
-        Some("allocate one with Context::alloc, cuMemAlloc, or cuMemCreate with the POSIX file descriptor handle type");
+        Some("allocate one with Context::alloc_zeros, Context::alloc, cuMemAlloc, or cuMemCreate with the POSIX file descriptor handle type");
     PullOnly, "pull-only", "the send buffer cannot be shared, and the sender may not write the receive buffer (GDRT_PULL_ONLY, MPS, or no pidfd)",
-        Some("allocate the send buffer with Context::alloc or cuMemAlloc");
+        Some("allocate the send buffer with Context::alloc_zeros, Context::alloc or cuMemAlloc");
     TooManyChunks, "too-many-chunks", "the buffer spans more than 256 separate allocations",
         Some("map it from larger chunks, or send it in parts");
     ExportFailed, "export-failed", "memory could not be exported or the device ring could not be allocated",
@@ -81,7 +81,7 @@ reasons! {
     GdrUnavailable, "gdr-unavailable", "the network card cannot register this GPU's memory, by dma-buf or as peer memory",
         Some("use NVIDIA's open kernel driver on Linux 5.12 or later, or load nvidia-peermem; see \"gdrt doctor\"");
     NotRegistrable, "not-registrable", "a network card cannot reach this kind of device memory",
-        Some("allocate it with Context::alloc or cuMemAlloc");
+        Some("allocate it with Context::alloc_zeros, Context::alloc or cuMemAlloc");
     RegistrationFailed, "registration-failed", "the buffer could not be registered with the network card",
         Some("check \"ulimit -l\" and the size of the GPU's BAR1");
     NoCopier, "no-copier", "none of the copiers that GDRT_COPIERS allows can do the copy",

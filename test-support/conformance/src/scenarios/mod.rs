@@ -44,6 +44,7 @@ mod signals;
 mod streams;
 mod synchronous_copies;
 mod teardown;
+mod typed;
 mod verbs_faults;
 mod wakers;
 
@@ -59,6 +60,7 @@ pub fn all() -> Vec<Scenario> {
         cancelling::scenarios,
         requests::scenarios,
         dropped_slices::scenarios,
+        typed::scenarios,
         dropping::scenarios,
         wakers::scenarios,
         services::scenarios,
