@@ -41,8 +41,11 @@ fn run(peer: &Endpoint, leads: bool) -> Result {
         let message: Vec<u8> = (0..size).map(|index| (index % 251) as u8 + 1).collect();
         let arrived = if let Some(gpu) = &gpu {
             let stream = gpu.default_stream();
-            let mut inbox = stream.alloc_zeros::<u8>(size)?;
-            ping_pong(peer, leads, &stream.clone_htod(&message)?, &mut inbox)?;
+            // A peer can map these slices, and cannot map those of cudarc's own calls.
+            let alloc = || peer.context().alloc_zeros::<u8>(&stream, size);
+            let (mut outbox, mut inbox) = (alloc()?, alloc()?);
+            stream.memcpy_htod(&message, &mut outbox)?;
+            ping_pong(peer, leads, &outbox, &mut inbox)?;
             stream.clone_dtoh(&inbox)?
         } else {
             let mut inbox = vec![0; size];

@@ -16,7 +16,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use gdr_transport::{Context, Transfer, World};
-use modes::{Channels, Neighbour};
+use modes::{Channels, Neighbour, Plain};
 use strip::{Gpu, Strip};
 
 const USAGE: &str = "usage: jacobi [SIDE [STEPS [plain|stream|graph]]]...";
@@ -71,17 +71,20 @@ impl Problem {
 
 fn solve(world: &World, gpu: &Gpu, problem: &Problem) -> Result {
     let Problem { side, steps, mode } = *problem;
-    let strip = Strip::new(world.context(), gpu, problem.rows_of(world.rank(), world.size()), side)?;
+    let mut strip = Strip::new(world.context(), gpu, problem.rows_of(world.rank(), world.size()), side)?;
     let neighbours = Neighbour::all(world, &strip)?;
     let (lap, halo) = match mode {
-        Mode::Plain => median_lap(world, || modes::plain(&strip, &neighbours, steps))?,
+        Mode::Plain => {
+            let mut plain = Plain::new(&strip, &neighbours)?;
+            median_lap(world, || plain.run(&mut strip, steps))?
+        }
         Mode::Stream => {
             let channels = Channels::open(&strip, &neighbours)?;
-            median_lap(world, || channels.enqueue(steps).and_then(|()| channels.finish()))?
+            median_lap(world, || channels.enqueue(&mut strip, steps).and_then(|()| channels.finish()))?
         }
         Mode::Graph => {
             let channels = Channels::open(&strip, &neighbours)?;
-            let graph = channels.capture(steps)?;
+            let graph = channels.capture(&mut strip, steps)?;
             median_lap(world, || graph.launch().map_err(Into::into).and_then(|()| channels.finish()))?
         }
     };
@@ -123,7 +126,7 @@ fn check(world: &World, own: &Strip<'_>, problem: &Problem) -> Result {
     for (rank, rows) in (1..world.size()).map(|rank| (rank, problem.rows_of(rank, world.size()))) {
         world.endpoint(rank)?.tag(ANSWER).recv(&mut answer[rows.start * side..rows.end * side])?;
     }
-    let whole = Strip::new(world.context(), own.gpu, 0..side, side)?;
+    let mut whole = Strip::new(world.context(), own.gpu, 0..side, side)?;
     (0..LAPS * problem.steps).try_for_each(|step| whole.compute(step))?;
     let expected = whole.download()?;
     if let Some(at) = answer.iter().zip(&expected).position(|(ours, expected)| ours != expected) {

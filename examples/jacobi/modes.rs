@@ -1,12 +1,16 @@
 //! The ways to run a lap of steps, each a kernel and then a swap of halos.
 
-use cudarc::driver::{CudaGraph, sys};
-use gdr_transport::{Channel, Endpoint, RawBuffer, Transfer, World};
+use std::sync::Arc;
+
+use cudarc::driver::{CudaGraph, CudaStream, sys};
+use gdr_transport::{Channel, Endpoint, SharedSlice, Transfer, World};
 
 use crate::Result;
 use crate::strip::Strip;
 
 const HALO: u64 = 1;
+
+type Row = SharedSlice<f64>;
 
 /// A rank next to ours, with the row that we send it and the row that we receive from it.
 pub struct Neighbour {
@@ -29,71 +33,82 @@ impl Neighbour {
 }
 
 /// Ordinary sends and receives. The host waits for them at every step.
-pub fn plain(strip: &Strip<'_>, neighbours: &[Neighbour], steps: usize) -> Result<Option<Transfer>> {
-    let (stream, mut last) = (&strip.gpu.stream, None);
-    for step in 0..steps {
-        strip.compute(step)?;
-        let Some(first) = neighbours.first() else { continue };
-        // SAFETY: the scope ends the transfers. The sends are ordered after this kernel. It does not touch these
-        // halos, and the kernel that read them had ended before the last step's sends did.
-        let rows = |it: &Neighbour| unsafe { (strip.row(step, it.edge), strip.row(step, it.halo)) };
-        let mut rows: Vec<_> = neighbours.iter().map(rows).collect();
-        last = first.peer.context().scope(|scope| {
-            let mut arrival = None;
-            for (Neighbour { peer, .. }, (edge, halo)) in neighbours.iter().zip(&mut rows) {
-                arrival = Some(peer.tag(HALO).start_recv(scope, halo));
-                peer.tag(HALO).stream(stream).start_send(scope, edge);
-            }
-            arrival.map(|pending| pending.wait()).transpose()
-        })?;
+pub struct Plain<'a> {
+    /// For even and for odd steps, each neighbour's edge and halo.
+    of_step: [Vec<(&'a Endpoint, Row, Row)>; 2],
+}
+
+impl<'a> Plain<'a> {
+    pub fn new(strip: &Strip<'_>, neighbours: &'a [Neighbour]) -> Result<Self> {
+        // A send waits for its step's kernel, and a receive need not. That kernel does not touch these halos, and the
+        // one that read them had ended before the last step's sends did.
+        let rows =
+            |step, it: &'a Neighbour| Ok((&it.peer, strip.row(step, it.edge)?, strip.row(step, it.halo)?.unordered()?));
+        let of_step = |step| neighbours.iter().map(|it| rows(step, it)).collect::<Result<_>>();
+        Ok(Self { of_step: [of_step(0)?, of_step(1)?] })
     }
-    stream.synchronize()?;
-    Ok(last)
+
+    pub fn run(&mut self, strip: &mut Strip<'_>, steps: usize) -> Result<Option<Transfer>> {
+        let mut last = None;
+        for step in 0..steps {
+            strip.compute(step)?;
+            let rows = &mut self.of_step[step % 2];
+            let Some(&(first, ..)) = rows.first() else { continue };
+            last = first.context().scope(|scope| {
+                let mut arrival = None;
+                for (peer, edge, halo) in rows {
+                    arrival = Some(peer.tag(HALO).start_recv(scope, halo));
+                    peer.tag(HALO).start_send(scope, edge);
+                }
+                arrival.map(|pending| pending.wait()).transpose()
+            })?;
+        }
+        strip.gpu.stream.synchronize()?;
+        Ok(last)
+    }
 }
 
 /// Channels for the halos, whose steps run in the stream's order with no help from the host.
 pub struct Channels<'a> {
-    strip: &'a Strip<'a>,
+    stream: &'a Arc<CudaStream>,
     /// For even and for odd steps, since a channel has one buffer.
-    of_step: [Vec<Channel<RawBuffer>>; 2],
+    of_step: [Vec<Channel<Row>>; 2],
 }
 
 impl<'a> Channels<'a> {
-    pub fn open(strip: &'a Strip<'a>, neighbours: &[Neighbour]) -> Result<Self> {
-        let of_step = [0, 1].map(|step| {
-            // SAFETY: the channels borrow the strip, and only ever start on the stream of its kernels.
-            let row = |row| unsafe { strip.row(step, row) };
+    pub fn open(strip: &Strip<'a>, neighbours: &[Neighbour]) -> Result<Self> {
+        let open = |step| {
             let tag = HALO + step as u64;
-            let sends = neighbours.iter().map(|it| it.peer.tag(tag).send_channel(row(it.edge)));
-            let receives = neighbours.iter().map(|it| it.peer.tag(tag).recv_channel(row(it.halo)));
-            sends.chain(receives).collect::<Vec<_>>()
-        });
+            let sends = neighbours.iter().map(|it| Ok(it.peer.tag(tag).send_channel(strip.row(step, it.edge)?)));
+            let receives = neighbours.iter().map(|it| Ok(it.peer.tag(tag).recv_channel(strip.row(step, it.halo)?)));
+            sends.chain(receives).collect::<Result<Vec<_>>>()
+        };
+        let of_step = [open(0)?, open(1)?];
         // All are open before any is waited for, so the ranks' orders need not agree.
         of_step.iter().flatten().try_for_each(|channel| channel.matched().map(drop))?;
-        Ok(Self { strip, of_step })
+        Ok(Self { stream: &strip.gpu.stream, of_step })
     }
 
     /// Enqueues a lap, and returns at once.
-    pub fn enqueue(&self, steps: usize) -> Result {
+    pub fn enqueue(&self, strip: &mut Strip<'_>, steps: usize) -> Result {
         for step in 0..steps {
-            self.strip.compute(step)?;
-            Channel::start_all(&self.of_step[step % 2], &self.strip.gpu.stream)?;
+            strip.compute(step)?;
+            Channel::start_all(&self.of_step[step % 2], self.stream)?;
         }
         Ok(())
     }
 
     /// Makes a graph of a lap.
-    pub fn capture(&self, steps: usize) -> Result<CudaGraph> {
-        let stream = &self.strip.gpu.stream;
-        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        let (enqueued, graph) = (self.enqueue(steps), stream.end_capture(sys::CUgraphInstantiate_flags(0)));
+    pub fn capture(&self, strip: &mut Strip<'_>, steps: usize) -> Result<CudaGraph> {
+        self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+        let (enqueued, graph) = (self.enqueue(strip, steps), self.stream.end_capture(sys::CUgraphInstantiate_flags(0)));
         enqueued?;
         Ok(graph?.ok_or("the capture gave no graph")?)
     }
 
     /// Waits for the stream. A dead peer releases it too, so only the channels can tell that every halo came.
     pub fn finish(&self) -> Result<Option<Transfer>> {
-        self.strip.gpu.stream.synchronize()?;
+        self.stream.synchronize()?;
         self.of_step.iter().flatten().try_for_each(|channel| channel.check().map(drop))?;
         Ok(self.of_step[1].last().map(Channel::matched).transpose()?)
     }

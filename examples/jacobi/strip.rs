@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg, result, sys};
-use gdr_transport::{Buffer, Context, Memory, RawBuffer};
+use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg, sys};
+use gdr_transport::{Context, Memory, SharedSlice};
 
 use crate::Result;
 
@@ -22,6 +22,9 @@ impl Gpu {
         let count = unsafe { sys::is_culib_present() }.then(|| CudaContext::device_count().ok()).flatten();
         let count = count.filter(|count| *count > 0).ok_or("jacobi needs a GPU; ring does not")?;
         let context = CudaContext::new(local_rank % count as usize)?;
+        // cudarc's events would add calls to each launch, and cannot be waited for in a capture.
+        // SAFETY: the program has one stream, which orders all its work.
+        unsafe { context.disable_event_tracking() };
         let kernel = context.load_module(include_str!("../kernels/jacobi.ptx").into())?.load_function("jacobi_step")?;
         Ok(Self { stream: context.new_stream()?, kernel })
     }
@@ -43,54 +46,44 @@ pub struct Strip<'a> {
     columns: usize,
     /// Even steps write the first from the second, and odd steps the reverse. They come from the library, because
     /// a peer can map those, and cannot map cudarc's default memory.
-    arrays: [Buffer; 2],
+    arrays: [SharedSlice<f64>; 2],
 }
 
 impl<'a> Strip<'a> {
     pub fn new(context: &Context, gpu: &'a Gpu, rows: Range<usize>, columns: usize) -> Result<Self> {
         let initial: Vec<f64> = (rows.start * columns..(rows.end + 2) * columns).map(initial_value).collect();
-        let upload = || -> Result<Buffer> {
-            let array = context.alloc(gpu.memory(), size_of_val(&initial[..]))?;
-            // SAFETY: the array is as long as the values, and both outlive the copy.
-            unsafe { result::memcpy_htod_async(array.as_ptr() as u64, &initial, gpu.stream.cu_stream()) }?;
+        let upload = || -> Result<SharedSlice<f64>> {
+            let mut array = context.alloc_zeros(&gpu.stream, initial.len())?;
+            gpu.stream.memcpy_htod(&initial, &mut array)?;
             gpu.stream.synchronize()?;
-            Ok(array)
+            Ok(SharedSlice::new(array))
         };
         Ok(Self { gpu, rows: rows.len(), columns, arrays: [upload()?, upload()?] })
     }
 
     /// Enqueues the kernel of one step.
-    pub fn compute(&self, step: usize) -> Result {
-        let (next, current) = (self.address(step, 0), self.address(step + 1, 0));
+    pub fn compute(&mut self, step: usize) -> Result {
+        let [next, current] = self.arrays.get_disjoint_mut([step % 2, 1 - step % 2])?;
+        let (mut next, current) = (next.view_mut(), current.view());
         let (rows, columns) = (self.rows as u64, self.columns as u64);
         let blocks = ((rows * columns) as u32).div_ceil(THREADS);
         let config = LaunchConfig { grid_dim: (blocks, 1, 1), block_dim: (THREADS, 1, 1), shared_mem_bytes: 0 };
         let mut launch = self.gpu.stream.launch_builder(&self.gpu.kernel);
         // SAFETY: the arguments are the kernel's, and both arrays have `rows + 2` rows.
-        unsafe { launch.arg(&next).arg(&current).arg(&rows).arg(&columns).launch(config) }?;
+        unsafe { launch.arg(&mut next).arg(&current).arg(&rows).arg(&columns).launch(config) }?;
         Ok(())
     }
 
     /// A row of the array that `step` writes. Row 0 is the upper halo.
-    ///
-    /// # Safety
-    /// Every transfer on it must end before the strip does, and be ordered against the kernels that use the row.
-    pub unsafe fn row(&self, step: usize, row: usize) -> RawBuffer {
-        // SAFETY: the caller's promise.
-        unsafe { RawBuffer::new(self.address(step, row) as *const _, self.columns * size_of::<f64>()) }
+    pub fn row(&self, step: usize, row: usize) -> Result<SharedSlice<f64>> {
+        Ok(self.arrays[step % 2].slice(row * self.columns..(row + 1) * self.columns)?)
     }
 
     /// The strip's own rows, after an even number of steps.
     pub fn download(&self) -> Result<Vec<f64>> {
-        let mut values = vec![0.0; self.rows * self.columns];
-        // SAFETY: the array has that many values after its halo, and both outlive the copy.
-        unsafe { result::memcpy_dtoh_async(&mut values, self.address(1, 1), self.gpu.stream.cu_stream()) }?;
+        let own = self.arrays[1].view().slice(self.columns..(self.rows + 1) * self.columns);
+        let values = self.gpu.stream.clone_dtoh(&own)?;
         self.gpu.stream.synchronize()?;
         Ok(values)
-    }
-
-    fn address(&self, step: usize, row: usize) -> u64 {
-        assert!(row < self.rows + 2);
-        self.arrays[step % 2].as_ptr() as u64 + (row * self.columns * size_of::<f64>()) as u64
     }
 }
