@@ -151,11 +151,11 @@ fn odd_lengths_and_ranges_are_refused_or_empty(_: &Rank) {
 }
 
 /// Allocates and drops 512 MiB, and tells how many MiB were ever held at once.
-fn most_held(context: &gdr_transport::Context, stream: impl Fn() -> Arc<CudaStream>) -> usize {
+fn most_held(context: &gdr_transport::Context, stream: impl Fn(usize) -> Arc<CudaStream>) -> usize {
     let mut held = Vec::new();
-    let round = |_| {
+    let round = |round| {
         // It takes 2 MiB.
-        let address = address(&context.alloc_zeros::<u8>(&stream(), 1).unwrap());
+        let address = address(&context.alloc_zeros::<u8>(&stream(round), 1).unwrap());
         held.push((address, buffer_id(address)));
         held.retain(|&(address, id)| buffer_id(address) == id);
         2 * held.len()
@@ -165,9 +165,14 @@ fn most_held(context: &gdr_transport::Context, stream: impl Fn() -> Arc<CudaStre
 
 fn dropped_slices_do_not_pile_up(rank: &Rank) {
     let (context, [stream], kernels) = (context_with(&[]), new_streams(), kernel_stream(rank));
-    rank.case("the default stream", || assert!(most_held(&context, || stream.context().default_stream()) <= 256));
-    delay(&kernels, &stream, 20 * MOMENT);
-    rank.case("a busy stream", || assert!(most_held(&context, || Arc::clone(&stream)) <= 256));
+    rank.case("the default stream", || assert!(most_held(&context, |_| stream.context().default_stream()) <= 256));
+    let busy_at_the_bound = |round| {
+        if round == 127 {
+            delay(&kernels, &stream, 10 * MOMENT);
+        }
+        Arc::clone(&stream)
+    };
+    rank.case("a busy stream", || assert!(most_held(&context, busy_at_the_bound) <= 256));
 }
 
 fn a_full_gpu_takes_dropped_slices_back(rank: &Rank) {
@@ -202,7 +207,7 @@ fn allocating_goes_on_beside_a_waiting_step(rank: &Rank) {
     if rank.leads() {
         channel.start(&waiting).unwrap();
         assert_reused_memory_is_zeroed(&pair, &other);
-        assert!(most_held(pair.context(), || Arc::clone(&other)) <= 256);
+        assert!(most_held(pair.context(), |_| Arc::clone(&other)) <= 256);
         // Few slices, since a waiting stream takes only so much work.
         (0..4).for_each(|_| drop(pair.context().alloc_zeros::<u8>(&waiting, 90 * MIB).unwrap()));
         fails_with(ErrorKind::Cuda, pair.context().alloc_zeros::<u8>(&other, 1 << 44));
@@ -270,6 +275,14 @@ fn channels_own_ranges_on_a_stream_and_in_a_graph(rank: &Rank) {
     [4, 6].into_iter().for_each(|seed| round(seed, &|| graph.launch().unwrap()));
     steps.synchronize().unwrap();
     assert_eq!((send.check().unwrap(), receive.check().unwrap()), (3, 3));
+
+    // Alone, a step is not ordered by the other that shares its launch.
+    let source = rows(&other, 8 + rank.index);
+    delay(&kernels, &other, MOMENT * (3 - 2 * rank.index as u32));
+    other.memcpy_dtod(&source, &mut grid.view_mut()).unwrap();
+    if rank.leads() { &send } else { &receive }.start(&steps).unwrap();
+    assert!(rank.leads() || read(&other, grid.view()) == rows_with_halo(9, 8));
+    steps.synchronize().unwrap();
 }
 
 fn an_unordered_range_waits_for_its_stream_only_once(rank: &Rank) {
