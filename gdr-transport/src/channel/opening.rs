@@ -24,7 +24,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::gdr::RegisteredMemory;
 use crate::gpu::MailboxMemory;
 use crate::gpu::bounce::ContextState;
-use crate::gpu::mailbox::{Control, Side, StepWait, Stepper};
+use crate::gpu::mailbox::{Control, Side, StepKind, StepWait, Stepper};
 use crate::link::Direction;
 use crate::log::log_warning;
 use crate::memory::Placed;
@@ -244,7 +244,7 @@ impl Negotiation<'_> {
             },
             waiting: if cuda.gpu.mps { StepWait::Spinning } else { StepWait::InStream },
             on_one_gpu: route.path == Path::CudaIpc && theirs.gpu == cuda.gpu.uuid,
-            is_one_shot: false,
+            kind: StepKind::Repeated,
         };
         let envelope = Envelope { peer: end.peer.id, tag: end.tag, word: 0, len: end.len };
         let report = Transfer { envelope, route, link: self.session.peer.link(), copier: None };

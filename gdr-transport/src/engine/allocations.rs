@@ -13,8 +13,7 @@ use crate::config::Size;
 use crate::cuda::{CudaResult, DeviceMemory, FreeGuard, Gpu, Queue, RawStream, Tracking, wait_for_background};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gdr::RegisteredMemory;
-use crate::gpu::bounce::{Bounce, Dependencies};
-use crate::gpu::mailbox::Side;
+use crate::gpu::bounce::{Bounce, ContextState, Dependencies};
 use crate::gpu::scratch::Scratch;
 use crate::gpu::{AwaitedStep, DriverGuard};
 use crate::link::rdma::Nics;
@@ -211,9 +210,9 @@ impl Engine {
         tracking: Option<Tracking>,
         params: Params,
     ) -> Result<RequestId> {
-        let (bounce, queue, dependencies) = self.bounce_on(stream, buffer, Side::Sending)?;
+        let (bounce, queue, dependencies) = self.bounce_on(stream, buffer, Bounce::enqueued_send)?;
         // SAFETY: the queue is of the buffer's CUDA context, and the request keeps the bounce buffer.
-        let launched = unsafe { bounce.launch().on(&queue, &dependencies, tracking.as_ref()) };
+        let launched = unsafe { bounce.send_on(&queue, &dependencies, tracking.as_ref()) };
         let mut worker = self.lock()?;
         let Worker { env, sends, .. } = &mut *worker;
         let id = match launched {
@@ -236,7 +235,8 @@ impl Engine {
         tracking: Option<Tracking>,
         params: Params,
     ) -> Result<RequestId> {
-        let (mut bounce, queue, dependencies) = self.bounce_on(stream, buffer, Side::Receiving)?;
+        let (mut bounce, queue, dependencies) =
+            self.bounce_on(stream, buffer, |cuda, span, _| Bounce::enqueued_recv(cuda, span))?;
         bounce.keep_while_awaited((FreeGuard::new(), self.guard_driver()?));
         // Posted first: once the stream waits, another thread's `cudaFree` can hold up our next driver call until then.
         let (launch, mut worker) = (bounce.launch(), self.lock()?);
@@ -291,7 +291,12 @@ impl Engine {
     }
 
     /// Makes a bounce buffer whose step is still to be launched, on the queue and after the events that come with it.
-    fn bounce_on(&self, stream: RawStream, buffer: BufferRef, side: Side) -> Result<(Bounce, Queue, Dependencies)> {
+    fn bounce_on(
+        &self,
+        stream: RawStream,
+        buffer: BufferRef,
+        make: impl FnOnce(Arc<ContextState>, Span, &Queue) -> Result<Bounce>,
+    ) -> Result<(Bounce, Queue, Dependencies)> {
         {
             let Worker { env, receives, .. } = &mut *self.lock()?;
             receives.check_room_for_request(env)?;
@@ -302,7 +307,7 @@ impl Engine {
             let text = "the stream is being captured, and a one-shot transfer cannot be replayed; use a channel";
             return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
-        Ok((Bounce::enqueued(cuda, side, span)?, queue, dependencies))
+        Ok((make(cuda, span, &queue)?, queue, dependencies))
     }
 }
 

@@ -67,8 +67,8 @@ impl Engine {
         Ok(Self {
             nics: Arc::clone(&worker.env.resources.nics),
             scratch: Arc::clone(&worker.env.resources.scratch),
+            cuda_contexts: CudaContexts::new(settings.landing_limit.0, Arc::clone(&worker.env.resources.device_pool)),
             worker: WorkerLock::new(worker)?,
-            cuda_contexts: CudaContexts::new(settings.landing_limit.0),
             settings,
         })
     }

@@ -54,6 +54,7 @@ pub(crate) fn conversation() -> Vec<(Frame, Vec<u8>)> {
         Frame::Body { id, on_device: true, staged: Some(reason) },
         Frame::Keep { id, len },
         Frame::Confirm { id },
+        Frame::OfferBounce { id, mark: 7, offset: 4096 },
         Frame::Closed { id, ending: Ending::NoPath { reason } },
         Frame::Revoke { export },
         Frame::Ping { warm: true, gpu },

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::bounce::DeviceBounce;
 use super::copy_stream::CopyStream;
 use super::persistent::{COMMANDS_LEN, CopyKind, Job, PersistentKernel, Polled};
 use super::ring::DeviceRing;
@@ -236,6 +237,19 @@ impl<A> Device<A> {
         if urgent {
             self.on_device.flag();
         }
+    }
+
+    /// Copies `source` into `bounce`.
+    ///
+    /// # Safety
+    /// As for [`copy_on_device`](Self::copy_on_device).
+    pub unsafe fn fill_bounce(&mut self, bounce: &DeviceBounce, source: Span, token: A) {
+        self.on_device.launch();
+        let (stream, (address, mark)) = (&self.on_device.stream, bounce.mark());
+        // SAFETY: passed on to the caller. The mark is in the buffer's arena.
+        let issued = unsafe { stream.write_value(address, mark).and_then(|()| stream.copy(bounce.span(), source)) };
+        self.on_device.track(issued, token);
+        self.on_device.flag();
     }
 
     /// By a kernel if possible, which reports its own end and can do many copies at once. Within one GPU the driver's

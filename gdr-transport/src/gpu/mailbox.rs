@@ -27,7 +27,7 @@ pub(crate) enum Side {
     Sending,
 }
 
-/// Up to `records`, it is as in `kernels.cu`. The arrays are indexed by [`Side`].
+/// Up to `source`, it is as in `kernels.cu`. The arrays are indexed by [`Side`].
 #[repr(C)]
 struct Fields {
     /// `EMPTY` or `FULL`, under the low bits of the count of messages.
@@ -38,6 +38,9 @@ struct Fields {
     missed: [AtomicU8; 2],
     len: AtomicU64,
     records: [Record; 2],
+    source: AtomicU64,
+    /// It becomes 1 when the stream has reached a [redirectable](StepKind::Redirectable) step.
+    is_reached: AtomicU64,
     /// It becomes 1 when the stream has got past a side's last step, which the driver had refused a part of.
     aborted: [AtomicU64; 2],
     /// It becomes 1 when the steps that a side had queued before it changed streams have passed.
@@ -82,6 +85,16 @@ impl Control {
         let Fields { state, len: length, .. } = self.fields();
         length.store(len as u64, Relaxed);
         state.store((state.load(Relaxed) & !EMPTY).wrapping_add(1 << COUNT_SHIFT) | FULL, Release);
+    }
+
+    /// As [`mark_full`](Self::mark_full), for a [redirectable](StepKind::Redirectable) step and a message at `source`.
+    pub fn redirect(&self, source: Span) {
+        self.fields().source.store(source.address as u64, Relaxed);
+        self.mark_full(source.len);
+    }
+
+    pub fn is_reached(&self) -> bool {
+        self.fields().is_reached.load(Acquire) != 0
     }
 
     /// The CPU's step as the receiver.
@@ -166,6 +179,19 @@ pub(crate) enum StepWait {
     Spinning,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum StepKind {
+    /// One of a channel's. Each of the others has its mailbox to itself.
+    Repeated,
+    Single,
+    /// It can be told to take its message from elsewhere, once its stream has reached it.
+    Redirectable,
+    /// A release ends its copy early, and it then passes.
+    Stoppable,
+    /// It is stoppable, and its copy is not likely to be needed.
+    Standby,
+}
+
 /// One side's steps, as a GPU sees them.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Stepper {
@@ -178,8 +204,7 @@ pub(crate) struct Stepper {
     pub waiting: StepWait,
     /// Whether the room and both buffers are on one GPU, so that a cheaper fence will do.
     pub on_one_gpu: bool,
-    /// Whether the mailbox is for one step alone.
-    pub is_one_shot: bool,
+    pub kind: StepKind,
 }
 
 impl Stepper {
@@ -199,6 +224,9 @@ impl Stepper {
             // SAFETY: passed on to the caller.
             unsafe {
                 for stepper in together.iter().filter(|it| it.waiting == StepWait::InStream) {
+                    if stepper.kind == StepKind::Redirectable {
+                        queue.write_value(stepper.control + offset_of!(Fields, is_reached), 1)?;
+                    }
                     let turn = if stepper.side == Side::Sending { EMPTY } else { FULL };
                     queue.wait_for_any_bit(stepper.control, u64::from(turn) | RELEASED)?;
                 }
@@ -251,7 +279,10 @@ impl Stepper {
             (side == Side::Sending, Step::SENDING),
             (self.waiting == StepWait::Spinning, Step::SPIN),
             (self.on_one_gpu, Step::ONE_GPU),
-            (self.is_one_shot, Step::ONLY),
+            (self.kind != StepKind::Repeated, Step::ONLY),
+            (self.kind == StepKind::Redirectable, Step::REDIRECTABLE),
+            (self.kind == StepKind::Stoppable, Step::STOPPABLE),
+            (self.kind == StepKind::Standby, Step::STOPPABLE | Step::NARROW),
             (has_ticket, Step::TICKET),
         ];
         let flags = options.iter().filter(|(holds, _)| *holds).fold(0, |flags, (_, flag)| flags | flag);

@@ -12,7 +12,7 @@ use crate::cuda::{
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Gpus;
-use crate::gpu::bounce::{Bounce, ContextState, Dependencies};
+use crate::gpu::bounce::{Bounce, ContextState, Dependencies, DevicePool};
 use crate::gpu::mailbox::Side;
 use crate::os::Span;
 use crate::protocol::Role;
@@ -21,6 +21,7 @@ use crate::protocol::Role;
 pub(crate) struct CudaContexts {
     all: Mutex<Vec<Arc<ContextState>>>,
     landing_limit: usize,
+    device_pool: Arc<DevicePool>,
 }
 
 /// A device buffer that kernels will read or write.
@@ -39,8 +40,8 @@ impl Placed {
 }
 
 impl CudaContexts {
-    pub fn new(landing_limit: usize) -> Self {
-        Self { all: Mutex::default(), landing_limit }
+    pub fn new(landing_limit: usize, device_pool: Arc<DevicePool>) -> Self {
+        Self { all: Mutex::default(), landing_limit, device_pool }
     }
 
     /// Checks a buffer for stream-ordered use, on `stream` if that is known.
@@ -108,7 +109,11 @@ impl CudaContexts {
         }
         // A reset of a CUDA context leaves its bounce buffers and its thread behind.
         all.retain(|cuda| cuda.gpu.is_alive());
-        let cuda = Arc::new(ContextState::new(Gpu::open(ordinal, context)?, self.landing_limit)?);
+        let cuda = Arc::new(ContextState::new(
+            Gpu::open(ordinal, context)?,
+            self.landing_limit,
+            Arc::clone(&self.device_pool),
+        )?);
         all.push(Arc::clone(&cuda));
         Ok(cuda)
     }

@@ -3,6 +3,7 @@
 use std::mem;
 
 use super::cma::Cma;
+use super::device_bounce::DeviceBounce;
 use super::eager::Eager;
 use super::mover::{Cx, Mover, Progress};
 use super::pipeline::Pipeline;
@@ -16,7 +17,7 @@ use super::zero_copy::ZeroCopy;
 use crate::link::Received;
 use crate::memory::Cursor;
 use crate::protocol::{Acceptance, Exposed, Frame, Role, Violation, Window};
-use crate::route::{Path, Plan, Reason, Route};
+use crate::route::{Method, Path, Plan, Reason, Route};
 
 /// Makes the enum of the movers, each of which has the name of its plan, and passes the trait's calls on to them.
 macro_rules! movers {
@@ -49,7 +50,7 @@ macro_rules! movers {
     };
 }
 
-movers!(Eager, Pipeline, Pull, Push, Ring, ZeroCopy, Cma);
+movers!(Eager, Pipeline, Pull, Push, Ring, ZeroCopy, Cma, DeviceBounce);
 
 impl AnyMover {
     /// At the receiver: takes the best route, now that the buffer is ready. `exposed` came with the envelope.
@@ -95,9 +96,9 @@ impl AnyMover {
     pub fn accept(&mut self, cx: &mut Cx, acceptance: Acceptance, payload: &[u8]) -> Result<Progress, Violation> {
         let Acceptance { len, route, gpu, bounced, address, .. } = acceptance;
         let transfer = &mut *cx.transfer;
-        // Only the receiver's own copies can fail after we have begun, so only the ring may be given up midway.
-        let leaves_ring = transfer.route.plan == Plan::Ring && route.plan != Plan::Ring;
-        let is_in_time = transfer.cursor.moved() == 0 || leaves_ring;
+        // Only the receiver's own copies can fail after we have begun, so only a plan with two may be given up midway.
+        let leaves_plan = transfer.route.plan.method() == Method::DeviceRing && route.plan != transfer.route.plan;
+        let is_in_time = transfer.cursor.moved() == 0 || leaves_plan;
         if !(is_in_time && cx.connection.paths.contains(route.path) && (1..=transfer.cursor.len()).contains(&len)) {
             return Err(Violation::BAD_ACCEPTANCE);
         }
@@ -115,7 +116,7 @@ impl AnyMover {
     /// At the sender: starts on the accepted route, now that the buffer is ready.
     pub fn serve(&mut self, cx: &mut Cx) -> Progress {
         let (buffer, accepted) = (&cx.transfer.buffer, cx.transfer.route);
-        if buffer.is_bounced() && !accepted.plan.uses_chunk_frames() {
+        if buffer.is_bounced() && !accepted.plan.uses_chunk_frames() && accepted.plan != Plan::DeviceBounce {
             return Progress::Retry(Reason::StreamOrdered);
         }
         if cx.connection.capabilities.is_local {
@@ -185,9 +186,9 @@ impl AnyMover {
         cursor.moved() > 0 || matches!(self, Self::Cma(_))
     }
 
-    /// Whether the buffer has to stay where it is. One that only waits for slots can still be bounced.
+    /// Whether the buffer has to stay where it is. One that only waits for the sender can still be bounced.
     pub fn needs_buffer_in_place(&self) -> bool {
-        !matches!(self, Self::None | Self::Pipeline(_))
+        !matches!(self, Self::None | Self::Pipeline(_) | Self::DeviceBounce(_))
     }
 
     /// Leaves the current way. That unmaps the peer's buffer, so it comes before the peer hears of the message's end.

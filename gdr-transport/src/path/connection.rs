@@ -7,6 +7,7 @@ use super::resources::{Resources, RingPart, TransferId};
 use super::route_cache::RouteCache;
 use crate::error::Error;
 use crate::gpu::Ownership;
+use crate::gpu::bounce::PeerArenas;
 use crate::link::{Capabilities, Payload, Received, Transport};
 use crate::log;
 use crate::mapping::{Exports, Imports};
@@ -40,6 +41,9 @@ pub(crate) struct Connection {
     pub(super) backlog: usize,
     /// The parts of our device ring that the peer has yet to copy out.
     pub(super) ring_parts: Vec<RingPart>,
+    pub(super) arenas: PeerArenas,
+    /// Whether the peer has been told of an arena of our device pool.
+    pub(super) knows_our_arenas: bool,
     is_shut: bool,
 }
 
@@ -52,6 +56,10 @@ impl Connection {
         resources: &Resources,
     ) -> Self {
         let (link, paths) = (transport.link(), Allowed::from_bits(paths.bits() & resources.settings.paths.bits()));
+        let is_same_process = transport.local().map(|local| local.is_same_process());
+        if is_same_process == Some(false) && paths.contains(Path::CudaIpc) {
+            resources.device_pool.note_reader();
+        }
         Self {
             id,
             link,
@@ -65,12 +73,14 @@ impl Connection {
             pieces: VecDeque::new(),
             last_fallback: None,
             ownership: Ownership::default(),
-            is_same_process: transport.local().is_some_and(|local| local.is_same_process()),
+            is_same_process: is_same_process == Some(true),
             gpus: PeerGpus::default(),
             introduced: Vec::new(),
             routes: RouteCache::default(),
             backlog: 0,
             ring_parts: Vec::new(),
+            arenas: PeerArenas::default(),
+            knows_our_arenas: false,
             is_shut: false,
             transport,
         }
@@ -154,7 +164,7 @@ impl Connection {
 
     /// Whether the peer may have memory of ours mapped.
     pub fn has_shared_memory(&self) -> bool {
-        !self.exports.is_empty() || !self.introduced.is_empty()
+        !self.exports.is_empty() || !self.introduced.is_empty() || self.knows_our_arenas
     }
 
     /// Ends the frames in both directions.
@@ -171,6 +181,7 @@ impl Connection {
     pub fn quiesce(&mut self, resources: &mut Resources) {
         resources.counters.mappings_closed += self.imports.close_all() as u64;
         self.gpus.trials.clear();
+        self.arenas = PeerArenas::default();
         self.transport.quiesce();
     }
 

@@ -17,6 +17,7 @@ mod staging;
 mod transfer;
 
 mod cma;
+mod device_bounce;
 mod device_copy;
 mod eager;
 mod pipeline;

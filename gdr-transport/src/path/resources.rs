@@ -7,6 +7,7 @@ use crate::config::Settings;
 use crate::cuda::is_backlog_full;
 use crate::error::Result;
 use crate::gdr::{self, Gdr};
+use crate::gpu::bounce::DevicePool;
 use crate::gpu::scratch::ScratchPool;
 use crate::gpu::{Gpus, RingPlace};
 use crate::link::rdma::Nics;
@@ -47,6 +48,8 @@ pub(crate) enum Held {
     OwnRingPart(RingPart),
     PeerRingPart(MappedRange, Window),
     Memory(KeepAlive),
+    /// Our bounce buffer on the GPU, or the arena of the peer's.
+    DeviceBounce(Arc<dyn Send + Sync>),
 }
 
 /// A part of our device ring, which is exported as `export`.
@@ -65,6 +68,7 @@ pub(crate) struct Resources {
     pub nics: Arc<Nics>,
     pub shared_host: SharedHostMemory,
     pub scratch: Arc<ScratchPool>,
+    pub device_pool: Arc<DevicePool>,
     pub counters: Counters,
     /// Whether so many receives are posted that a waiting frame is likely to be the next message of a burst.
     pub expects_burst: bool,
@@ -87,6 +91,7 @@ impl Resources {
             nics,
             shared_host: SharedHostMemory::default(),
             scratch: Arc::default(),
+            device_pool: Arc::new(DevicePool::new(settings.landing_limit.0)),
             counters: Counters::default(),
             expects_burst: false,
             next_sweep: None,

@@ -137,16 +137,19 @@ impl Connection {
             _ => (false, false, false),
         };
         let mut failures = match ours.gpu().zip(theirs.gpu).and_then(|pair| self.gpus.trials.get(&pair)) {
-            _ if ours.is_bounced() => Failures::of_all(Reason::StreamOrdered),
             Some(Err(reason)) => Failures::of_all(*reason),
             _ => Failures::default(),
         };
-        // A process cannot map its own ring.
+        // A process cannot map its own ring or bounce buffers.
         if self.is_same_process && failures.check(Plan::Ring).is_ok() {
             failures.note(Plan::Ring, Reason::NotExportable);
         }
-        if theirs.bounced {
-            [Plan::Pull, Plan::Push, Plan::Ring].iter().for_each(|plan| failures.note(*plan, Reason::StreamOrdered));
+        if self.is_same_process {
+            failures.note(Plan::DeviceBounce, Reason::StreamOrdered);
+        }
+        // A card would reach only the bounce buffer, which is in host memory.
+        if ours.is_bounced() {
+            failures.note(Plan::ZeroCopy, Reason::StreamOrdered);
         }
         if let Some(gpu) = our_gpu.filter(|_| self.capabilities.needs_registration && self.paths.contains(Path::Gdr))
             && let Some(network) = self.transport.network()
@@ -166,6 +169,7 @@ impl Connection {
             target,
             time_sliced: same_gpu && !both_mps && !self.is_same_process && !resources.model.gpu_switch.is_zero(),
             may_push: sees_exit && !any_mps && !resources.settings.pull_only,
+            is_bounced: ours.is_bounced() || theirs.bounced,
             is_unmatched: false,
             has_address: false,
             in_place: false,

@@ -117,6 +117,7 @@ impl Staging<'_> {
             (Held::Pinned(gpu, span), _) => self.resources.gpus[gpu].free_pinned(span),
             (Held::Mapping(mapping), _) => drop(mapping),
             (Held::Memory(memory), _) => drop(memory),
+            (Held::DeviceBounce(memory), _) => drop(memory),
             (Held::Nothing, _) | (_, None) => {}
             (Held::OutgoingSlot(slot), Some(connection)) => connection.transport.unreserve(slot),
             (Held::IncomingSlot(slot), Some(connection)) => connection.transport.release(slot),

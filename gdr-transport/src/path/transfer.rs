@@ -13,7 +13,7 @@ use crate::memory::{CudaContexts, Cursor, InFlight, Located};
 use crate::os::Span;
 use crate::protocol::{Envelope, Exposed, GpuId, MessageId, Role};
 use crate::report::Transfer;
-use crate::route::{Copier, Failures, Link, Path, Reason, Route};
+use crate::route::{Copier, Failures, Link, Path, Plan, Reason, Route};
 
 /// The peer's buffer, as far as it is known here.
 #[derive(Debug, Clone, Copy, Default)]
@@ -76,6 +76,10 @@ pub(crate) struct TransferState {
     pub(super) backlog: usize,
     /// Whether it stands in its connection's `turns`.
     pub(super) has_turn: bool,
+    /// Whether a bounced message has to pass through host memory, since the engine is to keep it.
+    pub wants_host_copy: bool,
+    /// Whether the step of its bounce counts as a copy in flight.
+    is_step_in_flight: bool,
 }
 
 impl TransferState {
@@ -99,6 +103,8 @@ impl TransferState {
             export_refs: SmallVec::new(),
             backlog: 0,
             has_turn: false,
+            wants_host_copy: false,
+            is_step_in_flight: false,
         }
     }
 
@@ -111,6 +117,36 @@ impl TransferState {
     pub(super) fn begin_copy(&mut self, len: usize, held: Held) -> (Span, CopyToken) {
         self.in_flight.begin_copy();
         (self.cursor.take(len), CopyToken { transfer: self.id, held })
+    }
+
+    /// Counts the step of its bounce as a copy of all its bytes, since that reads the peer's memory.
+    pub(super) fn begin_step(&mut self) {
+        self.cursor.take(self.cursor.len());
+        self.in_flight.begin_copy();
+        self.is_step_in_flight = true;
+    }
+
+    #[inline]
+    pub fn is_step_in_flight(&self) -> bool {
+        self.is_step_in_flight
+    }
+
+    /// `Some` when the step that is [in flight](Self::is_step_in_flight) has ended.
+    pub fn poll_step(&mut self) -> Option<Result<()>> {
+        let outcome = self.buffer.bounce.as_ref()?.outcome()?;
+        self.in_flight.end_copy();
+        self.is_step_in_flight = false;
+        Some(outcome)
+    }
+
+    /// Asks whether the send buffer is ready for the accepted route. An error means that it never will be.
+    #[inline]
+    pub fn poll_ready_to_send(&mut self) -> Result<bool> {
+        match &self.buffer.bounce {
+            // The bytes need not have reached the host.
+            Some(bounce) if self.route.plan == Plan::DeviceBounce => Ok(bounce.outcome().transpose()?.is_some()),
+            _ => self.buffer.poll_ready(),
+        }
     }
 
     /// Puts a bounce buffer in the place of a buffer that needs the driver, and that no byte has moved to or from.

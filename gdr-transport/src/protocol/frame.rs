@@ -93,7 +93,7 @@ wire_enum! {
         0 Eager { tag: u64, word: u64, on_device: bool, staged: Option<Reason> },
         /// R. Returns the credit of eager messages that have been matched.
         1 Credit { bytes: usize },
-        /// S. An envelope. A buffer that is `bounced` is on a GPU, names none, and can only go in chunks.
+        /// S. An envelope. A buffer that is `bounced` is on a GPU, names none, and cannot be mapped.
         2 Announce {
             id: MessageId, tag: u64, word: u64, len: usize, gpu: Option<GpuId>, exportable: bool, bounced: bool,
             urgency: Urgency, exposed: Exposed
@@ -153,6 +153,9 @@ wire_enum! {
         28 Keep { id: MessageId, len: usize },
         /// S. Answers `Matched`. A receive that takes no bytes cannot otherwise know that the message still stands.
         29 Confirm { id: MessageId },
+        /// S. Exposes a copy of the message in device memory. The payload is the legacy handle of its allocation, whose
+        /// first word is `mark`.
+        30 OfferBounce { id: MessageId, mark: u64, offset: usize },
     }
 }
 
@@ -191,6 +194,7 @@ impl Frame {
             }
             Announce { id, .. } | Withdraw { id } | Abort { id, .. } | Confirm { id } => Some((Role::Recv, id)),
             Body { id, .. } | Keep { id, .. } | Decline { id, .. } | Serving { id, .. } => Some((Role::Recv, id)),
+            OfferBounce { id, .. } => Some((Role::Recv, id)),
             Offer { id } | Chunk { id } | RingChunk { id, .. } | Pushed { id } | Helped { id, .. } => {
                 Some((Role::Recv, id))
             }

@@ -24,6 +24,14 @@ pub(crate) struct CostModel {
 }
 
 impl CostModel {
+    /// From this length, two copies on the GPU save a bounced message more than their launches cost.
+    pub const DEVICE_BOUNCE_MIN: usize = 512 << 10;
+
+    /// About how long it takes to stage a bounced message, which a CPU copies twice.
+    pub fn patience_for_device_bounce(len: usize) -> Duration {
+        Duration::from_millis(1) + Duration::from_nanos(len as u64 / 5)
+    }
+
     /// The longest host buffer that is sent without waiting for its receive.
     pub fn host_eager_limit(&self, link: Link, allowed: Allowed<Path>) -> usize {
         // Eager bytes can reach a GPU only by staging.

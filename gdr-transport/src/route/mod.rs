@@ -30,6 +30,8 @@ pub(crate) enum Plan {
     ZeroCopy,
     /// The receiver reads the send buffer while the sender writes the receive buffer, both through the kernel.
     Cma,
+    /// Two copies through a bounce buffer on the sender's GPU, for when either side must make no later CUDA call.
+    DeviceBounce,
 }
 
 impl Plan {
@@ -43,14 +45,22 @@ impl Plan {
             Self::Eager => Method::Eager,
             Self::Pipeline => Method::Pipelined,
             Self::Pull | Self::Push | Self::ZeroCopy | Self::Cma => Method::Direct,
-            Self::Ring => Method::DeviceRing,
+            Self::Ring | Self::DeviceBounce => Method::DeviceRing,
         }
     }
 }
 
 impl Named for Plan {
-    const EVERY: &'static [Self] =
-        &[Self::Eager, Self::Pipeline, Self::Pull, Self::Push, Self::Ring, Self::ZeroCopy, Self::Cma];
+    const EVERY: &'static [Self] = &[
+        Self::Eager,
+        Self::Pipeline,
+        Self::Pull,
+        Self::Push,
+        Self::Ring,
+        Self::ZeroCopy,
+        Self::Cma,
+        Self::DeviceBounce,
+    ];
 
     fn label(self) -> &'static str {
         self.method().name()
@@ -129,6 +139,8 @@ pub(crate) struct Facts {
     /// Two processes take turns on one GPU: the same card, and no MPS.
     pub time_sliced: bool,
     pub may_push: bool,
+    /// Whether either buffer is bounced.
+    pub is_bounced: bool,
     /// Whether the sender is asking, before any match, for a message that may leave without its receive.
     pub is_unmatched: bool,
     /// Whether the send buffer is exposed by its address.
@@ -222,6 +234,16 @@ fn gdr(facts: &Facts, model: &CostModel) -> Offer {
 }
 
 fn cuda_ipc(facts: &Facts, model: &CostModel) -> Offer {
+    if facts.is_bounced {
+        // That plan may have to be given up for staging at any time.
+        let suits = facts.len >= CostModel::DEVICE_BOUNCE_MIN && facts.allowed.contains(Path::Staged);
+        let is_possible = suits && facts.failures.check(Plan::DeviceBounce).is_ok();
+        return if is_possible {
+            Ok((Plan::DeviceBounce, Some(Reason::StreamOrdered)))
+        } else {
+            Err(Reason::StreamOrdered)
+        };
+    }
     if let Some(plan) = by_gpu_owner(facts) {
         return Ok((plan, None));
     }

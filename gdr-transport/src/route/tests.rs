@@ -24,6 +24,7 @@ fn facts(len: usize, source: Side, target: Side) -> Facts {
         target,
         time_sliced: false,
         may_push: true,
+        is_bounced: false,
         is_unmatched: false,
         has_address: false,
         in_place: false,

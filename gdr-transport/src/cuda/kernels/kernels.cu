@@ -253,10 +253,13 @@ struct Control {
     u64 len;
     // Steps done, and how many of them had a ticket.
     ulonglong2 records[2];
+    // Where a step with REDIRECTABLE finds the message, unless that is in its own room.
+    const char *source;
 };
 
 enum : u32 { EMPTY = 1, FULL = 2, COUNT_SHIFT = 2 };
 enum : u32 { SENDING = 1, ADMIT = 2, MOVE = 4, PUBLISH = 8, SPIN = 16, ONE_GPU = 32, TICKET = 128 };
+enum : u32 { REDIRECTABLE = 256, STOPPABLE = 512 };
 
 struct Step {
     Control *control;
@@ -269,18 +272,25 @@ struct StepBatch {
     u32 phases;
 };
 
+// Looks after each 128 KiB of a block whether the mailbox has been released, and then leaves the rest.
+__device__ void copy_until_released(Copy all, volatile Control *control) {
+    u64 round = (u64)gridDim.x << 17;
+    for (u64 at = 0; at < all.len && !__syncthreads_or(threadIdx.x == 0 && control->released); at += round)
+        copy_by_row({all.to + at, all.from + at, min(round, all.len - at)});
+}
+
 // A step of a mailbox for each row of the grid. Messages for several blocks take a launch for each of ADMIT, MOVE and
 // PUBLISH.
 extern "C" __global__ void gdrt_step(const __grid_constant__ StepBatch all) {
     Step step = all.rows[blockIdx.y];
     step.flags |= all.phases;
-    __shared__ u64 len;
+    __shared__ Copy message;
     __shared__ bool admitted;
     u32 side = step.flags & SENDING;
     volatile Control *control = step.control;
     ulonglong2 record;
     if (threadIdx.x == 0) {
-        record = load_pair(&step.control->records[side]);
+        if (step.flags & PUBLISH) record = load_pair(&step.control->records[side]);
         ulonglong2 head;
         bool is_our_turn, released, has_missed;
         do {
@@ -289,13 +299,15 @@ extern "C" __global__ void gdrt_step(const __grid_constant__ StepBatch all) {
             released = head.x >> 32 & 0xff;
             has_missed = head.x >> (48 + 8 * side) & 0xff;
         } while (step.flags & SPIN && !is_our_turn && !released);
-        len = min(head.y, step.message.len);
+        const char *source = step.flags & REDIRECTABLE && step.flags & MOVE ? control->source : nullptr;
+        message = {step.message.to, source ? source : step.message.from, min(head.y, step.message.len)};
         admitted = is_our_turn && !has_missed;
         if (!admitted && step.flags & ADMIT) control->missed[side] = 1;
     }
     __syncthreads();
     if (!admitted) return;
-    if (step.flags & MOVE) copy_by_row({step.message.to, step.message.from, len});
+    if (step.flags & MOVE && step.flags & STOPPABLE) copy_until_released(message, control);
+    else if (step.flags & MOVE) copy_by_row(message);
     __syncthreads();
     if (threadIdx.x || !(step.flags & PUBLISH)) return;
     if (step.flags & ONE_GPU) __threadfence();

@@ -94,6 +94,10 @@ impl Step {
     /// The mailbox's only step, for which its state is final.
     pub const ONLY: u32 = 64;
     pub const TICKET: u32 = 128;
+    pub const REDIRECTABLE: u32 = 256;
+    pub const STOPPABLE: u32 = 512;
+    /// It has few blocks, which leave the GPU to other kernels while they wait for PCIe.
+    pub const NARROW: u32 = 1024;
     /// The longest message that one block moves. Up to here, that is quicker than two more launches.
     pub const ONE_BLOCK_LIMIT: usize = 4 * BYTES_PER_BLOCK;
     /// The most steps in one launch. Their blocks fit the smallest share of a GPU, so none waits for another to end.
@@ -167,7 +171,8 @@ impl Queue {
         let mut rows = [Step::default(); _];
         rows[..steps.len()].copy_from_slice(steps);
         let longest = steps.iter().map(|step| step.message.len).max().unwrap_or(0);
-        let blocks = longest.div_ceil(Step::ONE_BLOCK_LIMIT).min(MAX_BLOCKS / 8);
+        let most = if steps.iter().all(|step| step.flags & Step::NARROW != 0) { 16 } else { MAX_BLOCKS / 8 };
+        let blocks = longest.div_ceil(Step::ONE_BLOCK_LIMIT).min(most);
         let launches: &[(u32, usize)] = match blocks {
             0 | 1 => &[(ADMIT | MOVE | PUBLISH, 1)],
             // Only the last launch may report, since the control is then put to other use.

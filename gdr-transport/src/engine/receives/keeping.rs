@@ -47,7 +47,10 @@ impl Receives {
                 self.kept[kept].arrive(outcome, Some(bounce.bytes()));
             }
             Stage::Finishing(outcome, _) | Stage::Done(outcome) => self.kept[kept].arrive(outcome, None),
-            _ => self.matched[id].fills = Some(kept),
+            _ => {
+                self.matched[id].fills = Some(kept);
+                self.matched[id].transfer.wants_host_copy = true;
+            }
         }
         self.offer(env, kept);
     }

@@ -155,6 +155,10 @@ impl Recv {
     /// Goes on as far as the buffer allows.
     #[inline(always)]
     pub fn advance(&mut self, env: &mut Env, spares: &mut Spares, kept: &SlotMap<KeptId, Kept>) -> Next {
+        if self.transfer.is_step_in_flight() {
+            let Some(outcome) = self.transfer.poll_step() else { return Next::Poll };
+            self.state.decide(outcome);
+        }
         if !matches!(self.state, RecvState::Waiting { .. } | RecvState::Local) {
             return Next::Nothing;
         }

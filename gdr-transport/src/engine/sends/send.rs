@@ -196,7 +196,7 @@ impl Send {
     pub fn advance(&mut self, env: &mut Env) -> bool {
         let wants_to_follow = self.state.wants_to_follow();
         if wants_to_follow || matches!(self.state, SendState::Accepted { .. }) {
-            match self.transfer.buffer.poll_ready() {
+            match self.transfer.poll_ready_to_send() {
                 Ok(false) => return false,
                 Err(error) => self.state.decide(Err(error)),
                 Ok(true) if wants_to_follow => return self.follow(env),

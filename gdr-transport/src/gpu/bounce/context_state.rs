@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::DevicePool;
 use super::pool::{BounceBuffer, BouncePool};
+use super::standby::StandbyStreams;
 use crate::config::Size;
 use crate::cuda::{CudaError, Gpu, Kernels, Pinnable, Queue, Stream, StreamPool};
 use crate::error::{Error, ErrorKind, Result};
@@ -28,9 +30,11 @@ pub(crate) struct ContextState {
     /// The pools are apart, so that ordinary transfers never make an enqueued call fail.
     enqueued_pool: BouncePool,
     ordinary_pool: BouncePool,
+    pub(super) device_pool: Arc<DevicePool>,
     /// The buffers of bounces that have ended, until they are reusable. No driver call is made under this lock.
     retiring: Mutex<Vec<BounceBuffer>>,
     pub(super) streams: StreamPool,
+    pub(super) standby_streams: StandbyStreams,
     /// A page of pinned memory, for trials.
     pub scratch: Mutex<Pinnable>,
     health: Arc<Health>,
@@ -60,7 +64,7 @@ struct Health {
 pub(crate) struct HealthWatch(Arc<Health>);
 
 impl ContextState {
-    pub fn new(gpu: Arc<Gpu>, pool_limit: usize) -> Result<Self> {
+    pub fn new(gpu: Arc<Gpu>, pool_limit: usize, device_pool: Arc<DevicePool>) -> Result<Self> {
         let (kernels, idle_stream) = (Kernels::of(&gpu)?, Arc::new(Stream::new(&gpu)?));
         let page = Mapping::private(Ranges::GRANULE).map_err(Error::system("allocate memory"))?;
         let mut scratch = Pinnable::new(Arc::new(page), 0, Ranges::GRANULE);
@@ -77,6 +81,8 @@ impl ContextState {
             kernels,
             enqueued_pool: BouncePool::new(pool_limit),
             ordinary_pool: BouncePool::new(pool_limit),
+            device_pool,
+            standby_streams: StandbyStreams::default(),
             retiring: Mutex::default(),
             scratch: Mutex::new(scratch),
             health,

@@ -4,11 +4,13 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
-use super::pool::{BounceBuffer, Reuse};
+use parking_lot::Mutex;
+
+use super::pool::{BounceBuffer, Kept, Reuse};
 use super::{ContextState, cannot_copy};
 use crate::cuda::{CudaResult, Dependency, Queue, Tracking};
 use crate::error::{Error, Result};
-use crate::gpu::mailbox::{Control, Side, StepWait, Stepper};
+use crate::gpu::mailbox::{Control, Side, StepKind, StepWait, Stepper};
 use crate::os::Span;
 
 /// The step that copies between a device buffer and its bounce buffer. It is put on a stream once.
@@ -16,11 +18,17 @@ pub(crate) struct Launch {
     pub(super) cuda: Arc<ContextState>,
     pub(super) side: Side,
     buffer: Span,
+    /// The device memory at the copy's other end. The pinned bounce buffer then has only the control.
+    on_device: Option<Span>,
     waiting: StepWait,
+    kind: StepKind,
     /// The pinned bounce buffer. A receive into pageable memory has none until its message is in.
     pub(super) bounce: OnceLock<BounceBuffer>,
     /// Whether a stream may have been given anything that refers to the bounce buffer.
     is_queued: AtomicBool,
+    /// Whether it has been given all of the step.
+    is_issued: AtomicBool,
+    kept: Mutex<Vec<Kept>>,
     refusal: OnceLock<Refusal>,
 }
 
@@ -31,8 +39,48 @@ struct Refusal {
 }
 
 impl Launch {
-    pub(super) fn new(cuda: Arc<ContextState>, side: Side, buffer: Span, waiting: StepWait) -> Self {
-        Self { cuda, side, buffer, waiting, bounce: OnceLock::new(), is_queued: false.into(), refusal: OnceLock::new() }
+    pub(super) fn new(cuda: Arc<ContextState>, side: Side, buffer: Span, waiting: StepWait, kind: StepKind) -> Self {
+        let ([is_queued, is_issued], kept) = (Default::default(), Mutex::default());
+        let (bounce, refusal) = Default::default();
+        Self { cuda, side, buffer, on_device: None, waiting, kind, bounce, is_queued, is_issued, kept, refusal }
+    }
+
+    /// A step that copies between `buffer` and `other`, which is device memory too and lasts as long as `owner`.
+    pub(super) fn on_device(cuda: Arc<ContextState>, side: Side, [buffer, other]: [Span; 2], owner: Kept) -> Self {
+        let kind = if side == Side::Sending { StepKind::Single } else { StepKind::Stoppable };
+        let mut launch = Self::new(cuda, side, buffer.part(0, other.len), StepWait::Not, kind);
+        launch.on_device = Some(other);
+        launch.keep(owner);
+        launch
+    }
+
+    /// Gives a step [on the device](Self::on_device) its mailbox, with its turn come.
+    pub(super) fn set_control(&self, bounce: BounceBuffer) {
+        bounce.control.reset(self.buffer.len);
+        if self.side == Side::Receiving {
+            bounce.control.mark_full(self.buffer.len);
+        }
+        _ = self.bounce.set(bounce);
+    }
+
+    /// Keeps `value` for as long as the step may run.
+    pub(super) fn keep(&self, value: Kept) {
+        self.kept.lock().push(value);
+    }
+
+    pub(super) fn buffer(&self) -> Span {
+        self.buffer
+    }
+
+    /// Has a step that can be stopped copy no more.
+    pub(super) fn stop(&self) {
+        self.bounce.get().inspect(|bounce| bounce.control.release());
+    }
+
+    /// The control of a redirectable step, if only its message keeps it from running.
+    pub(super) fn waiting_control(&self) -> Option<&Control> {
+        let control = &self.bounce.get()?.control;
+        (self.is_issued.load(SeqCst) && control.is_reached()).then_some(control)
     }
 
     /// Puts the step on `queue`, behind `dependencies` and in order with cudarc's work on the buffer.
@@ -51,7 +99,7 @@ impl Launch {
             unsafe { Stepper::enqueue(&[stepper], queue, true) }?;
             tracking.map_or(Ok(()), |it| it.after_step(queue))
         };
-        enqueue().map_err(cannot_copy).inspect_err(|error| {
+        enqueue().map(|()| self.is_issued.store(true, SeqCst)).map_err(cannot_copy).inspect_err(|error| {
             _ = self.refusal.set(Refusal { error: error.clone(), has_launched: queue.has_launched.get() });
             // SAFETY: as above.
             unsafe { self.cuda.abort_step(queue, &stepper, &bounce.control) };
@@ -99,20 +147,22 @@ impl Launch {
     }
 
     /// Ends a step of which no stream has been given anything.
-    fn refuse(&self, error: Error) {
+    pub(super) fn refuse(&self, error: Error) {
         _ = self.refusal.set(Refusal { error, has_launched: false });
     }
 
     fn stepper(&self, bounce: &BounceBuffer) -> Stepper {
+        let pinned = Span { address: bounce.on_gpu() + Control::LEN, len: bounce.bytes().len };
+        let payload = self.on_device.unwrap_or(pinned);
         Stepper {
             kernels: self.cuda.kernels,
             side: self.side,
-            buffer: self.buffer.part(0, bounce.bytes().len),
+            buffer: self.buffer.part(0, payload.len),
             control: bounce.on_gpu(),
-            payload: bounce.on_gpu() + Control::LEN,
+            payload: payload.address,
             waiting: self.waiting,
             on_one_gpu: false,
-            is_one_shot: true,
+            kind: self.kind,
         }
     }
 }
@@ -120,6 +170,7 @@ impl Launch {
 impl Drop for Launch {
     fn drop(&mut self) {
         let Some(mut bounce) = self.bounce.take().filter(|_| *self.is_queued.get_mut()) else { return };
+        bounce.kept = std::mem::take(self.kept.get_mut());
         if self.cuda.failure().is_some() {
             // Nothing will say when the stream has passed the step.
             bounce.control.abandon(self.side);

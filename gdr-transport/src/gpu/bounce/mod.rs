@@ -1,25 +1,36 @@
 //! A bounce puts a host buffer in the place of a device buffer, so that the engine can move the message without a CUDA
 //! call. A kernel copies between the two: one step of a [mailbox](super::mailbox) whose other side is the engine.
 //!
+//! A long send is copied to a bounce buffer on its GPU first. A receiver on this host copies from there if it can.
+//!
 //! Only making and starting a bounce call the driver.
 
 mod context_state;
+mod device_pool;
+mod early;
 mod launch;
+mod peer_arenas;
 mod pool;
+mod standby;
 
 use std::sync::Arc;
 use std::{fmt, mem};
 
 pub(crate) use context_state::{ContextState, HealthWatch};
+pub(crate) use device_pool::{DeviceBounce, DevicePool, Whereabouts};
+use early::EarlyCopy;
 use launch::Launch;
+pub(crate) use peer_arenas::{Mapper, PeerArena, PeerArenas};
 use pool::BounceBuffer;
 use smallvec::SmallVec;
+use standby::Standby;
 
-use super::mailbox::{Side, StepWait};
+use super::mailbox::{Side, StepKind, StepWait};
 use crate::config::Size;
-use crate::cuda::{CudaError, Dependency, Step};
+use crate::cuda::{CudaError, Dependency, Queue, SideStream, Step, Tracking};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::{Mapping, Span};
+use crate::route::CostModel;
 
 pub(crate) type Dependencies = SmallVec<[Dependency; 1]>;
 
@@ -30,7 +41,28 @@ pub(crate) struct Bounce {
     /// The memory behind `bytes`, for an ordinary receive whose capacity is too large to pin.
     pageable: Option<Arc<Mapping>>,
     phase: Phase,
+    shortcut: Shortcut,
     _watch: HealthWatch,
+}
+
+/// How the message may keep off the host.
+enum Shortcut {
+    Untried,
+    /// A send's step copies to a bounce buffer on the GPU.
+    Sending(Standby),
+    /// An enqueued receive's step has been told to read the sender's.
+    Redirected,
+    Early(Arc<EarlyCopy>),
+}
+
+/// How a receive's [copy from a GPU](Bounce::receive_from_device) stands.
+pub(crate) enum FromDevice {
+    /// The message may still be staged instead.
+    Pending,
+    /// The step is sure to run, and [`outcome`](Bounce::outcome) tells when it has.
+    Running,
+    Done,
+    Failed,
 }
 
 /// How the step stands.
@@ -50,26 +82,36 @@ enum Phase {
 /// A bounce that has been started must be kept until [`outcome`](Self::outcome) has one, or it
 /// [`will_miss`](Self::will_miss).
 impl Bounce {
-    /// A bounce for an enqueued call, to be started by its [`launch`](Self::launch). A receive's step waits on its
-    /// stream until [`end`](Self::end).
-    pub fn enqueued(cuda: Arc<ContextState>, side: Side, buffer: Span) -> Result<Self> {
+    /// A bounce for an enqueued send, to be started by [`send_on`](Self::send_on) with the same queue.
+    pub fn enqueued_send(cuda: Arc<ContextState>, buffer: Span, queue: &Queue) -> Result<Self> {
+        let (bounce, control) = (cuda.buffer_for_enqueued(buffer.len)?, || cuda.buffer_for_ordinary(0).ok());
+        let on_device = cuda.device_pool.take(&cuda.gpu, buffer.len);
+        let parts =
+            on_device.and_then(|it| Some((it, control()?, Some(cuda.standby_streams.beside(&cuda.gpu, queue)?))));
+        Ok(Self::sending(cuda, buffer, bounce, parts))
+    }
+
+    /// A bounce for an enqueued receive, to be started by its [`launch`](Self::launch). The step waits on its stream
+    /// until [`end`](Self::end).
+    pub fn enqueued_recv(cuda: Arc<ContextState>, buffer: Span) -> Result<Self> {
         let bounce = cuda.buffer_for_enqueued(buffer.len)?;
-        let waiting = match side {
-            Side::Sending => StepWait::Not,
-            // Every block of a longer step would spin, and could keep the sender's kernels off the GPU.
-            Side::Receiving if cuda.gpu.mps && buffer.len <= Step::ONE_BLOCK_LIMIT => StepWait::Spinning,
-            Side::Receiving => StepWait::InStream,
-        };
-        Ok(Self::with_buffer(Launch::new(cuda, side, buffer, waiting), bounce))
+        // Every block of a longer step would spin, and could keep the sender's kernels off the GPU.
+        let spins = cuda.gpu.mps && buffer.len <= Step::ONE_BLOCK_LIMIT;
+        let waiting = if spins { StepWait::Spinning } else { StepWait::InStream };
+        let kind = if buffer.len < CostModel::DEVICE_BOUNCE_MIN { StepKind::Single } else { StepKind::Redirectable };
+        Ok(Self::with_buffer(Launch::new(cuda, Side::Receiving, buffer, waiting, kind), bounce))
     }
 
     /// A bounce of any length for an ordinary transfer, to be started by [`start_apart`](Self::start_apart).
     pub fn ordinary(cuda: Arc<ContextState>, side: Side, buffer: Span) -> Result<Self> {
-        let bounce = match side {
-            Side::Sending => Some(cuda.buffer_for_ordinary(buffer.len)?),
-            Side::Receiving => cuda.pooled_buffer_for_ordinary(buffer.len)?,
-        };
-        let launch = Launch::new(cuda, side, buffer, StepWait::Not);
+        if side == Side::Sending {
+            let bounce = cuda.buffer_for_ordinary(buffer.len)?;
+            let on_device = cuda.device_pool.take(&cuda.gpu, buffer.len);
+            let parts = on_device.and_then(|it| Some((it, cuda.buffer_for_ordinary(0).ok()?, None)));
+            return Ok(Self::sending(cuda, buffer, bounce, parts));
+        }
+        let bounce = cuda.pooled_buffer_for_ordinary(buffer.len)?;
+        let launch = Launch::new(cuda, side, buffer, StepWait::Not, StepKind::Single);
         if let Some(bounce) = bounce {
             return Ok(Self::with_buffer(launch, bounce));
         }
@@ -79,13 +121,37 @@ impl Bounce {
         Ok(Self::new(launch, pageable.span(), Some(Arc::new(pageable))))
     }
 
+    /// `parts` are a bounce buffer on the GPU, the control of the step that fills it, and the stream for the standby copy.
+    fn sending(
+        cuda: Arc<ContextState>,
+        buffer: Span,
+        bounce: BounceBuffer,
+        parts: Option<(DeviceBounce, BounceBuffer, Option<Arc<SideStream>>)>,
+    ) -> Self {
+        let Some((on_device, control, stream)) = parts else {
+            return Self::with_buffer(
+                Launch::new(cuda, Side::Sending, buffer, StepWait::Not, StepKind::Single),
+                bounce,
+            );
+        };
+        let (span, on_device) = (on_device.span(), Arc::new(on_device));
+        let first = Launch::on_device(Arc::clone(&cuda), Side::Sending, [buffer, span], on_device.clone());
+        first.set_control(control);
+        let second = Launch::new(cuda, Side::Sending, span, StepWait::Not, StepKind::Standby);
+        second.keep(Arc::new((Arc::clone(&on_device), stream.clone())));
+        let bytes = second.bounce.get_or_init(|| bounce).bytes();
+        let shortcut = Shortcut::Sending(Standby { on_device, launch: second, stream });
+        Self { shortcut, ..Self::new(first, bytes, None) }
+    }
+
     fn with_buffer(launch: Launch, bounce: BounceBuffer) -> Self {
         let bytes = launch.bounce.get_or_init(|| bounce).bytes();
         Self::new(launch, bytes, None)
     }
 
     fn new(launch: Launch, bytes: Span, pageable: Option<Arc<Mapping>>) -> Self {
-        Self { _watch: launch.cuda.watch(), launch: Arc::new(launch), bytes, pageable, phase: Phase::Issued }
+        let (phase, shortcut) = (Phase::Issued, Shortcut::Untried);
+        Self { _watch: launch.cuda.watch(), launch: Arc::new(launch), bytes, pageable, phase, shortcut }
     }
 
     /// Keeps `value` for as long as an enqueued receive's stream may wait for its message.
@@ -93,7 +159,27 @@ impl Bounce {
         self.phase = Phase::Awaited { _kept: Box::new(value) };
     }
 
-    /// The step, for the caller to put on the application's stream.
+    /// Puts a send's step on `queue`.
+    ///
+    /// # Safety
+    /// As for [`Launch::on`].
+    pub unsafe fn send_on(
+        &self,
+        queue: &Queue,
+        dependencies: &[Dependency],
+        tracking: Option<&Tracking>,
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        let launch = || unsafe { self.launch.on(queue, dependencies, tracking) };
+        let Shortcut::Sending(standby) = &self.shortcut else { return launch() };
+        let (address, mark) = standby.on_device.mark();
+        // SAFETY: the arena lasts as long as its pool, and its free waits for all streams. A peer that finds no mark
+        // has the message staged.
+        _ = unsafe { queue.write_value(address, mark) };
+        launch().map(|()| standby.launch_behind(queue))
+    }
+
+    /// A receive's step, for the caller to put on the application's stream.
     pub fn launch(&self) -> Arc<Launch> {
         Arc::clone(&self.launch)
     }
@@ -104,16 +190,69 @@ impl Bounce {
     /// # Safety
     /// The buffer must stay valid until there is an outcome.
     pub unsafe fn start_apart(&mut self, dependencies: Dependencies) {
-        match self.launch.side {
-            Side::Receiving => self.phase = Phase::Unissued(dependencies),
-            // SAFETY: passed on to the caller.
-            Side::Sending => unsafe { self.launch.on_own_stream(&dependencies) },
+        if self.launch.side == Side::Receiving {
+            self.phase = Phase::Unissued(dependencies);
+            return;
+        }
+        // SAFETY: passed on to the caller. The outcome has any error.
+        let enqueue = |queue: &Queue| _ = unsafe { self.send_on(queue, &dependencies, None) };
+        if let Err(error) = self.launch.cuda.streams.with_idle_stream(enqueue) {
+            self.launch.refuse(cannot_copy(error));
         }
     }
 
     /// `Some` once the engine may touch the bytes, or never may.
     pub fn readiness(&self) -> Option<Result<()>> {
-        if self.launch.side == Side::Sending { self.outcome() } else { Some(Ok(())) }
+        match (&self.shortcut, self.launch.side) {
+            (_, Side::Receiving) => Some(Ok(())),
+            (Shortcut::Sending(standby), _) if matches!(self.outcome(), Some(Ok(()))) => standby.launch.outcome(),
+            _ => self.outcome(),
+        }
+    }
+
+    /// A send's bounce buffer on its GPU, if it has one. The message is there once the [`outcome`](Self::outcome) is good.
+    pub fn on_device(&self) -> Option<&Arc<DeviceBounce>> {
+        if let Shortcut::Sending(standby) = &self.shortcut { Some(&standby.on_device) } else { None }
+    }
+
+    pub fn cuda(&self) -> &ContextState {
+        &self.launch.cuda
+    }
+
+    /// Has a receive take its message from `source`, in `arena`. It is called until the answer is no longer `Pending`.
+    pub fn receive_from_device(&mut self, source: Span, arena: &Arc<PeerArena>) -> FromDevice {
+        match (&self.shortcut, &mut self.phase) {
+            (Shortcut::Early(early), _) => match early.launch.outcome() {
+                None => FromDevice::Pending,
+                Some(Err(_)) => FromDevice::Failed,
+                Some(Ok(())) => {
+                    self.end(None);
+                    FromDevice::Done
+                }
+            },
+            (_, Phase::Unissued(dependencies)) => {
+                let (cuda, ends) = (Arc::clone(&self.launch.cuda), [self.launch.buffer(), source]);
+                let launch = Launch::on_device(cuda, Side::Receiving, ends, arena.clone());
+                // SAFETY: by the promise made to `start_apart`, since `outcome` waits for this copy too.
+                self.shortcut = Shortcut::Early(unsafe { EarlyCopy::start(launch, mem::take(dependencies)) });
+                FromDevice::Pending
+            }
+            // A step that is behind other work could keep the sender waiting for a message that it has yet to send.
+            _ => {
+                let Some(control) = self.launch.waiting_control() else { return FromDevice::Pending };
+                self.launch.keep(arena.clone());
+                control.redirect(source);
+                self.shortcut = Shortcut::Redirected;
+                FromDevice::Running
+            }
+        }
+    }
+
+    /// Stops a receive's copy from the sender's GPU, if that has not ended.
+    pub fn stop_early_copy(&self) {
+        if let Shortcut::Early(early) = &self.shortcut {
+            early.launch.stop();
+        }
     }
 
     /// Where the engine finds, or puts, the message. After [`end`](Self::end) it may only read there.
@@ -123,6 +262,15 @@ impl Bounce {
 
     /// Lets a receive's step run: with the first `delivered` bytes, or else to miss.
     pub fn end(&mut self, delivered: Option<usize>) {
+        let early = match &self.shortcut {
+            Shortcut::Untried => None,
+            Shortcut::Sending(standby) => return standby.launch.stop(),
+            Shortcut::Redirected => {
+                self.phase = Phase::Issued;
+                return;
+            }
+            Shortcut::Early(early) => Some(Arc::clone(early)),
+        };
         if let Some(bounce) = self.launch.bounce.get().filter(|_| self.launch.side == Side::Receiving) {
             match delivered {
                 Some(len) => bounce.control.mark_full(len),
@@ -138,7 +286,12 @@ impl Bounce {
         let (due, pageable) = (delivered.map(|len| (self.launch(), len)), self.pageable.clone());
         // The launch thread gets a void step's dependencies too, since dropping them calls the driver.
         self.launch.cuda.run_later(move || {
+            let dependencies = early.map_or(Ok(dependencies), |early| early.take_dependencies());
             let Some((launch, len)) = due else { return };
+            let dependencies = match dependencies {
+                Ok(dependencies) => dependencies,
+                Err(error) => return launch.refuse(error),
+            };
             // SAFETY: by the promise made to `start_apart`, and the engine no longer writes the pageable memory.
             unsafe {
                 match pageable {
@@ -155,6 +308,10 @@ impl Bounce {
 
     /// `Some` once the step has passed, or never will.
     pub fn outcome(&self) -> Option<Result<()>> {
+        if let Shortcut::Early(early) = &self.shortcut {
+            // Its failure only has the message staged.
+            _ = early.launch.outcome()?;
+        }
         if matches!(self.phase, Phase::Void) { Some(Ok(())) } else { self.launch.outcome() }
     }
 }

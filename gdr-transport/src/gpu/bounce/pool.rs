@@ -35,7 +35,12 @@ pub(super) struct BounceBuffer {
     offset: usize,
     len: usize,
     pub reuse: Reuse,
+    /// What else its step uses.
+    pub kept: Vec<Kept>,
 }
+
+/// Something that has to last for as long as a step may run.
+pub(super) type Kept = Arc<dyn Send + Sync>;
 
 /// When a bounce buffer's memory may serve another. If that has not come by its drop, it never does.
 pub(super) enum Reuse {
@@ -108,7 +113,7 @@ impl BounceBuffer {
         let offset = arena.free.lock().take(Control::LEN + len)?;
         let control = Control::at(Arc::clone(arena.pinned.mapping()), offset);
         control.reset(len);
-        Some(Self { control, arena: Arc::clone(arena), offset, len, reuse: Reuse::AtOnce })
+        Some(Self { control, arena: Arc::clone(arena), offset, len, reuse: Reuse::AtOnce, kept: Vec::new() })
     }
 
     pub fn has_passed(&self, side: Side) -> bool {
@@ -138,6 +143,9 @@ impl Drop for BounceBuffer {
     fn drop(&mut self) {
         if self.is_reusable() {
             self.arena.free.lock().give_back(self.offset, Control::LEN + self.len);
+        } else {
+            // A kernel may yet touch these too.
+            std::mem::forget(std::mem::take(&mut self.kept));
         }
     }
 }

@@ -137,7 +137,9 @@ fn enqueued_and_ordinary_calls_match_each_other(rank: &Rank) {
                 let done = finish(early.unwrap_or_else(post)).unwrap();
                 assert_eq!((done.len(), done.tag(), done.word(), done.peer()), (len, seed, !seed, pair.peer.id()));
                 if call == Call::Enqueued && len > 0 {
-                    assert_eq!((done.path(), done.reason()), (Path::Staged, Some(Reason::StreamOrdered)));
+                    let may_stay_on_gpu = len > SMALL && !calls.contains(&host);
+                    assert!(done.path() == Path::Staged || may_stay_on_gpu, "{done}");
+                    assert_eq!(done.reason(), Some(Reason::StreamOrdered));
                 }
                 block.check(seed, 0..len);
                 block.check_untouched(len..len + MARGIN);

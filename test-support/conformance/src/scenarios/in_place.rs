@@ -89,7 +89,8 @@ fn long_copies_reuse_their_memory(rank: &Rank) {
         }
         stand_in.allocations() - before
     });
-    assert!(added <= 2, "{added} more allocations");
+    // Two copies, and two arenas of bounce buffers.
+    assert!(added <= 4, "{added} more allocations");
 }
 
 fn a_long_copy_waits_for_no_other_kernel(rank: &Rank) {

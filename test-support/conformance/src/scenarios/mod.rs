@@ -11,6 +11,7 @@ mod copiers;
 mod crashes;
 mod cuts;
 mod dead_peers;
+mod device_bounces;
 mod dropped_slices;
 mod dropping;
 mod enqueued;
@@ -86,6 +87,7 @@ pub fn all() -> Vec<Scenario> {
         synchronous_copies::scenarios,
         channels::scenarios,
         enqueued::scenarios,
+        device_bounces::scenarios,
         mappings::scenarios,
         faults::scenarios,
         verbs_faults::scenarios,

@@ -36,6 +36,8 @@ const PUBLISH: u32 = 8;
 const SPIN: u32 = 16;
 const ONE_GPU: u32 = 32;
 const TICKET: u32 = 128;
+const REDIRECTABLE: u32 = 256;
+const STOPPABLE: u32 = 512;
 
 struct Copy {
     to: Span,
@@ -190,7 +192,7 @@ fn step(driver: &Driver, row: [u64; 5], phases: u64) -> Result<impl Fn() -> bool
     let (head, missed, sent_len) = (field(0, 8)?, field(6 + side, 1)?, field(8, 8)?);
     let (steps, tickets) = (field(16 + 16 * side, 8)?, field(24 + 16 * side, 8)?);
     let check = if has(ONE_GPU) { Copy::into_own_gpu } else { Copy::new };
-    let message = check(driver, [to, from, len])?;
+    let (message, source, launched_in) = (check(driver, [to, from, len])?, field(48, 8)?, driver.current()?);
 
     let is_our_turn = move |head: u64| head as u32 & our_turn != 0;
     let byte = |head: u64, index: u64| head >> (8 * index) & 0xff;
@@ -205,8 +207,13 @@ fn step(driver: &Driver, row: [u64; 5], phases: u64) -> Result<impl Fn() -> bool
             }
             return true;
         }
-        if has(MOVE) {
-            message.run(sent_len.word64().load(Acquire));
+        let (sent_len, source) = (sent_len.word64().load(Acquire), source.word64().load(Acquire));
+        if has(MOVE) && has(REDIRECTABLE) && source != 0 {
+            context::adopt(launched_in);
+            let copy = driver::lock().and_then(|driver| Copy::new(&driver, [to, source, len.min(sent_len)]));
+            copy.unwrap_or_else(|_| fatal("a step was redirected to memory that is not mapped")).run(u64::MAX);
+        } else if has(MOVE) && !(has(STOPPABLE) && byte(found, 4) != 0) {
+            message.run(sent_len);
         }
         if has(PUBLISH) {
             let count = steps.word64().load(Acquire) + 1;

@@ -38,6 +38,7 @@ fn with_refusal(nth: u64, others: &[&str], body: impl FnOnce()) {
         });
         body();
     });
+    stand_in.stop_failing("cuLaunchKernel");
 }
 
 #[track_caller]
