@@ -196,12 +196,13 @@ impl<A> Device<A> {
         if self.persistent.is_none() {
             self.persistent = self.kernels().and_then(|kernels| self.new_persistent(kernels, linger).ok());
         }
+        let other_copies_run = self.on_device.is_busy();
         let Some(persistent) = &mut self.persistent else { return Err(token) };
         if let Some(trial) = &self.trial {
             persistent.enable_blocks(trial.broadcast_area());
         }
         // SAFETY: passed on to the caller.
-        unsafe { persistent.copy(job, self.posted_len, token) }
+        unsafe { persistent.copy(job, self.posted_len, other_copies_run, token) }
     }
 
     pub(super) fn new_persistent(&self, kernels: Kernels, linger: Duration) -> CudaResult<PersistentKernel<A>> {

@@ -18,9 +18,8 @@ use crate::log;
 use crate::os::{Mapping, Span};
 use crate::route::LaunchHeuristic;
 
-/// The lifetime of a kernel that lingers and of one that waits for a message, in units of `GDRT_RESIDENT_TIME`.
-const LINGERING_LIFETIME: u32 = 25;
-const WAITING_LIFETIME: u32 = 6;
+/// The kernel's lifetime, in units of `GDRT_RESIDENT_TIME`.
+const LIFETIME: u32 = 12;
 /// A thread counts as waiting after this long, since a program may only be testing its requests between other work.
 const WAIT_FOR_LAUNCH: Duration = Duration::from_micros(2);
 /// A gate takes a second launch, which would delay a message that is about to come.
@@ -107,13 +106,14 @@ impl<A> PersistentKernel<A> {
         linger: Duration,
     ) -> CudaResult<Self> {
         let commands = gpu.device_address(memory.span().address + offset)?;
+        let lifetime_ns = (linger * LIFETIME).as_nanos() as u64;
         Ok(Self {
             stream: Stream::new(gpu)?,
             gpu: Arc::clone(gpu),
             kernels,
             memory,
             offset,
-            arguments: PersistentLaunch { commands, broadcast: 0, number: 0, first_ticket: 0, lifetime_ns: 0 },
+            arguments: PersistentLaunch { commands, broadcast: 0, number: 0, first_ticket: 0, lifetime_ns },
             launched: None,
             ticket: 0,
             pending: VecDeque::new(),
@@ -139,9 +139,11 @@ impl<A> PersistentKernel<A> {
     /// # Safety
     /// Both spans must stay mapped for this GPU's kernels until `token` comes back from `poll`. Host memory is pinned.
     #[inline]
-    pub unsafe fn copy(&mut self, job: Job, posted_len: usize, token: A) -> Result<(), A> {
+    pub unsafe fn copy(&mut self, job: Job, posted_len: usize, other_copies_run: bool, token: A) -> Result<(), A> {
         let (len, is_within_gpu) = (job.source.len, job.kind == CopyKind::WithinGpu);
-        if len > if is_within_gpu { PersistentLaunch::LIMIT } else { PersistentLaunch::BLOCK_SHARE } {
+        // Many long copies are quicker in batches, beside which idle blocks would only take room.
+        let may_have_blocks = is_within_gpu && !other_copies_run && len + posted_len <= PersistentLaunch::LIMIT;
+        if len > PersistentLaunch::BLOCK_SHARE && !may_have_blocks {
             self.note_other_copy(job.kind);
             return Err(token);
         }
@@ -150,17 +152,44 @@ impl<A> PersistentKernel<A> {
         self.heuristic.note_copy(now, posted_len == 0);
         self.look_at_launch(now);
         if self.launched.is_none() {
-            if !self.pending.is_empty() || !self.heuristic.lingers(now) || !self.heuristic.may_launch(now) {
+            if !self.pending.is_empty() || !self.heuristic.may_launch(now) {
                 return Err(token);
             }
-            let blocks = self.blocks_for(job, len + posted_len);
-            // The command comes first, since many blocks do not wait for one.
-            let token = if is_within_gpu { self.post(job, token, now) } else { Err(token) };
-            self.launch(blocks, false, now);
-            return token;
+            if is_within_gpu {
+                // A batch's launch costs the same, and leaves nothing behind.
+                if !self.heuristic.lingers(now) {
+                    return Err(token);
+                }
+                // The command comes first, since many blocks do not wait for one.
+                self.post(job, token, now)?;
+                self.launch(self.blocks_for(job, len + posted_len), false, now);
+                return Ok(());
+            }
+            self.launch(1, false, now);
+            self.await_start();
         }
-        let is_running = || self.word(RUNNING).load(Acquire) == self.arguments.number;
-        if self.has_room_for(len) && (is_within_gpu || is_running()) { self.post(job, token, now) } else { Err(token) }
+        if self.has_room_for(len) && (is_within_gpu || self.is_running()) {
+            self.post(job, token, now)
+        } else {
+            Err(token)
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        self.word(RUNNING).load(Acquire) == self.arguments.number
+    }
+
+    /// Waits a moment for a new kernel to run. On a GPU with room that takes 4 µs.
+    fn await_start(&mut self) {
+        let deadline = self.epoch.elapsed() + self.linger / 2;
+        while self.launched.is_some() && !self.is_running() {
+            let now = self.epoch.elapsed();
+            if now > deadline {
+                self.launched.iter_mut().for_each(|launched| (launched.due, launched.is_late) = (None, true));
+                return self.heuristic.note_late_start(now);
+            }
+            std::hint::spin_loop();
+        }
     }
 
     /// Notes a copy that the kernel could not have done. If that was for a receive, it is of no use to wait for the next.
@@ -186,6 +215,7 @@ impl<A> PersistentKernel<A> {
             if waited >= if blocks == 1 { WAIT_FOR_LAUNCH } else { WAIT_FOR_GATE } && (blocks == 1 || !other_copies_run)
             {
                 self.launch(blocks, blocks > 1, now);
+                self.heuristic.resume_polling(self.epoch.elapsed());
             }
         }
     }
@@ -301,10 +331,8 @@ impl<A> PersistentKernel<A> {
     /// Launches it for the pending copies and later ones. After a failure, those are left behind.
     #[inline(never)]
     fn launch(&mut self, blocks: usize, is_gated: bool, now: Duration) {
-        let lifetime = self.linger * if self.heuristic.lingers(now) { LINGERING_LIFETIME } else { WAITING_LIFETIME };
         self.arguments.number += 1;
         self.arguments.first_ticket = self.oldest_ticket();
-        self.arguments.lifetime_ns = lifetime.as_nanos() as u64;
         self.renew_lease(now);
         // SAFETY: the commands and the broadcast area are as `new` and `enable_blocks` ask, and each copy as `copy` does.
         match unsafe { self.stream.launch_persistent(&self.kernels, self.arguments, blocks, is_gated) } {
@@ -352,7 +380,7 @@ mod tests {
 
     #[test]
     fn tickets_cross_every_boundary_on_a_gpu() {
-        let Some(mut rig) = Rig::new() else { return };
+        let Some(rig) = Rig::new() else { return };
         let mut persistent = rig.device.new_persistent(rig.kernels, Duration::from_millis(5)).unwrap();
         persistent.enable_blocks(rig.zeroed.address() as usize);
         for (boundary, blocks) in BOUNDARIES.into_iter().zip([1, 3, 8]) {

@@ -1,14 +1,9 @@
 //! Copies between a caller's device buffer and other device memory, and the choice of what does them.
 
-use std::time::Duration;
-
-use super::connection::Connection;
+use super::kernel_use::{linger, suits_kernel};
 use super::mover::Cx;
-use super::resources::{CopyToken, Held};
-use crate::config::Settings;
-use crate::cuda::{Gpu, PersistentLaunch};
-use crate::gpu::{CopyKind, Device, Job};
-use crate::memory::Located;
+use super::resources::Held;
+use crate::gpu::{CopyKind, Job};
 use crate::os::Span;
 use crate::protocol::{GpuId, Role};
 
@@ -47,22 +42,4 @@ pub(super) fn copy_next(cx: &mut Cx, gpu: GpuId, kind: CopyKind, other: Span, he
             device.copy_on_device(target, source, false, token);
         }
     }
-}
-
-/// Whether a kernel can be trusted with `part` of `buffer`. A fault would end the whole CUDA context.
-#[inline]
-pub(super) fn suits_kernel(buffer: &Located, part: Span, gpu: &Gpu) -> bool {
-    buffer.is_fully_mapped() || (part.len <= PersistentLaunch::LIMIT && gpu.has_access_to(part))
-}
-
-/// How long the persistent kernel may linger for this peer's messages. `None` if it would keep the peer off their GPU.
-#[inline]
-pub(super) fn linger(
-    connection: &Connection,
-    (gpu, device): (GpuId, &Device<CopyToken>),
-    settings: &Settings,
-) -> Option<Duration> {
-    let takes_turns = !device.gpu.mps && !connection.is_same_process && connection.gpus.has(device.gpu.uuid);
-    let may_run = !takes_turns || connection.ownership.is_ours(gpu, device);
-    Some(settings.resident_time).filter(|time| may_run && !time.is_zero())
 }

@@ -5,8 +5,10 @@
 
 mod any;
 mod connection;
+mod device_copy;
 mod explain;
 mod exposure;
+mod kernel_use;
 mod mover;
 mod peer_gpus;
 mod resources;
@@ -18,7 +20,6 @@ mod transfer;
 
 mod cma;
 mod device_bounce;
-mod device_copy;
 mod eager;
 mod pipeline;
 mod pull;

@@ -1,7 +1,7 @@
 //! Copies between a caller's buffer and host memory: a link's slots, or a message that is already in this process.
 
 use super::connection::{Connection, no_path};
-use super::device_copy::{linger, suits_kernel};
+use super::kernel_use::{linger, suits_kernel};
 use super::resources::{Held, Resources};
 use super::transfer::{Progress, TransferState};
 use crate::error::{Error, Result};

@@ -31,7 +31,10 @@ impl LaunchHeuristic {
 
     /// Notes a copy that the kernel could do. It `ends_exchange` if no device receive is still posted.
     pub fn note_copy(&mut self, now: Duration, ends_exchange: bool) {
-        if now - mem::replace(&mut self.last_copy, now) < self.linger {
+        // Only the time until a thread began to wait for this copy's message counts as a gap. The rest includes launches
+        // that a lingering kernel would save, and the waiting thread keeps the kernel there anyway.
+        let needed_from = if self.is_polling(now) { self.first_poll } else { now };
+        if needed_from.saturating_sub(mem::replace(&mut self.last_copy, now)) < self.linger {
             self.run = self.run.saturating_add(ends_exchange.into());
         } else if let Some(served) = mem::take(&mut self.run).checked_sub(self.run_needed) {
             self.run_needed = if served < EXCHANGES_TO_REPAY { (2 * self.run_needed).min(RUNS[1]) } else { RUNS[0] };
@@ -51,10 +54,20 @@ impl LaunchHeuristic {
     /// Notes that a thread has looked for a device message in vain. Returns for how long that has gone on, with no gap
     /// in which the kernel would have left.
     pub fn note_poll(&mut self, now: Duration) -> Duration {
-        if now - mem::replace(&mut self.last_poll, now) > self.linger / 4 {
+        if !self.is_polling(now) {
             self.first_poll = now;
         }
+        self.last_poll = now;
         now - self.first_poll
+    }
+
+    /// Notes that the polling thread has been in a launch until `now`, which does not interrupt its wait.
+    pub fn resume_polling(&mut self, now: Duration) {
+        self.last_poll = now;
+    }
+
+    fn is_polling(&self, now: Duration) -> bool {
+        now - self.last_poll <= self.linger / 4
     }
 
     pub fn may_launch(&self, now: Duration) -> bool {
@@ -118,6 +131,19 @@ mod tests {
         let mut heuristic = LaunchHeuristic { run: u32::MAX - 1, ..LaunchHeuristic::new(LINGER) };
         (0..3).for_each(|_| heuristic.note_copy(Duration::ZERO, true));
         assert_eq!([Duration::ZERO, LINGER].map(|now| heuristic.patience(now)), [LINGER, LINGER / 4]);
+    }
+
+    #[test]
+    fn the_wait_for_a_message_is_no_gap() {
+        let lingers_after = |work: u64| {
+            let mut heuristic = LaunchHeuristic::new(LINGER);
+            for start in (1..10).map(|step| step * 100) {
+                (start + work..start + 100).for_each(|now| _ = heuristic.note_poll(Duration::from_micros(now)));
+                heuristic.note_copy(Duration::from_micros(start + 100), true);
+            }
+            heuristic.lingers(Duration::from_micros(1000))
+        };
+        assert_eq!([20, 60].map(lingers_after), [true, false]);
     }
 
     #[test]

@@ -194,7 +194,9 @@ pub fn flags(out: Out<u32>) -> Result {
     out.set(driver::lock()?.current()?.flags)
 }
 
+/// The driver was seen to synchronise the context for this.
 pub fn set_flags(flags: u32) -> Result {
+    synchronize()?;
     let mut driver = driver::lock()?;
     let context = driver.current()?;
     driver.contexts.insert(context.handle, Context { flags, ..context });

@@ -98,6 +98,8 @@ impl Step {
     pub const STOPPABLE: u32 = 512;
     /// It has few blocks, which leave the GPU to other kernels while they wait for PCIe.
     pub const NARROW: u32 = 1024;
+    /// It waits to be stopped or wanted, for 0.3 ms and the time of some copies within the GPU.
+    pub const DEFERRED: u32 = 2048;
     /// The longest message that one block moves. Up to here, that is quicker than two more launches.
     pub const ONE_BLOCK_LIMIT: usize = 4 * BYTES_PER_BLOCK;
     /// The most steps in one launch. Their blocks fit the smallest share of a GPU, so none waits for another to end.

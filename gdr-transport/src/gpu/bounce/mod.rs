@@ -137,7 +137,8 @@ impl Bounce {
         let (span, on_device) = (on_device.span(), Arc::new(on_device));
         let first = Launch::on_device(Arc::clone(&cuda), Side::Sending, [buffer, span], on_device.clone());
         first.set_control(control);
-        let second = Launch::new(cuda, Side::Sending, span, StepWait::Not, StepKind::Standby);
+        let kind = StepKind::Standby { is_deferred: cuda.gpu.mps };
+        let second = Launch::new(cuda, Side::Sending, span, StepWait::Not, kind);
         second.keep(Arc::new((Arc::clone(&on_device), stream.clone())));
         let bytes = second.bounce.get_or_init(|| bounce).bytes();
         let shortcut = Shortcut::Sending(Standby { on_device, launch: second, stream });
@@ -207,6 +208,13 @@ impl Bounce {
             (_, Side::Receiving) => Some(Ok(())),
             (Shortcut::Sending(standby), _) if matches!(self.outcome(), Some(Ok(()))) => standby.launch.outcome(),
             _ => self.outcome(),
+        }
+    }
+
+    /// Notes that a send's message is to be staged.
+    pub fn want_on_host(&self) {
+        if let Shortcut::Sending(standby) = &self.shortcut {
+            standby.launch.bounce.get().inspect(|bounce| bounce.control.mark_wanted());
         }
     }
 

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use gdr_transport::{Copier, ErrorKind, Memory, Path, Transfer};
-use gpu_kit::{Graph, StandIn, sys};
+use gpu_kit::{Graph, StandIn, Stream, sys};
 
 use crate::harness::{Rank, Scenario, mps_enabled};
 use crate::kit::*;
@@ -118,12 +118,12 @@ fn memory_with_no_access_fails_only_its_message(rank: &Rank) {
 /// Loading would wait for that kernel.
 fn a_transfer_loads_no_kernels_beside_a_long_one(rank: &Rank) {
     let pair = Pair::new(rank);
-    let (block, stream) = (pair.alloc(Mem::Pool, SMALL), rank.gpu().stream());
+    let (block, [stream, idle]) = (pair.alloc(Mem::Pool, SMALL), [(); 2].map(|()| rank.gpu().stream()));
     stream.delay(Duration::from_secs(3));
     rank.meet();
     let began = Instant::now();
     while rank.gather(began.elapsed() < Duration::from_millis(250))[0] {
-        if rank.leads() { pair.peer.send(&block.whole()) } else { pair.peer.recv(&mut block.whole()) }.unwrap();
+        transfer_on(&pair, &idle, &block);
     }
     assert!(!stream.is_idle(), "the messages waited for the kernel");
 }
@@ -131,9 +131,14 @@ fn a_transfer_loads_no_kernels_beside_a_long_one(rank: &Rank) {
 /// Asking whether the CUDA context is idle would.
 fn a_transfer_spoils_no_capture(rank: &Rank) {
     let pair = Pair::new(rank);
-    let (block, stream) = (pair.alloc(Mem::Pool, SMALL), rank.gpu().stream());
-    let transfer = || if rank.leads() { pair.peer.send(&block.whole()) } else { pair.peer.recv(&mut block.whole()) };
-    Graph::capture(&stream, || _ = transfer().unwrap()).unwrap();
+    let (block, [stream, idle]) = (pair.alloc(Mem::Pool, SMALL), [(); 2].map(|()| rank.gpu().stream()));
+    Graph::capture(&stream, || transfer_on(&pair, &idle, &block)).unwrap();
+}
+
+/// With no stream, the first transfer would synchronise the CUDA context to set its flag.
+fn transfer_on(pair: &Pair, stream: &Stream, block: &Block) {
+    let options = pair.peer.stream(on(stream));
+    if pair.rank.leads() { options.send(&block.whole()) } else { options.recv(&mut block.whole()) }.unwrap();
 }
 
 fn the_kernel_copies_between_two_gpus(rank: &Rank) {
