@@ -39,7 +39,7 @@ pub(crate) use sharing::{Imported, export_descriptor, export_legacy};
 #[cfg(feature = "cudarc-0-19")]
 pub(crate) use slices::synchronize_unless_stalled;
 pub(crate) use slices::{drop_slice_later, free_dropped_slices, has_dropped_slices};
-pub(crate) use stream::{SideStream, Stream, copy_now};
+pub(crate) use stream::{Stream, copy_now};
 pub(crate) use synchronous::{
     SynchronousAllocations, after_synchronous_calls, forget_fired_fences, have_synchronous_calls_finished,
     set_flag_ahead,

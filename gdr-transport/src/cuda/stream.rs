@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::driver::*;
 use super::pointer::{DevicePointer, MEMORY_TYPE_DEVICE, MEMORY_TYPE_HOST};
-use super::{Dependency, Gpu, Queue};
+use super::{Dependency, Gpu};
 use crate::os::Span;
 
 #[derive(Debug)]
@@ -86,33 +86,6 @@ impl Drop for Stream {
     fn drop(&mut self) {
         // SAFETY: we own the stream. Waiting first lets whatever its work points at be freed next.
         self.gpu.clean_up(|| unsafe { cuStreamSynchronize(self.stream).and(cuStreamDestroy_v2(self.stream)) });
-    }
-}
-
-/// A stream of our own whose work may wait for the application's. So its drop does not wait for that.
-pub(crate) struct SideStream {
-    stream: Handle,
-    gpu: Arc<Gpu>,
-}
-
-impl SideStream {
-    pub fn new(gpu: &Arc<Gpu>) -> CudaResult<Self> {
-        let _current = gpu.enter()?;
-        Ok(Self { stream: create()?, gpu: Arc::clone(gpu) })
-    }
-
-    /// The queue must be dropped first.
-    pub fn queue(&self) -> CudaResult<Queue> {
-        // SAFETY: the stream is of that context.
-        Ok(unsafe { Queue::new(self.stream, self.gpu.enter()?) })
-    }
-}
-
-impl Drop for SideStream {
-    fn drop(&mut self) {
-        let stream = self.stream;
-        // SAFETY: we own the stream. Its work goes on without it.
-        self.gpu.defer_clean_up(0, move || unsafe { cuStreamDestroy_v2(stream) });
     }
 }
 

@@ -81,7 +81,7 @@ impl SynchronousAllocations {
 
 /// Passes `add` what a buffer on `gpu` that comes with no stream has to wait for.
 ///
-/// Setting the flag takes the context's lock, for which a launch on another thread can keep it waiting. So this is for
+/// Setting the flag waits for the context's kernels. So this is for
 /// a thread of the program, with no lock held.
 pub(crate) fn after_synchronous_calls(gpu: &Gpu, mut add: impl FnMut(Dependency)) -> Result<()> {
     if have_synchronous_calls_finished(gpu) {
@@ -121,13 +121,13 @@ fn set_flag_or_check_fence(context: Handle) -> Result<Option<Dependency>> {
 }
 
 fn no_flag(error: CudaError) -> Error {
-    let cause = match error {
-        CudaError::NoSymbol(name) => format!("the driver has no {name}"),
-        other => other.to_string(),
+    let (cause, remedy) = match error {
+        CudaError::NoSymbol(name) => (format!("the driver has no {name}"), "install a driver for CUDA 12.1 or later"),
+        other => (other.to_string(), "call warm_up before any graph is captured"),
     };
     let text = format_args!(
         "a device buffer with no stream needs the flag CU_CTX_SYNC_MEMOPS to come after cudaMemcpy, but {cause}; \
-         install a driver for CUDA 12.1 or later, or name a stream in the call"
+         {remedy}, or name a stream in the call"
     );
     Error::new(ErrorKind::Cuda, text)
 }

@@ -235,8 +235,7 @@ impl Engine {
         tracking: Option<Tracking>,
         params: Params,
     ) -> Result<RequestId> {
-        let (mut bounce, queue, dependencies) =
-            self.bounce_on(stream, buffer, |cuda, span, _| Bounce::enqueued_recv(cuda, span))?;
+        let (mut bounce, queue, dependencies) = self.bounce_on(stream, buffer, Bounce::enqueued_recv)?;
         bounce.keep_while_awaited((FreeGuard::new(), self.guard_driver()?));
         // Posted first: once the stream waits, another thread's `cudaFree` can hold up our next driver call until then.
         let (launch, mut worker) = (bounce.launch(), self.lock()?);
@@ -295,7 +294,7 @@ impl Engine {
         &self,
         stream: RawStream,
         buffer: BufferRef,
-        make: impl FnOnce(Arc<ContextState>, Span, &Queue) -> Result<Bounce>,
+        make: impl FnOnce(Arc<ContextState>, Span) -> Result<Bounce>,
     ) -> Result<(Bounce, Queue, Dependencies)> {
         {
             let Worker { env, receives, .. } = &mut *self.lock()?;
@@ -307,7 +306,7 @@ impl Engine {
             let text = "the stream is being captured, and a one-shot transfer cannot be replayed; use a channel";
             return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
-        Ok((make(cuda, span, &queue)?, queue, dependencies))
+        Ok((make(cuda, span)?, queue, dependencies))
     }
 }
 

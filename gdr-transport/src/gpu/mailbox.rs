@@ -27,7 +27,7 @@ pub(crate) enum Side {
     Sending,
 }
 
-/// Up to `is_wanted`, it is as in `kernels.cu`. The arrays are indexed by [`Side`].
+/// Up to `source`, it is as in `kernels.cu`. The arrays are indexed by [`Side`].
 #[repr(C)]
 struct Fields {
     /// `EMPTY` or `FULL`, under the low bits of the count of messages.
@@ -39,7 +39,6 @@ struct Fields {
     len: AtomicU64,
     records: [Record; 2],
     source: AtomicU64,
-    is_wanted: AtomicU64,
     /// It becomes 1 when the stream has reached a [redirectable](StepKind::Redirectable) step.
     is_reached: AtomicU64,
     /// It becomes 1 when the stream has got past a side's last step, which the driver had refused a part of.
@@ -92,11 +91,6 @@ impl Control {
     pub fn redirect(&self, source: Span) {
         self.fields().source.store(source.address as u64, Relaxed);
         self.mark_full(source.len);
-    }
-
-    /// Has a [standby](StepKind::Standby) step begin at once.
-    pub fn mark_wanted(&self) {
-        self.fields().is_wanted.store(1, Release);
     }
 
     pub fn is_reached(&self) -> bool {
@@ -194,11 +188,8 @@ pub(crate) enum StepKind {
     Redirectable,
     /// A release ends its copy early, and it then passes.
     Stoppable,
-    /// It is stoppable, and its copy is not likely to be needed. A stream of writes to the host holds up the reports of all
-    /// kernels on the GPU, so where the peer's may run beside it, it first waits a little.
-    Standby {
-        is_deferred: bool,
-    },
+    /// It is stoppable, and its copy to the host is not likely to be needed.
+    Standby,
 }
 
 /// One side's steps, as a GPU sees them.
@@ -291,8 +282,7 @@ impl Stepper {
             (self.kind != StepKind::Repeated, Step::ONLY),
             (self.kind == StepKind::Redirectable, Step::REDIRECTABLE),
             (self.kind == StepKind::Stoppable, Step::STOPPABLE),
-            (matches!(self.kind, StepKind::Standby { .. }), Step::STOPPABLE | Step::NARROW),
-            (self.kind == StepKind::Standby { is_deferred: true }, Step::DEFERRED),
+            (self.kind == StepKind::Standby, Step::STOPPABLE | Step::STANDBY),
             (has_ticket, Step::TICKET),
         ];
         let flags = options.iter().filter(|(holds, _)| *holds).fold(0, |flags, (_, flag)| flags | flag);

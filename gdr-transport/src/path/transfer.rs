@@ -145,10 +145,7 @@ impl TransferState {
         match &self.buffer.bounce {
             // The bytes need not have reached the host.
             Some(bounce) if self.route.plan == Plan::DeviceBounce => Ok(bounce.outcome().transpose()?.is_some()),
-            bounce => {
-                bounce.iter().for_each(|bounce| bounce.want_on_host());
-                self.buffer.poll_ready()
-            }
+            _ => self.buffer.poll_ready(),
         }
     }
 

@@ -107,8 +107,7 @@ named! {
         Loopback = "loopback",
         /// The GPU's copy engine.
         CopyEngine = "copy-engine",
-        /// The library's resident kernel, in the copy engine's place. For a quick run of short messages on an idle
-        /// shared GPU.
+        /// The library's persistent kernel, in the copy engine's place, for a message of up to 32 KiB.
         GpuKernel = "gpu-kernel",
     }
 }

@@ -255,13 +255,11 @@ struct Control {
     ulonglong2 records[2];
     // Where a step with REDIRECTABLE finds the message, unless that is in its own room.
     const char *source;
-    // A step with DEFERRED is wanted after all.
-    u64 is_wanted;
 };
 
 enum : u32 { EMPTY = 1, FULL = 2, COUNT_SHIFT = 2 };
 enum : u32 { SENDING = 1, ADMIT = 2, MOVE = 4, PUBLISH = 8, SPIN = 16, ONE_GPU = 32, TICKET = 128 };
-enum : u32 { REDIRECTABLE = 256, STOPPABLE = 512, DEFERRED = 2048 };
+enum : u32 { REDIRECTABLE = 256, STOPPABLE = 512, STANDBY = 1024 };
 
 struct Step {
     Control *control;
@@ -301,9 +299,11 @@ extern "C" __global__ void gdrt_step(const __grid_constant__ StepBatch all) {
             released = head.x >> 32 & 0xff;
             has_missed = head.x >> (48 + 8 * side) & 0xff;
         } while (step.flags & SPIN && !is_our_turn && !released);
-        if (step.flags & DEFERRED && step.flags & MOVE) {
-            u64 end = now() + 300000 + step.message.len / 256;
-            while (!control->released && !control->is_wanted && now() < end) {}
+        // A stream of writes to the host holds up the reports of all kernels on this GPU. So the receiver's kernel gets
+        // the time of a few copies within it first.
+        if (step.flags & STANDBY && step.flags & MOVE) {
+            u64 end = now() + step.message.len / 256;
+            while (!control->released && now() < end) {}
         }
         const char *source = step.flags & REDIRECTABLE && step.flags & MOVE ? control->source : nullptr;
         message = {step.message.to, source ? source : step.message.from, min(head.y, step.message.len)};

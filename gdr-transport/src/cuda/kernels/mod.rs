@@ -96,10 +96,8 @@ impl Step {
     pub const TICKET: u32 = 128;
     pub const REDIRECTABLE: u32 = 256;
     pub const STOPPABLE: u32 = 512;
-    /// It has few blocks, which leave the GPU to other kernels while they wait for PCIe.
-    pub const NARROW: u32 = 1024;
-    /// It waits to be stopped or wanted, for 0.3 ms and the time of some copies within the GPU.
-    pub const DEFERRED: u32 = 2048;
+    /// It begins late, and has few blocks, which leave the GPU to other kernels while they wait for PCIe.
+    pub const STANDBY: u32 = 1024;
     /// The longest message that one block moves. Up to here, that is quicker than two more launches.
     pub const ONE_BLOCK_LIMIT: usize = 4 * BYTES_PER_BLOCK;
     /// The most steps in one launch. Their blocks fit the smallest share of a GPU, so none waits for another to end.
@@ -173,7 +171,7 @@ impl Queue {
         let mut rows = [Step::default(); _];
         rows[..steps.len()].copy_from_slice(steps);
         let longest = steps.iter().map(|step| step.message.len).max().unwrap_or(0);
-        let most = if steps.iter().all(|step| step.flags & Step::NARROW != 0) { 16 } else { MAX_BLOCKS / 8 };
+        let most = if steps.iter().all(|step| step.flags & Step::STANDBY != 0) { 16 } else { MAX_BLOCKS / 8 };
         let blocks = longest.div_ceil(Step::ONE_BLOCK_LIMIT).min(most);
         let launches: &[(u32, usize)] = match blocks {
             0 | 1 => &[(ADMIT | MOVE | PUBLISH, 1)],

@@ -11,7 +11,6 @@ use parking_lot::Mutex;
 
 use super::DevicePool;
 use super::pool::{BounceBuffer, BouncePool};
-use super::standby::StandbyStreams;
 use crate::config::Size;
 use crate::cuda::{CudaError, Gpu, Kernels, Pinnable, Queue, Stream, StreamPool};
 use crate::error::{Error, ErrorKind, Result};
@@ -34,7 +33,6 @@ pub(crate) struct ContextState {
     /// The buffers of bounces that have ended, until they are reusable. No driver call is made under this lock.
     retiring: Mutex<Vec<BounceBuffer>>,
     pub(super) streams: StreamPool,
-    pub(super) standby_streams: StandbyStreams,
     /// A page of pinned memory, for trials.
     pub scratch: Mutex<Pinnable>,
     health: Arc<Health>,
@@ -82,7 +80,6 @@ impl ContextState {
             enqueued_pool: BouncePool::new(pool_limit),
             ordinary_pool: BouncePool::new(pool_limit),
             device_pool,
-            standby_streams: StandbyStreams::default(),
             retiring: Mutex::default(),
             scratch: Mutex::new(scratch),
             health,

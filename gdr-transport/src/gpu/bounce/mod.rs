@@ -2,6 +2,8 @@
 //! call. A kernel copies between the two: one step of a [mailbox](super::mailbox) whose other side is the engine.
 //!
 //! A long send is copied to a bounce buffer on its GPU first. A receiver on this host copies from there if it can.
+//! One that cannot needs the message in host memory, and by then the driver may be blocked. So a *standby* step that
+//! copies it on to the host is always launched too, and is stopped when the message has gone.
 //!
 //! Only making and starting a bounce call the driver.
 
@@ -11,7 +13,6 @@ mod early;
 mod launch;
 mod peer_arenas;
 mod pool;
-mod standby;
 
 use std::sync::Arc;
 use std::{fmt, mem};
@@ -23,11 +24,10 @@ use launch::Launch;
 pub(crate) use peer_arenas::{Mapper, PeerArena, PeerArenas};
 use pool::BounceBuffer;
 use smallvec::SmallVec;
-use standby::Standby;
 
 use super::mailbox::{Side, StepKind, StepWait};
 use crate::config::Size;
-use crate::cuda::{CudaError, Dependency, Queue, SideStream, Step, Tracking};
+use crate::cuda::{CudaError, Dependency, Queue, Step, Tracking};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::{Mapping, Span};
 use crate::route::CostModel;
@@ -49,7 +49,10 @@ pub(crate) struct Bounce {
 enum Shortcut {
     Untried,
     /// A send's step copies to a bounce buffer on the GPU.
-    Sending(Standby),
+    Sending {
+        on_device: Arc<DeviceBounce>,
+        standby: Launch,
+    },
     /// An enqueued receive's step has been told to read the sender's.
     Redirected,
     Early(Arc<EarlyCopy>),
@@ -82,13 +85,9 @@ enum Phase {
 /// A bounce that has been started must be kept until [`outcome`](Self::outcome) has one, or it
 /// [`will_miss`](Self::will_miss).
 impl Bounce {
-    /// A bounce for an enqueued send, to be started by [`send_on`](Self::send_on) with the same queue.
-    pub fn enqueued_send(cuda: Arc<ContextState>, buffer: Span, queue: &Queue) -> Result<Self> {
-        let (bounce, control) = (cuda.buffer_for_enqueued(buffer.len)?, || cuda.buffer_for_ordinary(0).ok());
-        let on_device = cuda.device_pool.take(&cuda.gpu, buffer.len);
-        let parts =
-            on_device.and_then(|it| Some((it, control()?, Some(cuda.standby_streams.beside(&cuda.gpu, queue)?))));
-        Ok(Self::sending(cuda, buffer, bounce, parts))
+    /// A bounce for an enqueued send, to be started by [`send_on`](Self::send_on).
+    pub fn enqueued_send(cuda: Arc<ContextState>, buffer: Span) -> Result<Self> {
+        Ok(Self::sending(cuda.buffer_for_enqueued(buffer.len)?, cuda, buffer))
     }
 
     /// A bounce for an enqueued receive, to be started by its [`launch`](Self::launch). The step waits on its stream
@@ -105,10 +104,7 @@ impl Bounce {
     /// A bounce of any length for an ordinary transfer, to be started by [`start_apart`](Self::start_apart).
     pub fn ordinary(cuda: Arc<ContextState>, side: Side, buffer: Span) -> Result<Self> {
         if side == Side::Sending {
-            let bounce = cuda.buffer_for_ordinary(buffer.len)?;
-            let on_device = cuda.device_pool.take(&cuda.gpu, buffer.len);
-            let parts = on_device.and_then(|it| Some((it, cuda.buffer_for_ordinary(0).ok()?, None)));
-            return Ok(Self::sending(cuda, buffer, bounce, parts));
+            return Ok(Self::sending(cuda.buffer_for_ordinary(buffer.len)?, cuda, buffer));
         }
         let bounce = cuda.pooled_buffer_for_ordinary(buffer.len)?;
         let launch = Launch::new(cuda, side, buffer, StepWait::Not, StepKind::Single);
@@ -121,28 +117,20 @@ impl Bounce {
         Ok(Self::new(launch, pageable.span(), Some(Arc::new(pageable))))
     }
 
-    /// `parts` are a bounce buffer on the GPU, the control of the step that fills it, and the stream for the standby copy.
-    fn sending(
-        cuda: Arc<ContextState>,
-        buffer: Span,
-        bounce: BounceBuffer,
-        parts: Option<(DeviceBounce, BounceBuffer, Option<Arc<SideStream>>)>,
-    ) -> Self {
-        let Some((on_device, control, stream)) = parts else {
+    fn sending(bounce: BounceBuffer, cuda: Arc<ContextState>, buffer: Span) -> Self {
+        let on_device = cuda.device_pool.take(&cuda.gpu, buffer.len).map(Arc::new);
+        let Some((on_device, control)) = on_device.and_then(|it| Some((it, cuda.buffer_for_ordinary(0).ok()?))) else {
             return Self::with_buffer(
                 Launch::new(cuda, Side::Sending, buffer, StepWait::Not, StepKind::Single),
                 bounce,
             );
         };
-        let (span, on_device) = (on_device.span(), Arc::new(on_device));
-        let first = Launch::on_device(Arc::clone(&cuda), Side::Sending, [buffer, span], on_device.clone());
+        let first = Launch::on_device(Arc::clone(&cuda), Side::Sending, [buffer, on_device.span()], on_device.clone());
         first.set_control(control);
-        let kind = StepKind::Standby { is_deferred: cuda.gpu.mps };
-        let second = Launch::new(cuda, Side::Sending, span, StepWait::Not, kind);
-        second.keep(Arc::new((Arc::clone(&on_device), stream.clone())));
-        let bytes = second.bounce.get_or_init(|| bounce).bytes();
-        let shortcut = Shortcut::Sending(Standby { on_device, launch: second, stream });
-        Self { shortcut, ..Self::new(first, bytes, None) }
+        let standby = Launch::new(cuda, Side::Sending, on_device.span(), StepWait::Not, StepKind::Standby);
+        standby.keep(on_device.clone());
+        let bytes = standby.bounce.get_or_init(|| bounce).bytes();
+        Self { shortcut: Shortcut::Sending { on_device, standby }, ..Self::new(first, bytes, None) }
     }
 
     fn with_buffer(launch: Launch, bounce: BounceBuffer) -> Self {
@@ -172,12 +160,16 @@ impl Bounce {
     ) -> Result<()> {
         // SAFETY: passed on to the caller.
         let launch = || unsafe { self.launch.on(queue, dependencies, tracking) };
-        let Shortcut::Sending(standby) = &self.shortcut else { return launch() };
-        let (address, mark) = standby.on_device.mark();
+        let Shortcut::Sending { on_device, standby } = &self.shortcut else { return launch() };
+        let (address, mark) = on_device.mark();
         // SAFETY: the arena lasts as long as its pool, and its free waits for all streams. A peer that finds no mark
         // has the message staged.
         _ = unsafe { queue.write_value(address, mark) };
-        launch().map(|()| standby.launch_behind(queue))
+        launch()?;
+        // Another stream would have to wait for this one, and under MPS two that wait hold up all others.
+        // SAFETY: the step keeps both of its buffers. Its outcome has any error.
+        _ = unsafe { standby.on(queue, &[], None) };
+        Ok(())
     }
 
     /// A receive's step, for the caller to put on the application's stream.
@@ -206,21 +198,14 @@ impl Bounce {
     pub fn readiness(&self) -> Option<Result<()>> {
         match (&self.shortcut, self.launch.side) {
             (_, Side::Receiving) => Some(Ok(())),
-            (Shortcut::Sending(standby), _) if matches!(self.outcome(), Some(Ok(()))) => standby.launch.outcome(),
+            (Shortcut::Sending { standby, .. }, _) if matches!(self.outcome(), Some(Ok(()))) => standby.outcome(),
             _ => self.outcome(),
-        }
-    }
-
-    /// Notes that a send's message is to be staged.
-    pub fn want_on_host(&self) {
-        if let Shortcut::Sending(standby) = &self.shortcut {
-            standby.launch.bounce.get().inspect(|bounce| bounce.control.mark_wanted());
         }
     }
 
     /// A send's bounce buffer on its GPU, if it has one. The message is there once the [`outcome`](Self::outcome) is good.
     pub fn on_device(&self) -> Option<&Arc<DeviceBounce>> {
-        if let Shortcut::Sending(standby) = &self.shortcut { Some(&standby.on_device) } else { None }
+        if let Shortcut::Sending { on_device, .. } = &self.shortcut { Some(on_device) } else { None }
     }
 
     pub fn cuda(&self) -> &ContextState {
@@ -272,7 +257,7 @@ impl Bounce {
     pub fn end(&mut self, delivered: Option<usize>) {
         let early = match &self.shortcut {
             Shortcut::Untried => None,
-            Shortcut::Sending(standby) => return standby.launch.stop(),
+            Shortcut::Sending { standby, .. } => return standby.stop(),
             Shortcut::Redirected => {
                 self.phase = Phase::Issued;
                 return;
