@@ -246,3 +246,8 @@ fn outstanding_steps() -> u64 {
     });
     outstanding.fold(0, u64::saturating_add)
 }
+
+/// Whether a [`FreeGuard`] exists.
+pub(crate) fn may_a_stream_wait() -> bool {
+    !DEFERRAL.lock().guards.is_empty()
+}

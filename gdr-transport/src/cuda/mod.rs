@@ -23,7 +23,7 @@ mod tracking;
 pub(crate) use cleanup::{drop_in_background, spawn_cleanup, wait_for_background};
 pub(crate) use deferral::{
     FreeGuard, StepCount, free_after_drop, free_backlog, free_beside_idle_graphs, is_backlog_due_beside_graphs,
-    is_backlog_due_for_transfers, is_backlog_full,
+    is_backlog_due_for_transfers, is_backlog_full, may_a_stream_wait,
 };
 pub(crate) use dependency::{Dependency, RawStream};
 pub(crate) use direct::{Backing, DmaBuf, Extent, Pinning, flush_remote_writes, wants_flush};

@@ -134,7 +134,7 @@ impl Env {
         if let Some(step) = bounce {
             // A failed receive may be queued behind a wait that its owner means to cancel next.
             let cannot_wait = step.will_miss() && self.resources.gpus.guards.is_guarded();
-            match step.outcome() {
+            match step.final_outcome() {
                 Some(Err(error)) => _ = outcome.error.get_or_insert(error),
                 None if !cannot_wait => return false,
                 _ => {}

@@ -25,7 +25,9 @@ const PINNED_LEN: usize = 4 * MAX_EAGER_LIMIT;
 const ONE_ROW_MINIMUM: usize = 32 << 10;
 /// A longer copy gains nothing from sharing a launch.
 const BATCH_LIMIT: usize = 8 << 20;
-/// How often a transfer looks for an idle moment in which to load the kernels.
+/// How often transfers look for an idle moment in which to load the kernels, and how far apart. For some microseconds a look
+/// would make another thread's capture or device synchronise fail, so there are few.
+const LOAD_ATTEMPTS: u32 = 3;
 const LOAD_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A GPU that the application has used. `A` is the token that [`poll`](Self::poll) returns when a copy has ended.
@@ -46,6 +48,7 @@ pub(crate) struct Device<A> {
     posted_len: usize,
     kernels: Option<Kernels>,
     next_load: Instant,
+    load_attempts: u32,
     free_pinned: Ranges,
     pinned: Pinnable,
 }
@@ -67,6 +70,7 @@ impl<A> Device<A> {
             posted_len: 0,
             kernels: None,
             next_load: Instant::now(),
+            load_attempts: 0,
             free_pinned: Ranges::new(PINNED_LEN - EAGER),
             pinned,
             gpu,
@@ -126,9 +130,10 @@ impl<A> Device<A> {
     /// Whether the caller should now try to [load the kernels](Kernels::load_if_idle).
     #[inline]
     pub fn is_load_due(&mut self) -> bool {
-        if self.kernels().is_some() || Instant::now() < self.next_load {
+        if self.kernels().is_some() || self.load_attempts == LOAD_ATTEMPTS || Instant::now() < self.next_load {
             return false;
         }
+        self.load_attempts += 1;
         self.next_load = Instant::now() + LOAD_INTERVAL;
         true
     }

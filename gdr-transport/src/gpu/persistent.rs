@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use crate::cuda::{CudaError, CudaResult, Gpu, Kernels, PersistentLaunch, Stream};
+use crate::cuda::{CudaError, CudaResult, Gpu, Kernels, PersistentLaunch, Stream, may_a_stream_wait};
 use crate::log;
 use crate::os::{Mapping, Span};
 use crate::route::LaunchHeuristic;
@@ -157,7 +157,7 @@ impl<A> PersistentKernel<A> {
             }
             if is_within_gpu {
                 // A batch's launch costs the same, and leaves nothing behind.
-                if !self.heuristic.lingers(now) {
+                if !self.heuristic.lingers(now) || other_copies_run {
                     return Err(token);
                 }
                 // The command comes first, since many blocks do not wait for one.
@@ -212,8 +212,10 @@ impl<A> PersistentKernel<A> {
             }
         } else if self.pending.is_empty() && self.heuristic.may_launch(now) {
             let blocks = self.blocks_for(last_job, posted_len);
-            if waited >= if blocks == 1 { WAIT_FOR_LAUNCH } else { WAIT_FOR_GATE } && (blocks == 1 || !other_copies_run)
-            {
+            let is_due =
+                if blocks == 1 { waited >= WAIT_FOR_LAUNCH } else { waited >= WAIT_FOR_GATE && !other_copies_run };
+            // Beside another context's step the launch could block, and that step may be waiting for this engine.
+            if is_due && !may_a_stream_wait() {
                 self.launch(blocks, blocks > 1, now);
                 self.heuristic.resume_polling(self.epoch.elapsed());
             }

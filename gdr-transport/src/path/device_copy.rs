@@ -30,7 +30,9 @@ pub(super) fn copy_next(cx: &mut Cx, gpu: GpuId, kind: CopyKind, other: Span, he
     let (target, source) = if transfer.role == Role::Send { (other, ours) } else { (ours, other) };
     // What a peer in this process exposes is a bare address, of which nothing is known.
     let suits_kernel = !connection.is_same_process && suits_kernel(&transfer.buffer, ours, &device.gpu);
-    let linger = linger(connection, (gpu, device), &resources.settings).filter(|_| suits_kernel);
+    // A burst is quicker in batches.
+    let linger =
+        linger(connection, (gpu, device), &resources.settings).filter(|_| suits_kernel && !resources.expects_burst);
     // SAFETY: the copy is counted and holds `other`, which the peer keeps until it hears from us.
     unsafe {
         let Err(token) = device.offer_to_persistent(Job { target, source, kind }, linger, token) else { return };

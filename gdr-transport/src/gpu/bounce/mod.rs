@@ -295,6 +295,16 @@ impl Bounce {
         });
     }
 
+    /// As [`outcome`](Self::outcome), once its memory can serve another bounce too.
+    pub fn final_outcome(&self) -> Option<Result<()>> {
+        let outcome = self.outcome()?;
+        if let (Shortcut::Sending { standby, .. }, Ok(())) = (&self.shortcut, &outcome) {
+            // Its failure matters only to a message that is staged, which has failed by it.
+            _ = standby.outcome()?;
+        }
+        Some(outcome)
+    }
+
     pub fn will_miss(&self) -> bool {
         matches!(self.phase, Phase::WillMiss)
     }

@@ -95,6 +95,21 @@ fn when_the_receiver_cannot_copy_at_once(rank: &Rank) {
     rank.part(a_late_copy_does_not_overwrite_the_message);
     rank.part(a_send_does_not_wait_for_the_receivers_driver);
     rank.part(a_long_message_is_truncated);
+    rank.part(a_finished_send_leaves_room_for_the_next);
+}
+
+fn a_finished_send_leaves_room_for_the_next(rank: &Rank) {
+    let pair = Pair::with(rank, &[("GDRT_LANDING_LIMIT", "12 MiB")]);
+    let (block, stream) = (pair.alloc(Mem::Device, LONG), rank.gpu().stream());
+    for _ in 0..50 {
+        let (options, buffer) = (pair.peer.options(), block.whole());
+        let call = if rank.leads() {
+            options.enqueue_send(on(&stream), buffer)
+        } else {
+            options.enqueue_recv(on(&stream), buffer)
+        };
+        call.wait().0.unwrap();
+    }
 }
 
 /// A connection whose receiver has mapped the sender's bounce buffers, and two buffers.
