@@ -249,5 +249,5 @@ fn outstanding_steps() -> u64 {
 
 /// Whether a [`FreeGuard`] exists.
 pub(crate) fn may_a_stream_wait() -> bool {
-    !DEFERRAL.lock().guards.is_empty()
+    DEFERRAL.lock().is_guarded()
 }

@@ -186,9 +186,9 @@ pub(crate) enum StepKind {
     Single,
     /// It can be told to take its message from elsewhere, once its stream has reached it.
     Redirectable,
-    /// A release ends its copy early, and it then passes.
+    /// After a release it passes without its copy.
     Stoppable,
-    /// It is stoppable, and its copy to the host is not likely to be needed.
+    /// Its copy to the host is not likely to be needed, and a release ends that at any time.
     Standby,
 }
 

@@ -259,7 +259,7 @@ struct Control {
 
 enum : u32 { EMPTY = 1, FULL = 2, COUNT_SHIFT = 2 };
 enum : u32 { SENDING = 1, ADMIT = 2, MOVE = 4, PUBLISH = 8, SPIN = 16, ONE_GPU = 32, TICKET = 128 };
-enum : u32 { REDIRECTABLE = 256, STOPPABLE = 512, STANDBY = 1024 };
+enum : u32 { REDIRECTABLE = 256, STOPPABLE = 512, STANDBY = 1024, LOOK = 2048, HAS_LOOKED = 4096 };
 
 struct Step {
     Control *control;
@@ -279,40 +279,73 @@ __device__ void copy_until_released(Copy all, volatile Control *control) {
         copy_by_row({all.to + at, all.from + at, min(round, all.len - at)});
 }
 
+// What the control says of a step.
+struct Verdict {
+    const char *from;
+    u64 len;
+    bool admitted;
+};
+
+__device__ Verdict read_control(Step step) {
+    volatile Control *control = step.control;
+    u32 side = step.flags & SENDING;
+    // A stream of writes to the host holds up the reports of all kernels on this GPU. So the receiver's kernel gets the
+    // time of a few copies within it first.
+    if (step.flags & STANDBY && step.flags & LOOK) {
+        u64 end = now() + step.message.len / 256;
+        while (!control->released && now() < end) {}
+    }
+    ulonglong2 head;
+    bool is_our_turn, released, has_missed;
+    do {
+        head = load_pair(step.control);
+        is_our_turn = head.x & (side ? EMPTY : FULL);
+        released = head.x >> 32 & 0xff;
+        has_missed = head.x >> (48 + 8 * side) & 0xff;
+    } while (step.flags & SPIN && !is_our_turn && !released);
+    const char *source = step.flags & REDIRECTABLE && step.flags & (LOOK | MOVE) ? control->source : nullptr;
+    u64 len = step.flags & STOPPABLE && released ? 0 : min(head.y, step.message.len);
+    return {source ? source : step.message.from, len, is_our_turn && !has_missed};
+}
+
+// Reads of one line of host memory take their turns, a microsecond each. So a launch with LOOK leaves the verdict here for
+// the many blocks of the next. A step whose place is taken by another has its blocks read the control after all.
+struct Note {
+    u64 owner;
+    Verdict verdict;
+};
+constexpr u32 NOTES = 1021;
+__device__ Note notes[NOTES];
+
 // A step of a mailbox for each row of the grid. Messages for several blocks take a launch for each of ADMIT, MOVE and
 // PUBLISH.
 extern "C" __global__ void gdrt_step(const __grid_constant__ StepBatch all) {
     Step step = all.rows[blockIdx.y];
     step.flags |= all.phases;
-    __shared__ Copy message;
-    __shared__ bool admitted;
+    __shared__ Verdict verdict;
     u32 side = step.flags & SENDING;
     volatile Control *control = step.control;
     ulonglong2 record;
     if (threadIdx.x == 0) {
+        u64 owner = (u64)step.control | side;
+        Note &note = notes[owner % NOTES];
+        bool has_note = step.flags & HAS_LOOKED && __ldcv(&note.owner) == owner;
         if (step.flags & PUBLISH) record = load_pair(&step.control->records[side]);
-        ulonglong2 head;
-        bool is_our_turn, released, has_missed;
-        do {
-            head = load_pair(step.control);
-            is_our_turn = head.x & (side ? EMPTY : FULL);
-            released = head.x >> 32 & 0xff;
-            has_missed = head.x >> (48 + 8 * side) & 0xff;
-        } while (step.flags & SPIN && !is_our_turn && !released);
-        // A stream of writes to the host holds up the reports of all kernels on this GPU. So the receiver's kernel gets
-        // the time of a few copies within it first.
-        if (step.flags & STANDBY && step.flags & MOVE) {
-            u64 end = now() + step.message.len / 256;
-            while (!control->released && now() < end) {}
+        verdict = has_note && step.flags & MOVE ? note.verdict : read_control(step);
+        if (step.flags & LOOK) {
+            u64 found = atomicCAS(&note.owner, 0, owner);
+            if (found == 0 || found == owner) note.verdict = verdict;
         }
-        const char *source = step.flags & REDIRECTABLE && step.flags & MOVE ? control->source : nullptr;
-        message = {step.message.to, source ? source : step.message.from, min(head.y, step.message.len)};
-        admitted = is_our_turn && !has_missed;
-        if (!admitted && step.flags & ADMIT) control->missed[side] = 1;
+        if (has_note && step.flags & PUBLISH) {
+            atomicExch(&note.owner, 0);
+            __threadfence();
+        }
+        if (!verdict.admitted && step.flags & ADMIT) control->missed[side] = 1;
     }
     __syncthreads();
-    if (!admitted) return;
-    if (step.flags & MOVE && step.flags & STOPPABLE) copy_until_released(message, control);
+    if (!verdict.admitted) return;
+    Copy message = {step.message.to, verdict.from, verdict.len};
+    if (step.flags & MOVE && step.flags & STANDBY) copy_until_released(message, control);
     else if (step.flags & MOVE) copy_by_row(message);
     __syncthreads();
     if (threadIdx.x || !(step.flags & PUBLISH)) return;

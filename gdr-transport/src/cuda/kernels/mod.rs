@@ -108,6 +108,9 @@ impl Step {
 const ADMIT: u32 = 2;
 const MOVE: u32 = 4;
 const PUBLISH: u32 = 8;
+/// Reads the control on behalf of the next launch's blocks.
+const LOOK: u32 = 2048;
+const HAS_LOOKED: u32 = 4096;
 
 #[repr(C)]
 struct StepBatch {
@@ -173,12 +176,14 @@ impl Queue {
         let longest = steps.iter().map(|step| step.message.len).max().unwrap_or(0);
         let most = if steps.iter().all(|step| step.flags & Step::STANDBY != 0) { 16 } else { MAX_BLOCKS / 8 };
         let blocks = longest.div_ceil(Step::ONE_BLOCK_LIMIT).min(most);
+        let is_only = steps.iter().all(|step| step.flags & Step::ONLY != 0);
         let launches: &[(u32, usize)] = match blocks {
             0 | 1 => &[(ADMIT | MOVE | PUBLISH, 1)],
             // Only the last launch may report, since the control is then put to other use.
-            _ if steps.iter().all(|step| step.flags & Step::ONLY != 0) => &[(MOVE, blocks), (ADMIT | PUBLISH, 1)],
+            2..=4 if is_only => &[(MOVE, blocks), (ADMIT | PUBLISH, 1)],
+            _ if is_only => &[(LOOK, 1), (HAS_LOOKED | MOVE, blocks), (HAS_LOOKED | ADMIT | PUBLISH, 1)],
             // The state may change at any time, and all blocks must act on the same.
-            _ => &[(ADMIT, 1), (MOVE, blocks), (PUBLISH, 1)],
+            _ => &[(ADMIT | LOOK, 1), (HAS_LOOKED | MOVE, blocks), (HAS_LOOKED | PUBLISH, 1)],
         };
         for &(phases, blocks) in launches {
             // SAFETY: passed on to the caller.
