@@ -160,6 +160,26 @@ impl<B> Request<B> {
         }
     }
 
+    /// Polls it as a future, but leaves the outcome for [`wait`](Self::wait). It is for the Python package.
+    #[doc(hidden)]
+    pub fn poll_finished(&self, waker: &task::Waker) -> bool {
+        let is_finished = self.running().is_none_or(|(engine, op)| engine.test(op, Some(waker)));
+        if is_finished {
+            self.note_reported();
+        }
+        is_finished
+    }
+
+    /// Drops it, and keeps a receive's message for the next even if it has been reported as finished. It is for the
+    /// Python package, where a task can be cancelled between that report and taking the outcome.
+    ///
+    /// # Safety
+    /// A [`RawBuffer`](crate::RawBuffer)'s memory must still be valid.
+    #[doc(hidden)]
+    pub unsafe fn put_back(mut self) {
+        *self.may_be_known_finished.get_mut() = false;
+    }
+
     /// # Safety
     /// The outcome must not have been taken, and the operation must not write anything that `&B` reaches.
     pub(crate) unsafe fn buffer(&self) -> &B {
