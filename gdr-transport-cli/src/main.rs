@@ -1,53 +1,5 @@
 //! `gdrt`, the command-line tool of gdr-transport.
 
-mod affinity;
-mod bench;
-mod doctor;
-mod gpu;
-mod greeting;
-mod log;
-mod run;
-mod second_process;
-mod storage;
-mod waiting;
-
-use std::process::ExitCode;
-
-use clap::{ArgAction, Parser, Subcommand};
-
-/// CUDA-aware point-to-point messaging
-#[derive(Debug, Parser)]
-#[command(name = "gdrt", version)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-
-    /// Log the library's events to standard error; repeat for more
-    #[arg(short, long, action = ArgAction::Count, global = true)]
-    verbose: u8,
-}
-
-#[derive(Debug, Subcommand)]
-enum Command {
-    /// Measure latency and bandwidth between two processes, and show the path taken
-    Bench(bench::Args),
-    /// Start the ranks of a job on this machine
-    Run(run::Args),
-    /// Try CUDA IPC, GPUDirect RDMA and GDRCopy on this host, and say what is in their way
-    Doctor(doctor::Args),
-}
-
-fn main() -> ExitCode {
-    let mut arguments: Vec<_> = std::env::args_os().collect();
-    run::respell_np(&mut arguments);
-    let Cli { command, verbose } = Cli::parse_from(arguments);
-    let outcome = match command {
-        Command::Bench(args) => bench::run(&args, verbose),
-        Command::Run(args) => run::run(&args),
-        Command::Doctor(args) => doctor::run(&args, verbose),
-    };
-    outcome.unwrap_or_else(|error| {
-        log::note(format_args!("error: {error:#}"));
-        ExitCode::FAILURE
-    })
+fn main() -> std::process::ExitCode {
+    gdr_transport_cli::run(std::env::args_os().collect(), None)
 }

@@ -3,8 +3,10 @@
 //! The second process writes to its standard output, a pipe to the first: one line with its address, which holds a
 //! secret and so stays off command lines, and then, if it fails, why. Only the first process prints errors.
 
+use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Child, ChildStdout, Command, ExitCode, ExitStatus, Stdio};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{env, iter, thread};
 
@@ -19,6 +21,9 @@ const MAX_LINE: u64 = 16 << 10;
 const EXIT_TIMEOUT: Duration = Duration::from_secs(20);
 const EXIT_POLL: Duration = Duration::from_millis(2);
 
+/// The command line that starts `gdrt`. If it is empty, this process's executable does.
+pub static LAUNCHER: OnceLock<Vec<OsString>> = OnceLock::new();
+
 /// The first process's handle on the second, which it outlives.
 #[derive(Debug)]
 pub struct SecondProcess {
@@ -29,7 +34,12 @@ pub struct SecondProcess {
 impl SecondProcess {
     /// Runs this program with `arguments` and `--second-process`.
     pub fn start(arguments: &[&str], verbosity: u8) -> Result<Self> {
-        let mut child = Command::new(env::current_exe().context("cannot find this program")?)
+        let (program, leading) = match LAUNCHER.get().and_then(|words| words.split_first()) {
+            Some((program, leading)) => (program.into(), leading),
+            None => (env::current_exe().context("cannot find this program")?, &[][..]),
+        };
+        let mut child = Command::new(program)
+            .args(leading)
             .args(arguments)
             .arg("--second-process")
             .args(iter::repeat_n("-v", verbosity.into()))
