@@ -1,0 +1,74 @@
+"""Awaiting the extension module's requests and operations."""
+
+from __future__ import annotations
+
+import asyncio
+import weakref
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ._native import Notifier
+
+if TYPE_CHECKING:
+    from ._native import Operation, Request, Transfer
+
+T = TypeVar("T")
+
+
+class _Waiters:
+    """The tasks of one event loop that wait for the library, by the id of what they wait for."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.notifier = Notifier()
+        self.futures: dict[int, set[asyncio.Future[None]]] = {}
+        loop.add_reader(self.notifier.fileno(), self._on_readable)
+
+    def _on_readable(self) -> None:
+        for key in self.notifier.take_woken():
+            self.wake(key)
+
+    def wake(self, key: int) -> None:
+        for future in self.futures.pop(key, ()):
+            if not future.done():
+                future.set_result(None)
+
+
+# A loop keeps its waiters alive through the reader, until it is closed.
+_by_loop: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, _Waiters] = weakref.WeakValueDictionary()
+
+
+async def _finished(awaited: Request | Operation[Any]) -> None:
+    loop, key = asyncio.get_running_loop(), id(awaited)
+    waiters = _by_loop.get(loop) or _by_loop.setdefault(loop, _Waiters(loop))
+    try:
+        while not awaited._poll(waiters.notifier, key):
+            future = loop.create_future()
+            waiters.futures.setdefault(key, set()).add(future)
+            await future
+    finally:
+        # Other tasks may be waiting for the same request, whose one waker this task has used.
+        waiters.wake(key)
+
+
+async def outcome(operation: Operation[T]) -> T:
+    """Await an operation, and end it if the task is cancelled."""
+    try:
+        await _finished(operation)
+    except BaseException:
+        operation.end()
+        raise
+    return operation.wait()
+
+
+async def transfer(request: Request) -> Transfer:
+    """Await a request. If the task is cancelled, so is the request, and a receive puts its message back."""
+    try:
+        await _finished(request)
+    except asyncio.CancelledError:
+        request.cancel()
+        try:
+            # One that has matched is still using its array.
+            await _finished(request)
+        finally:
+            request._give_up()
+        raise
+    return request.wait()

@@ -1,0 +1,147 @@
+//! A send or receive in progress together with its array, and what becomes of one that nobody waits for.
+
+use std::sync::{Arc, Once, mpsc};
+use std::task::Waker;
+use std::time::Duration;
+
+use gdr_transport::{ErrorKind, RawBuffer, Request, Result, Transfer};
+use pyo3::prelude::*;
+
+use crate::array::{Access, Hold};
+use crate::chores::{Orphan, Progress};
+use crate::error::{OrRaise, exception};
+use crate::process::{OpenContext, Process, in_background};
+use crate::waiting::{SLICE, until};
+
+/// How long giving up waits for a transfer that has matched, before leaving it to end in the background.
+const PATIENCE: Duration = Duration::from_millis(50);
+
+/// The request comes first, so that it has ended by the time the array is let go.
+pub struct Running<B = RawBuffer> {
+    pub request: Request<B>,
+    keeps: Keeps,
+}
+
+/// What must outlive a request. It is dropped with the GIL held.
+pub struct Keeps {
+    pub access: Access,
+    pub _array: Hold,
+    pub context: Arc<OpenContext>,
+}
+
+impl<B: Send + 'static> Running<B> {
+    /// Fails if the request could not start, since the peer then knows nothing of it.
+    pub fn new(py: Python<'_>, request: Request<B>, keeps: Keeps) -> PyResult<Self> {
+        match request.start_error() {
+            Some(error) => Err(exception(py, error)),
+            None => Ok(Self { request, keeps }),
+        }
+    }
+
+    /// Starts a request and waits for it. One that ends within a slice releases the GIL only once.
+    pub fn run(py: Python<'_>, keeps: Keeps, start: impl FnOnce() -> Request<B> + Send) -> PyResult<Transfer> {
+        let first_slice = py.detach(|| {
+            let request = start();
+            if request.finishes_within(SLICE) { Ok(request.wait().0) } else { Err(request) }
+        });
+        match first_slice {
+            Ok(result) => result.or_raise(py),
+            Err(request) => Self { request, keeps }.wait(py)?.or_raise(py),
+        }
+    }
+
+    /// The outer error is a signal handler's, after which the request has been given up.
+    pub fn wait(self, py: Python<'_>) -> PyResult<Result<Transfer>> {
+        let is_finished = |slice| self.request.finishes_within(slice).then_some(());
+        match py.check_signals().and_then(|()| until(py, is_finished)) {
+            Ok(()) => Ok(py.detach(|| self.finish()).0),
+            Err(interruption) => {
+                self.give_up(py);
+                Err(interruption)
+            }
+        }
+    }
+
+    pub fn finish(self) -> (Result<Transfer>, Keeps) {
+        (self.request.wait().0, self.keeps)
+    }
+
+    /// Cancels it. A send that has matched goes on, and a receive that has matched leaves its message for the next.
+    pub fn give_up(self, py: Python<'_>) {
+        let finished = py.detach(|| {
+            self.request.cancel();
+            match self.keeps.access {
+                Access::Read if self.request.finishes_within(PATIENCE) => Some(self.finish().1),
+                Access::Read => {
+                    self.let_run();
+                    None
+                }
+                Access::Write if self.request.is_finished() => Some(self.put_back()),
+                Access::Write => {
+                    self.put_back_in_background();
+                    None
+                }
+            }
+        });
+        drop(finished);
+    }
+
+    /// The program has dropped its request. A send goes on, but a receive would take a message that nobody knows of.
+    pub fn collect(self, py: Python<'_>, was_attended: bool) {
+        static WARNING: Once = Once::new();
+        if self.keeps.context.is_inherited() {
+            return;
+        }
+        match self.keeps.access {
+            Access::Read if py.detach(|| self.request.is_finished()) => log_failure(self.finish().0),
+            Access::Read => self.let_run(),
+            Access::Write => {
+                if !was_attended && !Process::get().is_exiting() {
+                    WARNING.call_once(|| {
+                        tracing::warn!(
+                            "the request of an irecv was dropped, which cancels it; keep it, and wait for it"
+                        );
+                    });
+                }
+                self.give_up(py);
+            }
+        }
+    }
+
+    fn let_run(self) {
+        Process::get().chores.adopt(Box::new(OrphanedSend { request: Some(self.request), _keeps: self.keeps }));
+    }
+
+    /// Blocks until the receive has finished.
+    fn put_back(self) -> Keeps {
+        // SAFETY: the array is still held.
+        unsafe { self.request.put_back() };
+        self.keeps
+    }
+
+    /// The thread first reserves the message's place in the order, which has to precede this thread's next receive.
+    fn put_back_in_background(self) {
+        let (done, is_done) = mpsc::channel::<()>();
+        in_background((self, done), |(running, _done)| Process::get().chores.discard(Box::new(running.put_back())));
+        _ = is_done.recv_timeout(PATIENCE);
+    }
+}
+
+struct OrphanedSend<B> {
+    request: Option<Request<B>>,
+    _keeps: Keeps,
+}
+
+impl<B: Send> Orphan for OrphanedSend<B> {
+    fn poll(&mut self, waker: &Waker) -> Progress {
+        let Some(request) = self.request.take_if(|it| it.poll_finished(waker)) else { return Progress::WillWake };
+        log_failure(request.wait().0);
+        Progress::Finished
+    }
+}
+
+fn log_failure(result: Result<Transfer>) {
+    if let Some(error) = result.err().filter(|error| error.kind() != ErrorKind::Cancelled) {
+        tracing::error!("a send that nobody waited for has failed: {error}");
+    }
+}
