@@ -5,6 +5,7 @@ Run it with `gdrt run -n 2 python torch_ping_pong.py`. Both ranks use GPU 0, or 
 
 import argparse
 import statistics
+import sys
 import time
 
 import torch
@@ -42,7 +43,7 @@ def measure(world: gdrt.World, nbytes: int, seconds: float, device: str) -> tupl
             samples.append((time.perf_counter() - start) / 2)
         if world.rank == 0:
             if not all(map(torch.equal, outgoing, incoming)):
-                raise SystemExit(f"wrong bytes came back in a message of {nbytes}")
+                sys.exit(f"wrong bytes came back in a message of {nbytes}")
             goes_on[0] = time.perf_counter() < deadline or len(samples) <= 2 * WARM_UP_ROUNDS
             peer.send(goes_on)
         else:

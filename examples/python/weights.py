@@ -32,7 +32,6 @@ def train(model: torch.nn.Module, server: gdrt.Endpoint, question: torch.Tensor)
         torch.testing.assert_close(server.recv_array(ANSWER), model(question))
 
 
-@torch.no_grad()
 def serve(model: torch.nn.Module, trainer: gdrt.Endpoint, question: torch.Tensor) -> None:
     """Receive each version straight into the model, and answer with it."""
     for _ in range(VERSIONS):

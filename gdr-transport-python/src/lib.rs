@@ -1,7 +1,7 @@
 //! `gdr_transport._native`, on which the classes in `python/gdr_transport` are built.
 //!
 //! Two rules keep it from deadlocking with the interpreter. No thread of the library takes the GIL: they leave
-//! [chores](chores) for a Python thread. And no thread takes the GIL while it holds a lock.
+//! chores for a Python thread. And no thread takes the GIL while it holds a lock.
 
 mod array;
 mod asyncio;
@@ -15,6 +15,7 @@ mod party;
 mod process;
 mod report;
 mod request;
+mod returns;
 mod running;
 mod waiting;
 mod world;

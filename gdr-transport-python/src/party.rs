@@ -13,7 +13,8 @@ use crate::operation::{Operation, none};
 use crate::process::OpenContext;
 use crate::report::{Envelope, Explanation, PeerId, Transfer};
 use crate::request::Request;
-use crate::running::{Keeps, Running};
+use crate::returns::Filter;
+use crate::running::{Keeps, Role, Running};
 use crate::waiting::{duration, in_slices, lock};
 
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
@@ -109,6 +110,29 @@ impl Party {
         endpoint
     }
 
+    fn filter(&self, Matching { tag, mask, .. }: Matching) -> Filter {
+        Filter { peer: if let Who::Peer(endpoint) = &self.who { Some(endpoint.id()) } else { None }, tag, mask }
+    }
+
+    fn receiving(&self, matching: Matching) -> Role {
+        Role::Receive(self.filter(matching))
+    }
+
+    /// The arguments of a receive or a probe, once no earlier message that it could match is on its way back.
+    fn matching(&self, tag: Object, mask: Option<Object>, timeout: Option<f64>) -> PyResult<Matching> {
+        let matching = Matching::new(tag, mask, timeout)?;
+        Ok(Matching {
+            timeout: self.context.returns.wait(tag.py(), self.filter(matching), matching.timeout)?,
+            ..matching
+        })
+    }
+
+    /// As [`matching`](Self::matching), but `None` in place of a wait.
+    fn matching_now(&self, tag: Object, mask: Option<Object>) -> PyResult<Option<Matching>> {
+        let matching = Matching::new(tag, mask, None)?;
+        Ok(self.context.returns.end_within(self.filter(matching), Duration::ZERO).then_some(matching))
+    }
+
     fn start_recv(&self, matching: Matching, bytes: Bytes) -> gdr_transport::Request<RawBuffer> {
         with_options!(self, matching, Some(bytes), |options| options.recv_owned(bytes.buffer))
     }
@@ -149,10 +173,11 @@ fn open(
     context: &Arc<OpenContext>,
     array: Object,
     stream: Option<Object>,
-    (access, lifetime): (Access, Lifetime),
+    (role, lifetime): (Role, Lifetime),
 ) -> PyResult<(Bytes, Keeps)> {
+    let access = if matches!(role, Role::Send) { Access::Read } else { Access::Write };
     let (bytes, hold) = Array::of(array, lifetime)?.into_bytes(array.py(), access, stream)?;
-    Ok((bytes, Keeps { access, _array: hold, context: Arc::clone(context) }))
+    Ok((bytes, Keeps { role, _array: hold, context: Arc::clone(context) }))
 }
 
 #[pymethods]
@@ -167,7 +192,7 @@ impl Party {
         stream: Option<Object>,
     ) -> PyResult<Transfer> {
         let sending = Sending::new(tag, word, timeout, is_synchronous)?;
-        let (bytes, keeps) = open(&self.context, array, stream, (Access::Read, Lifetime::Call))?;
+        let (bytes, keeps) = open(&self.context, array, stream, (Role::Send, Lifetime::Call))?;
         Running::run(array.py(), keeps, || sending.options(self.endpoint(), bytes).send_owned(bytes.buffer))
             .map(Transfer)
     }
@@ -182,7 +207,7 @@ impl Party {
         stream: Option<Object>,
     ) -> PyResult<Request> {
         let (py, sending) = (array.py(), Sending::new(tag, word, timeout, is_synchronous)?);
-        let (bytes, keeps) = open(&self.context, array, stream, (Access::Read, Lifetime::Longer))?;
+        let (bytes, keeps) = open(&self.context, array, stream, (Role::Send, Lifetime::Longer))?;
         let request = py.detach(|| sending.options(self.endpoint(), bytes).send_owned(bytes.buffer));
         Running::new(py, request, keeps).map(Request::from)
     }
@@ -195,8 +220,8 @@ impl Party {
         timeout: Option<f64>,
         stream: Option<Object>,
     ) -> PyResult<Transfer> {
-        let matching = Matching::new(tag, mask, timeout)?;
-        let (bytes, keeps) = open(&self.context, array, stream, (Access::Write, Lifetime::Call))?;
+        let matching = self.matching(tag, mask, timeout)?;
+        let (bytes, keeps) = open(&self.context, array, stream, (self.receiving(matching), Lifetime::Call))?;
         Running::run(array.py(), keeps, || self.start_recv(matching, bytes)).map(Transfer)
     }
 
@@ -208,8 +233,8 @@ impl Party {
         timeout: Option<f64>,
         stream: Option<Object>,
     ) -> PyResult<Request> {
-        let (py, matching) = (array.py(), Matching::new(tag, mask, timeout)?);
-        let (bytes, keeps) = open(&self.context, array, stream, (Access::Write, Lifetime::Longer))?;
+        let (py, matching) = (array.py(), self.matching(tag, mask, timeout)?);
+        let (bytes, keeps) = open(&self.context, array, stream, (self.receiving(matching), Lifetime::Longer))?;
         Running::new(py, py.detach(|| self.start_recv(matching, bytes)), keeps).map(Request::from)
     }
 
@@ -221,10 +246,11 @@ impl Party {
         timeout: Option<f64>,
         stream: Option<Object>,
     ) -> PyResult<Transfer> {
-        let (py, matching) = (tag.py(), Matching::new(tag, None, timeout)?);
+        let (py, matching) = (tag.py(), self.matching(tag, None, timeout)?);
         let mut sending = Sending { matching, word: 0, is_synchronous: false };
-        let (source, source_keeps) = open(&self.context, outgoing, stream, (Access::Read, Lifetime::Call))?;
-        let (mut target, target_keeps) = open(&self.context, incoming, stream, (Access::Write, Lifetime::Call))?;
+        let (source, source_keeps) = open(&self.context, outgoing, stream, (Role::Send, Lifetime::Call))?;
+        let (mut target, target_keeps) =
+            open(&self.context, incoming, stream, (self.receiving(matching), Lifetime::Call))?;
         let started = py.detach(|| {
             let options = sending.options(self.endpoint(), source);
             let copy = options.copy_if_in_place(&source.buffer, &mut target.buffer, &mut sending.matching.timeout)?;
@@ -240,33 +266,33 @@ impl Party {
 
     fn probe(&self, py: Python<'_>, tag: Object, mask: Option<Object>, timeout: Option<f64>) -> PyResult<Envelope> {
         let probe = |matching: Matching| with_options!(self, matching, None, |options| options.probe());
-        Self::look(py, Matching::new(tag, mask, timeout)?, probe).map(Envelope)
+        Self::look(py, self.matching(tag, mask, timeout)?, probe).map(Envelope)
     }
 
     fn claim(&self, py: Python<'_>, tag: Object, mask: Option<Object>, timeout: Option<f64>) -> PyResult<Message> {
         let claim = |matching: Matching| with_options!(self, matching, None, |options| options.claim());
-        Self::look(py, Matching::new(tag, mask, timeout)?, claim).map(|message| self.message(message))
+        Self::look(py, self.matching(tag, mask, timeout)?, claim).map(|message| self.message(message))
     }
 
     fn try_probe(&self, py: Python<'_>, tag: Object, mask: Option<Object>) -> PyResult<Option<Envelope>> {
-        let matching = Matching::new(tag, mask, None)?;
+        let Some(matching) = self.matching_now(tag, mask)? else { return Ok(None) };
         Ok(py.detach(|| with_options!(self, matching, None, |options| options.try_probe())).or_raise(py)?.map(Envelope))
     }
 
     fn try_claim(&self, py: Python<'_>, tag: Object, mask: Option<Object>) -> PyResult<Option<Message>> {
-        let matching = Matching::new(tag, mask, None)?;
+        let Some(matching) = self.matching_now(tag, mask)? else { return Ok(None) };
         let message = py.detach(|| with_options!(self, matching, None, |options| options.try_claim())).or_raise(py)?;
         Ok(message.map(|message| self.message(message)))
     }
 
     fn probe_async(&self, tag: Object, mask: Option<Object>, timeout: Option<f64>) -> PyResult<Operation> {
-        let (party, matching) = (self.clone(), Matching::new(tag, mask, timeout)?);
+        let (party, matching) = (self.clone(), self.matching(tag, mask, timeout)?);
         let probe = async move { with_options!(party, matching, None, |it| it.probe_async().await).map(Envelope) };
         Ok(Operation::new(&self.context, probe))
     }
 
     fn claim_async(&self, tag: Object, mask: Option<Object>, timeout: Option<f64>) -> PyResult<Operation> {
-        let (party, matching) = (self.clone(), Matching::new(tag, mask, timeout)?);
+        let (party, matching) = (self.clone(), self.matching(tag, mask, timeout)?);
         Ok(Operation::new(&self.context, async move {
             Ok(party.message(with_options!(party, matching, None, |options| options.claim_async().await)?))
         }))
@@ -274,15 +300,15 @@ impl Party {
 
     fn open_channel(&self, array: Object, tag: Object, timeout: Option<f64>, sends: bool) -> PyResult<Channel> {
         let matching = Matching::new(tag, None, timeout)?;
-        let access = if sends { Access::Read } else { Access::Write };
-        let (bytes, keeps) = open(&self.context, array, None, (access, Lifetime::Longer))?;
+        let role = if sends { Role::Send } else { self.receiving(matching) };
+        let (bytes, keeps) = open(&self.context, array, None, (role, Lifetime::Longer))?;
         let options = configure!(self.endpoint().options(), matching, Some(bytes));
         let open = || if sends { options.send_channel(bytes.buffer) } else { options.recv_channel(bytes.buffer) };
         Ok(Channel::new(array.py().detach(open), keeps))
     }
 
     fn explain(&self, py: Python<'_>, array: Object) -> PyResult<Explanation> {
-        let (bytes, _keeps) = open(&self.context, array, None, (Access::Read, Lifetime::Call))?;
+        let (bytes, _keeps) = open(&self.context, array, None, (Role::Send, Lifetime::Call))?;
         Ok(Explanation(py.detach(|| self.endpoint().explain(&bytes.buffer))))
     }
 
@@ -316,7 +342,8 @@ impl Message {
     /// The array is checked first, so that a bad one leaves the message claimed.
     fn start(&self, array: Object, stream: Option<Object>) -> PyResult<Running> {
         let py = array.py();
-        let (bytes, keeps) = open(&self.context, array, stream, (Access::Write, Lifetime::Longer))?;
+        let filter = Filter { peer: Some(self.envelope.peer()), tag: self.envelope.tag(), mask: u64::MAX };
+        let (bytes, keeps) = open(&self.context, array, stream, (Role::Receive(filter), Lifetime::Longer))?;
         let message = lock(&self.message).take();
         let message = message.ok_or_else(|| invalid(py, "the message has already been received or discarded"))?;
         let request = py.detach(|| match bytes.stream {

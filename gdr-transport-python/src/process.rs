@@ -12,6 +12,7 @@ use gdr_transport::Context;
 use pyo3::prelude::*;
 
 use crate::chores::Chores;
+use crate::returns::Returns;
 use crate::waiting::{lock, until};
 use crate::world::Joining;
 
@@ -79,12 +80,13 @@ pub fn in_background<T: Send + 'static>(value: T, work: impl FnOnce(T) + Send + 
 pub struct OpenContext {
     context: ManuallyDrop<Context>,
     process: &'static Process,
+    pub returns: Returns,
 }
 
 impl OpenContext {
     pub fn new(context: Context) -> Arc<Self> {
         let process = Process::get();
-        let open = Arc::new(Self { context: ManuallyDrop::new(context), process });
+        let open = Arc::new(Self { context: ManuallyDrop::new(context), process, returns: Returns::default() });
         let mut contexts = lock(&process.contexts);
         contexts.retain(|it| it.strong_count() > 0);
         contexts.push(Arc::downgrade(&open));

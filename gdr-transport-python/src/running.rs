@@ -1,16 +1,17 @@
 //! A send or receive in progress together with its array, and what becomes of one that nobody waits for.
 
-use std::sync::{Arc, Once, mpsc};
+use std::sync::{Arc, Once};
 use std::task::Waker;
 use std::time::Duration;
 
 use gdr_transport::{ErrorKind, RawBuffer, Request, Result, Transfer};
 use pyo3::prelude::*;
 
-use crate::array::{Access, Hold};
+use crate::array::Hold;
 use crate::chores::{Orphan, Progress};
 use crate::error::{OrRaise, exception};
 use crate::process::{OpenContext, Process, in_background};
+use crate::returns::Filter;
 use crate::waiting::{SLICE, until};
 
 /// How long giving up waits for a transfer that has matched, before leaving it to end in the background.
@@ -22,9 +23,15 @@ pub struct Running<B = RawBuffer> {
     keeps: Keeps,
 }
 
+#[derive(Clone, Copy)]
+pub enum Role {
+    Send,
+    Receive(Filter),
+}
+
 /// What must outlive a request. It is dropped with the GIL held.
 pub struct Keeps {
-    pub access: Access,
+    pub role: Role,
     pub _array: Hold,
     pub context: Arc<OpenContext>,
 }
@@ -70,15 +77,15 @@ impl<B: Send + 'static> Running<B> {
     pub fn give_up(self, py: Python<'_>) {
         let finished = py.detach(|| {
             self.request.cancel();
-            match self.keeps.access {
-                Access::Read if self.request.finishes_within(PATIENCE) => Some(self.finish().1),
-                Access::Read => {
+            match self.keeps.role {
+                Role::Send if self.request.finishes_within(PATIENCE) => Some(self.finish().1),
+                Role::Send => {
                     self.let_run();
                     None
                 }
-                Access::Write if self.request.is_finished() => Some(self.put_back()),
-                Access::Write => {
-                    self.put_back_in_background();
+                Role::Receive(_) if self.request.is_finished() => Some(self.put_back()),
+                Role::Receive(filter) => {
+                    self.put_back_in_background(filter);
                     None
                 }
             }
@@ -92,10 +99,10 @@ impl<B: Send + 'static> Running<B> {
         if self.keeps.context.is_inherited() {
             return;
         }
-        match self.keeps.access {
-            Access::Read if py.detach(|| self.request.is_finished()) => log_failure(self.finish().0),
-            Access::Read => self.let_run(),
-            Access::Write => {
+        match self.keeps.role {
+            Role::Send if py.detach(|| self.request.is_finished()) => log_failure(self.finish().0),
+            Role::Send => self.let_run(),
+            Role::Receive(_) => {
                 if !was_attended && !Process::get().is_exiting() {
                     WARNING.call_once(|| {
                         tracing::warn!(
@@ -119,11 +126,15 @@ impl<B: Send + 'static> Running<B> {
         self.keeps
     }
 
-    /// The thread first reserves the message's place in the order, which has to precede this thread's next receive.
-    fn put_back_in_background(self) {
-        let (done, is_done) = mpsc::channel::<()>();
-        in_background((self, done), |(running, _done)| Process::get().chores.discard(Box::new(running.put_back())));
-        _ = is_done.recv_timeout(PATIENCE);
+    fn put_back_in_background(self, filter: Filter) {
+        let context = Arc::clone(&self.keeps.context);
+        context.returns.begin(filter);
+        in_background(self, move |running| {
+            let keeps = running.put_back();
+            keeps.context.returns.end(filter);
+            Process::get().chores.discard(Box::new(keeps));
+        });
+        context.returns.end_within(filter, PATIENCE);
     }
 }
 

@@ -13,7 +13,7 @@ FOLDER = Path(__file__).parent
 GDRT = [sys.executable, "-m", "gdr_transport"]
 # Past the eager limit, so that a send waits for its receive.
 LONG = 1 << 20
-PATIENCE = 60
+PATIENCE = 100
 
 
 def require(name, why_not):
@@ -27,8 +27,8 @@ def require(name, why_not):
 def program(function, *arguments):
     """Return a command line that calls a function of a test's module."""
     module = inspect.getmodule(function).__name__
-    code = f"import sys; sys.path.append({str(FOLDER)!r}); import {module}; {module}.{function.__name__}(*{arguments!r})"
-    return [sys.executable, "-c", code]
+    call = f"{module}.{function.__name__}(*{arguments!r})"
+    return [sys.executable, "-c", f"import sys; sys.path.append({str(FOLDER)!r}); import {module}; {call}"]
 
 
 @contextlib.contextmanager

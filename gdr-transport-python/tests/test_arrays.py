@@ -70,7 +70,7 @@ def test_an_array_that_overlaps_itself_cannot_be_received_into(pair, strides):
     [
         lambda: array.array("d", [0, 0, 0]),
         lambda: mmap.mmap(-1, 24),
-        lambda: (ctypes.c_int32 * 2 * 3)(),
+        ctypes.c_int32 * 2 * 3,
         lambda: np.zeros(3, "M8[ns]"),
         lambda: np.zeros(3, "U2"),
         lambda: np.zeros(2, [("Odd", "i4"), ("when", "M8[s]")]),

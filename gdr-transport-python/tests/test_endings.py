@@ -60,9 +60,11 @@ def test_ctrl_c_ends_a_receive_from_a_stopped_peer_and_the_next_gets_the_message
         inbox = bytearray(LONG)
         with interrupted():
             peer.recv(inbox)
-        again = peer.irecv(inbox)
-        sender.send_signal(signal.SIGCONT)
-        again.wait(PATIENCE)
+        with pytest.raises(TimeoutError):
+            peer.recv(inbox, timeout=0.01)
+        assert peer.irecv(bytearray(), tag=1).cancel() is None, "another tag is not held up"
+        threading.Timer(0.05, sender.send_signal, [signal.SIGCONT]).start()
+        peer.recv(inbox, timeout=PATIENCE)
         assert inbox == pattern(1)
 
 

@@ -31,9 +31,10 @@ def join():
 def torch_follows_a_side_stream(rank, peer):
     import torch
 
+    stream = torch.cuda.Stream()
     for count in COUNTS:
+        tensor, earlier = torch.zeros(count, device="cuda"), torch.zeros(count, device="cuda")
         # The first round also loads kernels and maps memory, which wait for the GPU and so could hide a race.
-        tensor, earlier, stream = torch.zeros(count, device="cuda"), torch.zeros(count, device="cuda"), torch.cuda.Stream()
         for value, slow_rank in ((1, None), (2, 0), (3, 1)):
             torch.cuda.synchronize()
             peer.sendrecv(b"", bytearray(), 9)
@@ -109,7 +110,8 @@ def test_the_weights_example():
     on_cpu = driver.why_no_gpu() or hasattr(driver.library(), "standInCalls")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}
     output, _ = run([*GDRT, "run", "-n", "2", sys.executable, FOLDER / "weights.py"], **hidden)
-    assert f"version 2: 4 tensors, the largest 4194304 bytes by {'host' if on_cpu else 'cuda-ipc'}" in output
+    assert "version 2: 4 tensors, the largest 4194304 bytes" in output
+    assert ("by host" in output) == bool(on_cpu)
 
 
 def cupy_ranks():

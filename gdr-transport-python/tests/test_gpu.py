@@ -82,9 +82,11 @@ def test_exports_are_deleted_however_the_call_ends(pair):
 def test_ctrl_c_ends_a_receive_behind_a_long_kernel_and_the_next_gets_the_message(warm_pair):
     incoming, inbox = InterfaceArray(), bytearray(LONG)
     warm_pair[0].isend(bytes([9]) * LONG)
+    warm_pair[0].send(b"later")
     with Stream(), interrupted():
         incoming.fill(1, after=1)
         warm_pair[1].recv(incoming)
+    assert warm_pair[1].try_probe() is None
     warm_pair[1].recv(inbox, timeout=30)
     assert set(inbox) == {9}
 

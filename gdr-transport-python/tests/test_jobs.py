@@ -115,11 +115,15 @@ def test_the_log_variable_shows_the_log():
     assert run([sys.executable, "-c", code]) == ("", "")
 
 
-def test_importing_starts_nothing():
+def test_importing_starts_nothing_and_host_messages_start_no_cuda():
     code = """if True:
-        import os, sys, gdr_transport
+        import ctypes, os, sys, gdr_transport
         assert len(os.listdir("/proc/self/task")) == 1
-        assert "cuda" not in open("/proc/self/maps").read()
+        assert "libcuda" not in open("/proc/self/maps").read()
+        gdr_transport.World.join().endpoint(0).sendrecv(bytes(1 << 20), bytearray(1 << 20))
+        if "libcuda" in open("/proc/self/maps").read():
+            not_initialized = 3
+            assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == not_initialized
         assert not {"numpy", "torch", "cupy", "jax"} & sys.modules.keys()
     """
     run([sys.executable, "-c", code])

@@ -28,7 +28,8 @@ class _Waiters:
 
     def wake(self, key: int) -> None:
         for future in self.futures.pop(key, ()):
-            if not future.done():
+            # A task that its closed loop has left behind ends when it is collected.
+            if not future.done() and not future.get_loop().is_closed():
                 future.set_result(None)
 
 

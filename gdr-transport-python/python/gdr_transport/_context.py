@@ -21,8 +21,6 @@ class Context:
     It closes in the background once nothing refers to it, and at the latest when the interpreter exits.
     """
 
-    _native: _native.Context
-
     def __init__(self, **settings: object) -> None:
         """Make a context, without starting CUDA.
 

@@ -18,7 +18,9 @@ FRAMEWORKS = ("other", "numpy", "torch", "cupy", "jax")
 ITEM_SIZES = {
     "bool": 1,
     **{f"{kind}{8 * size}": size for kind in ("int", "uint") for size in (1, 2, 4, 8)},
-    **{"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex32": 4, "complex64": 8, "complex128": 16},
+    "bfloat16": 2,
+    **{f"float{8 * size}": size for size in (2, 4, 8)},
+    **{f"complex{8 * size}": size for size in (4, 8, 16)},
     **{f"float8_{name}": 1 for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
 }
 _DTYPES = tuple(ITEM_SIZES)
