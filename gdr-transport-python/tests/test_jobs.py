@@ -43,7 +43,7 @@ def test_torchruns_variables():
 def test_mpirun(mpi, launcher):
     require("mpi", None if shutil.which(f"mpirun.{mpi}") else f"mpirun.{mpi} is not installed")
     allowed = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    allowed |= {"OMPI_MCA_rmaps_base_oversubscribe": "1", "OMPI_MCA_oob_tcp_if_include": "lo"}
+    allowed |= {"OMPI_MCA_rmaps_base_oversubscribe": "1", "OMPI_MCA_oob_tcp_if_include": "lo", "HYDRA_IFACE": "lo"}
     assert run([f"mpirun.{mpi}", "-n", "2", *program(ring, launcher)], **allowed)[0].count("done") == 2
 
 
