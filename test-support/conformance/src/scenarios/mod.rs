@@ -31,6 +31,7 @@ mod matching;
 mod ordered;
 mod pairings;
 mod partial_failures;
+mod persistent;
 mod rails;
 mod requests;
 mod routing;
@@ -43,6 +44,7 @@ mod signals;
 mod streams;
 mod synchronous_copies;
 mod teardown;
+mod typed;
 mod verbs_faults;
 mod wakers;
 
@@ -58,6 +60,7 @@ pub fn all() -> Vec<Scenario> {
         cancelling::scenarios,
         requests::scenarios,
         dropped_slices::scenarios,
+        typed::scenarios,
         dropping::scenarios,
         wakers::scenarios,
         services::scenarios,
@@ -69,6 +72,7 @@ pub fn all() -> Vec<Scenario> {
         short_sends::scenarios,
         routing::scenarios,
         shared_gpu::scenarios,
+        persistent::scenarios,
         joint::scenarios,
         links::scenarios,
         cards::scenarios,
