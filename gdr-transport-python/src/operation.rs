@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use crate::asyncio::Notifier;
 use crate::error::{OrRaise, raise};
 use crate::process::OpenContext;
-use crate::waiting::{duration, in_slices, lock};
+use crate::waiting::{SLICE, duration, lock};
 
 /// Makes the Python value, which takes the GIL that a poll does not have.
 type Outcome = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
@@ -59,17 +59,21 @@ impl Operation {
     /// Blocks until it has finished, or `timeout` has passed. It is ended unless this returns true.
     fn finishes_within(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
         let waker = Arc::new(Unpark(thread::current())).into();
-        let finished = in_slices(py, duration(py, timeout)?, |slice| {
-            let deadline = Instant::now() + slice;
-            while !self.poll_with(&waker) {
-                thread::park_timeout(deadline.checked_duration_since(Instant::now())?);
+        let deadline = duration(py, timeout)?.and_then(|timeout| Instant::now().checked_add(timeout));
+        let finished = (|| {
+            // Signal handlers run between a wait and the next poll, which may take what their error would then lose.
+            while !py.detach(|| self.poll_with(&waker)) {
+                let left = deadline.map_or(Some(SLICE), |deadline| deadline.checked_duration_since(Instant::now()));
+                let Some(left) = left else { return Ok(false) };
+                py.detach(|| thread::park_timeout(left.min(SLICE)));
+                py.check_signals()?;
             }
-            Some(())
-        });
-        if !matches!(finished, Ok(Some(()))) {
+            Ok(true)
+        })();
+        if !matches!(finished, Ok(true)) {
             self.end(py);
         }
-        Ok(finished?.is_some())
+        finished
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {

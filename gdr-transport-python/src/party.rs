@@ -269,11 +269,6 @@ impl Party {
         Self::look(py, self.matching(tag, mask, timeout)?, probe).map(Envelope)
     }
 
-    fn claim(&self, py: Python<'_>, tag: Object, mask: Option<Object>, timeout: Option<f64>) -> PyResult<Message> {
-        let claim = |matching: Matching| with_options!(self, matching, None, |options| options.claim());
-        Self::look(py, self.matching(tag, mask, timeout)?, claim).map(|message| self.message(message))
-    }
-
     fn try_probe(&self, py: Python<'_>, tag: Object, mask: Option<Object>) -> PyResult<Option<Envelope>> {
         let Some(matching) = self.matching_now(tag, mask)? else { return Ok(None) };
         Ok(py.detach(|| with_options!(self, matching, None, |options| options.try_probe())).or_raise(py)?.map(Envelope))

@@ -12,7 +12,7 @@ use crate::chores::{Orphan, Progress};
 use crate::error::{OrRaise, exception};
 use crate::process::{OpenContext, Process, in_background};
 use crate::returns::Filter;
-use crate::waiting::{SLICE, until};
+use crate::waiting::SLICE;
 
 /// How long giving up waits for a transfer that has matched, before leaving it to end in the background.
 const PATIENCE: Duration = Duration::from_millis(50);
@@ -47,25 +47,29 @@ impl<B: Send + 'static> Running<B> {
 
     /// Starts a request and waits for it. One that ends within a slice releases the GIL only once.
     pub fn run(py: Python<'_>, keeps: Keeps, start: impl FnOnce() -> Request<B> + Send) -> PyResult<Transfer> {
-        let first_slice = py.detach(|| {
+        let (is_finished, request) = py.detach(|| {
             let request = start();
-            if request.finishes_within(SLICE) { Ok(request.wait().0) } else { Err(request) }
+            (request.finishes_within(SLICE), request)
         });
-        match first_slice {
-            Ok(result) => result.or_raise(py),
-            Err(request) => Self { request, keeps }.wait(py)?.or_raise(py),
-        }
+        Self { request, keeps }.wait_unless(py, is_finished)?.or_raise(py)
     }
 
     /// The outer error is a signal handler's, after which the request has been given up.
     pub fn wait(self, py: Python<'_>) -> PyResult<Result<Transfer>> {
-        let is_finished = |slice| self.request.finishes_within(slice).then_some(());
-        match py.check_signals().and_then(|()| until(py, is_finished)) {
-            Ok(()) => Ok(py.detach(|| self.finish()).0),
-            Err(interruption) => {
+        self.wait_unless(py, false)
+    }
+
+    fn wait_unless(self, py: Python<'_>, mut is_finished: bool) -> PyResult<Result<Transfer>> {
+        loop {
+            // Python would run the handlers on return anyway, and their error would then lose the message.
+            if let Err(interruption) = py.check_signals() {
                 self.give_up(py);
-                Err(interruption)
+                return Err(interruption);
             }
+            if is_finished {
+                return Ok(self.finish().0);
+            }
+            is_finished = py.detach(|| self.request.finishes_within(SLICE));
         }
     }
 

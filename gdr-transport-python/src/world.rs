@@ -49,7 +49,15 @@ impl World {
             _ => py.detach(|| Joining::start(&context.0)),
         };
         let outcome = &mut joining.outcome;
-        match until(py, move |slice| mpsc::Receiver::recv_timeout(outcome, slice).ok()) {
+        let world = until(py, move |slice| mpsc::Receiver::recv_timeout(outcome, slice).ok()).and_then(|world| {
+            // A join that has ended just after Ctrl-C stays for the next call too.
+            let Err(interruption) = py.check_signals() else { return Ok(world) };
+            let (sender, outcome) = mpsc::channel();
+            _ = sender.send(world);
+            joining.outcome = outcome;
+            Err(interruption)
+        });
+        match world {
             Ok(world) => Ok(Self { world: world.or_raise(py)?, context: joining.context }),
             Err(interruption) => {
                 *lock(interrupted) = Some(joining);

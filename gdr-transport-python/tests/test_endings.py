@@ -1,5 +1,6 @@
 """Ctrl-C, garbage collection and the interpreter's exit."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -31,6 +32,44 @@ def test_ctrl_c_ends_a_call_and_leaves_nothing_behind(pair, call):
     for sender, receiver in ((ours, theirs), (theirs, ours)):
         sender.send(b"next")
         assert receiver.recv(bytearray(LONG), timeout=10).nbytes == 4
+
+
+@contextlib.contextmanager
+def interrupted_just_before(event):
+    """Expect Ctrl-C to end the block, although `event` follows it before a waiting call has looked for signals."""
+
+    def interrupt():
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        time.sleep(0.01)
+        event()
+
+    earlier, thread = signal.signal(signal.SIGINT, signal.default_int_handler), threading.Timer(0.03, interrupt)
+    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        thread.start()
+        yield
+    thread.join()
+    signal.signal(signal.SIGINT, earlier)
+
+
+@pytest.mark.parametrize("call", ["recv", "sendrecv", "claim", "recv_array"])
+def test_a_message_that_comes_just_after_ctrl_c_stays(pair, call):
+    ours, theirs = pair
+    arguments = {"recv": [bytearray(8)], "sendrecv": [b"", bytearray(8)]}.get(call, [])
+    with interrupted_just_before(lambda: theirs.send_array(np.array([7]))):
+        getattr(ours, call)(*arguments)
+    assert ours.recv_array(timeout=5) == 7
+
+
+def test_a_peer_that_comes_just_after_ctrl_c_stays():
+    with gdrt.Context() as context, gdrt.Context() as other:
+        listener, events, clients = context.listen("localhost:0"), context.peer_events(), []
+        with interrupted_just_before(lambda: clients.append(other.connect(listener.address))):
+            listener.accept()
+        client = listener.accept(5)
+        assert events.wait(5).kind == "connected"
+        with interrupted_just_before(clients[0].close):
+            events.wait()
+        assert events.wait(5)[:2] == ("closed", client.id)
 
 
 def test_ctrl_c_leaves_a_request_running(pair):

@@ -112,7 +112,12 @@ class Source:
 
     def claim(self, tag: int = 0, *, mask: int | None = None, timeout: float | None = None) -> Message:
         """Wait for a matching message and take it, so that no other thread can, to receive it later."""
-        return Message(self._native.claim(tag, mask, timeout))
+        deadline = _Deadline(timeout)
+        while True:
+            # In two steps, so that a Ctrl-C during the wait is raised before anything has been taken.
+            self.probe(tag, mask=mask, timeout=deadline.left())
+            if message := self.try_claim(tag, mask=mask):
+                return message
 
     async def claim_async(self, tag: int = 0, *, mask: int | None = None, timeout: float | None = None) -> Message:
         """Do what `claim` does. A cancel has taken nothing."""
