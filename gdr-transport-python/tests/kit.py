@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -84,6 +85,26 @@ def interrupted():
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, earlier)
+    raise AssertionError("the call returned")
+
+
+@contextlib.contextmanager
+def interrupted_just_before(event):
+    """Expect Ctrl-C to end the block, although `event` follows it before a waiting call has looked for signals."""
+
+    def interrupt():
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        event()
+
+    earlier, thread = signal.signal(signal.SIGINT, signal.default_int_handler), threading.Timer(0.02, interrupt)
+    try:
+        thread.start()
+        yield
+    except KeyboardInterrupt:
+        return
+    finally:
+        thread.join()
+        signal.signal(signal.SIGINT, earlier)
     raise AssertionError("the call returned")
 
 

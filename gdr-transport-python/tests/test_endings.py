@@ -1,6 +1,5 @@
 """Ctrl-C, garbage collection and the interpreter's exit."""
 
-import contextlib
 import gc
 import multiprocessing
 import os
@@ -13,7 +12,19 @@ import weakref
 
 import numpy as np
 import pytest
-from kit import LONG, PATIENCE, eventually, finish, interrupted, pattern, program, run, started, stop
+from kit import (
+    LONG,
+    PATIENCE,
+    eventually,
+    finish,
+    interrupted,
+    interrupted_just_before,
+    pattern,
+    program,
+    run,
+    started,
+    stop,
+)
 
 import gdr_transport as gdrt
 
@@ -32,23 +43,6 @@ def test_ctrl_c_ends_a_call_and_leaves_nothing_behind(pair, call):
     for sender, receiver in ((ours, theirs), (theirs, ours)):
         sender.send(b"next")
         assert receiver.recv(bytearray(LONG), timeout=10).nbytes == 4
-
-
-@contextlib.contextmanager
-def interrupted_just_before(event):
-    """Expect Ctrl-C to end the block, although `event` follows it before a waiting call has looked for signals."""
-
-    def interrupt():
-        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
-        time.sleep(0.01)
-        event()
-
-    earlier, thread = signal.signal(signal.SIGINT, signal.default_int_handler), threading.Timer(0.03, interrupt)
-    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        thread.start()
-        yield
-    thread.join()
-    signal.signal(signal.SIGINT, earlier)
 
 
 @pytest.mark.parametrize("call", ["recv", "sendrecv", "claim", "recv_array"])

@@ -11,7 +11,19 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from kit import FOLDER, GDRT, eventually, finish, interrupted, program, require, run, run_ranks, started
+from kit import (
+    FOLDER,
+    GDRT,
+    eventually,
+    finish,
+    interrupted,
+    interrupted_just_before,
+    program,
+    require,
+    run,
+    run_ranks,
+    started,
+)
 
 import gdr_transport as gdrt
 
@@ -62,6 +74,35 @@ def join_and_meet():
     world = gdrt.World.join()
     world.endpoint(0).recv(bytearray())
     world.barrier()
+
+
+def join_and_meet_when_told():
+    context = gdrt.Context()
+    print(flush=True)
+    input()
+    world = gdrt.World.join(context)
+    input()
+    world.barrier()
+    world.endpoint(0).recv(bytearray())
+
+
+def join_and_meet_just_after_ctrl_c():
+    context = gdrt.Context()
+    with started(program(join_and_meet_when_told), GDRT_RANK="1") as other:
+        other.stdout.readline()
+        with interrupted_just_before(lambda: print(file=other.stdin, flush=True)):
+            gdrt.World.join(context)
+        world = gdrt.World.join(context)
+        with interrupted_just_before(lambda: print(file=other.stdin, flush=True)):
+            world.barrier()
+        world.barrier()
+        world.endpoint(1).send(b"")
+        finish(other)
+
+
+def test_a_join_and_a_barrier_that_end_just_after_ctrl_c_count_once():
+    job = {"GDRT_WORLD_SIZE": "2", "GDRT_ROOT": "@" + secrets.token_hex(8)}
+    run(program(join_and_meet_just_after_ctrl_c), GDRT_RANK="0", **job)
 
 
 def test_a_join_and_a_barrier_go_on_after_ctrl_c():
