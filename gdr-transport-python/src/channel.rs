@@ -84,8 +84,8 @@ pub fn start_channels(
 ) -> PyResult<()> {
     let py = array.py();
     let stream = match stream {
-        Some(stream) => named_stream(stream)?,
-        None => Array::of(array, Lifetime::Call)?
+        Some(stream) => named_stream(stream)?.get(),
+        None => Array::of(array, Lifetime::Call, None)?
             .current_stream()
             .ok_or_else(|| invalid(py, "the channel's array does not tell its current stream; pass stream="))?,
     };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gdr_transport::{Endpoint, ErrorKind, Memory, Options, RawBuffer, Result, SendBuffer};
 use pyo3::prelude::*;
 
-use crate::array::{Access, Array, Bytes, Lifetime};
+use crate::array::{Access, Array, Bytes, Lifetime, named_stream};
 use crate::channel::Channel;
 use crate::error::{OrRaise, exception, invalid};
 use crate::operation::{Operation, none};
@@ -118,16 +118,12 @@ impl Party {
         Role::Receive(self.filter(matching))
     }
 
-    /// The arguments of a receive or a probe, once no earlier message that it could match is on its way back.
-    fn matching(&self, tag: Object, mask: Option<Object>, timeout: Option<f64>) -> PyResult<Matching> {
-        let matching = Matching::new(tag, mask, timeout)?;
-        Ok(Matching {
-            timeout: self.context.returns.wait(tag.py(), self.filter(matching), matching.timeout)?,
-            ..matching
-        })
+    /// Waits until no earlier message that it could match is on its way back. For a receive, it comes after [`open`].
+    fn in_order(&self, py: Python<'_>, matching: Matching) -> PyResult<Matching> {
+        Ok(Matching { timeout: self.context.returns.wait(py, self.filter(matching), matching.timeout)?, ..matching })
     }
 
-    /// As [`matching`](Self::matching), but `None` in place of a wait.
+    /// The arguments of a call that does not wait, unless [`in_order`](Self::in_order) would.
     fn matching_now(&self, tag: Object, mask: Option<Object>) -> PyResult<Option<Matching>> {
         let matching = Matching::new(tag, mask, None)?;
         Ok(self.context.returns.end_within(self.filter(matching), Duration::ZERO).then_some(matching))
@@ -176,8 +172,14 @@ fn open(
     (role, lifetime): (Role, Lifetime),
 ) -> PyResult<(Bytes, Keeps)> {
     let access = if matches!(role, Role::Send) { Access::Read } else { Access::Write };
-    let (bytes, hold) = Array::of(array, lifetime)?.into_bytes(array.py(), access, stream)?;
-    Ok((bytes, Keeps { role, _array: hold, context: Arc::clone(context) }))
+    let (py, stream) = (array.py(), stream.map(named_stream).transpose()?);
+    let array = Array::of(array, lifetime, stream)?;
+    let address = array.address();
+    let (bytes, hold) = array.into_bytes(py, access, stream)?;
+    if let (Access::Write, Some(address)) = (access, address) {
+        context.left_receives.give_up(py, address);
+    }
+    Ok((bytes, Keeps { role, _array: hold, address, context: Arc::clone(context) }))
 }
 
 #[pymethods]
@@ -220,8 +222,9 @@ impl Party {
         timeout: Option<f64>,
         stream: Option<Object>,
     ) -> PyResult<Transfer> {
-        let matching = self.matching(tag, mask, timeout)?;
+        let matching = Matching::new(tag, mask, timeout)?;
         let (bytes, keeps) = open(&self.context, array, stream, (self.receiving(matching), Lifetime::Call))?;
+        let matching = self.in_order(array.py(), matching)?;
         Running::run(array.py(), keeps, || self.start_recv(matching, bytes)).map(Transfer)
     }
 
@@ -233,8 +236,9 @@ impl Party {
         timeout: Option<f64>,
         stream: Option<Object>,
     ) -> PyResult<Request> {
-        let (py, matching) = (array.py(), self.matching(tag, mask, timeout)?);
+        let (py, matching) = (array.py(), Matching::new(tag, mask, timeout)?);
         let (bytes, keeps) = open(&self.context, array, stream, (self.receiving(matching), Lifetime::Longer))?;
+        let matching = self.in_order(py, matching)?;
         Running::new(py, py.detach(|| self.start_recv(matching, bytes)), keeps).map(Request::from)
     }
 
@@ -246,11 +250,11 @@ impl Party {
         timeout: Option<f64>,
         stream: Option<Object>,
     ) -> PyResult<Transfer> {
-        let (py, matching) = (tag.py(), self.matching(tag, None, timeout)?);
-        let mut sending = Sending { matching, word: 0, is_synchronous: false };
+        let (py, matching) = (tag.py(), Matching::new(tag, None, timeout)?);
         let (source, source_keeps) = open(&self.context, outgoing, stream, (Role::Send, Lifetime::Call))?;
         let (mut target, target_keeps) =
             open(&self.context, incoming, stream, (self.receiving(matching), Lifetime::Call))?;
+        let mut sending = Sending { matching: self.in_order(py, matching)?, word: 0, is_synchronous: false };
         let started = py.detach(|| {
             let options = sending.options(self.endpoint(), source);
             let copy = options.copy_if_in_place(&source.buffer, &mut target.buffer, &mut sending.matching.timeout)?;
@@ -266,7 +270,7 @@ impl Party {
 
     fn probe(&self, py: Python<'_>, tag: Object, mask: Option<Object>, timeout: Option<f64>) -> PyResult<Envelope> {
         let probe = |matching: Matching| with_options!(self, matching, None, |options| options.probe());
-        Self::look(py, self.matching(tag, mask, timeout)?, probe).map(Envelope)
+        Self::look(py, self.in_order(py, Matching::new(tag, mask, timeout)?)?, probe).map(Envelope)
     }
 
     fn try_probe(&self, py: Python<'_>, tag: Object, mask: Option<Object>) -> PyResult<Option<Envelope>> {
@@ -280,14 +284,31 @@ impl Party {
         Ok(message.map(|message| self.message(message)))
     }
 
+    /// Claims the message that a probe has found, if it is still the next. Only a plain receive can come in between.
+    fn claim_if_next(&self, py: Python<'_>, envelope: &Envelope) -> PyResult<Option<Message>> {
+        let matching = Matching { tag: envelope.0.tag(), mask: u64::MAX, timeout: None };
+        let message = py.detach(|| {
+            let _claiming = lock(&self.context.claiming);
+            let is_next = self.context.returns.end_within(self.filter(matching), Duration::ZERO)
+                && with_options!(self, matching, None, |options| options.try_probe())? == Some(envelope.0);
+            if is_next { with_options!(self, matching, None, |options| options.try_claim()) } else { Ok(None) }
+        });
+        Ok(message.or_raise(py)?.map(|message| self.message(message)))
+    }
+
+    /// Whether a message that it could match is on its way back. The two async calls below leave that wait to Python.
+    fn is_held_up(&self, tag: Object, mask: Option<Object>) -> PyResult<bool> {
+        Ok(self.matching_now(tag, mask)?.is_none())
+    }
+
     fn probe_async(&self, tag: Object, mask: Option<Object>, timeout: Option<f64>) -> PyResult<Operation> {
-        let (party, matching) = (self.clone(), self.matching(tag, mask, timeout)?);
+        let (party, matching) = (self.clone(), Matching::new(tag, mask, timeout)?);
         let probe = async move { with_options!(party, matching, None, |it| it.probe_async().await).map(Envelope) };
         Ok(Operation::new(&self.context, probe))
     }
 
     fn claim_async(&self, tag: Object, mask: Option<Object>, timeout: Option<f64>) -> PyResult<Operation> {
-        let (party, matching) = (self.clone(), self.matching(tag, mask, timeout)?);
+        let (party, matching) = (self.clone(), Matching::new(tag, mask, timeout)?);
         Ok(Operation::new(&self.context, async move {
             Ok(party.message(with_options!(party, matching, None, |options| options.claim_async().await)?))
         }))

@@ -12,6 +12,7 @@ use gdr_transport::Context;
 use pyo3::prelude::*;
 
 use crate::chores::Chores;
+use crate::request::LeftReceives;
 use crate::returns::Returns;
 use crate::waiting::{lock, until};
 use crate::world::Joining;
@@ -81,12 +82,21 @@ pub struct OpenContext {
     context: ManuallyDrop<Context>,
     process: &'static Process,
     pub returns: Returns,
+    pub left_receives: LeftReceives,
+    /// Held from a probe to the claim that relies on it.
+    pub claiming: Mutex<()>,
 }
 
 impl OpenContext {
     pub fn new(context: Context) -> Arc<Self> {
         let process = Process::get();
-        let open = Arc::new(Self { context: ManuallyDrop::new(context), process, returns: Returns::default() });
+        let open = Arc::new(Self {
+            context: ManuallyDrop::new(context),
+            process,
+            returns: Returns::default(),
+            left_receives: LeftReceives::default(),
+            claiming: Mutex::default(),
+        });
         let mut contexts = lock(&process.contexts);
         contexts.retain(|it| it.strong_count() > 0);
         contexts.push(Arc::downgrade(&open));

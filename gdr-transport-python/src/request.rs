@@ -1,24 +1,29 @@
 //! The request that `isend` and `irecv` return.
 
+use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, Weak};
 
 use gdr_transport::{ErrorKind, RawBuffer, Result};
 use pyo3::prelude::*;
 
 use crate::asyncio::Notifier;
 use crate::error::{OrRaise, raise};
+use crate::process::OpenContext;
 use crate::report::Transfer;
-use crate::running::{Keeps, Running};
-use crate::waiting::{duration, in_slices};
+use crate::running::{Keeps, Role, Running};
+use crate::waiting::{duration, in_slices, lock};
 
-/// A send or receive in progress, which keeps its array alive. Call `wait`, or await it.
+/// A send or receive in progress, which keeps its array alive. Call `wait`, await it, or make it a task.
 ///
 /// If the request is dropped, a send goes on, and a receive is cancelled and leaves its message for the next one.
 /// Cancelling the task that awaits it cancels it too, and loses no message.
 #[pyclass(frozen, module = "gdr_transport")]
-pub struct Request {
+pub struct Request(Arc<State>);
+
+/// It is dropped with the GIL held.
+struct State {
     /// Waiting threads share the lock, so that another can cancel meanwhile.
     running: RwLock<Option<Running>>,
     /// It stays empty if the request has been given up.
@@ -29,12 +34,13 @@ pub struct Request {
 
 impl From<Running> for Request {
     fn from(running: Running) -> Self {
-        Self { running: RwLock::new(Some(running)), outcome: OnceLock::new(), is_attended: AtomicBool::new(false) }
+        let running = RwLock::new(Some(running));
+        Self(Arc::new(State { running, outcome: OnceLock::new(), is_attended: AtomicBool::new(false) }))
     }
 }
 
-impl Request {
-    /// `None` if it is no longer running. The GIL must be released.
+impl State {
+    /// `None` if it is no longer running.
     fn with<T>(&self, call: impl FnOnce(&gdr_transport::Request<RawBuffer>) -> T) -> Option<T> {
         self.is_attended.store(true, Relaxed);
         self.running.read().unwrap_or_else(PoisonError::into_inner).as_ref().map(|it| call(&it.request))
@@ -49,6 +55,44 @@ impl Request {
             Some(keeps)
         })
     }
+
+    fn give_up(&self, py: Python<'_>) {
+        if let Some(running) = py.detach(|| self.running.write().unwrap_or_else(PoisonError::into_inner).take()) {
+            running.give_up(py);
+        }
+    }
+
+    /// Notes that the program has stopped waiting for it, and may repeat it.
+    fn leave(self: &Arc<Self>, py: Python<'_>) {
+        let receive = py.detach(|| -> Option<(Arc<OpenContext>, usize)> {
+            let running = self.running.read().unwrap_or_else(PoisonError::into_inner);
+            let keeps = &running.as_ref()?.keeps;
+            matches!(keeps.role, Role::Receive(_)).then_some((Arc::clone(&keeps.context), keeps.address?))
+        });
+        if let Some((context, address)) = receive {
+            let mut left = lock(&context.left_receives.0);
+            if left.len() == left.capacity() {
+                left.retain(|_, it| it.strong_count() > 0);
+            }
+            left.insert(address, Arc::downgrade(self));
+        }
+    }
+}
+
+/// The receives that the program has cancelled or stopped waiting for, by their array's address.
+///
+/// In `request = peer.irecv(array)`, the new receive starts before the old request is dropped. It would overwrite a
+/// message that the old one has taken, so that one is given up first. The lock is only taken with the GIL held.
+#[derive(Default)]
+pub struct LeftReceives(Mutex<HashMap<usize, Weak<State>>>);
+
+impl LeftReceives {
+    pub fn give_up(&self, py: Python<'_>, address: usize) {
+        let left = Some(lock(&self.0)).filter(|left| !left.is_empty()).and_then(|mut left| left.remove(&address));
+        if let Some(state) = left.and_then(|it| it.upgrade()) {
+            state.give_up(py);
+        }
+    }
 }
 
 #[pymethods]
@@ -56,43 +100,59 @@ impl Request {
     /// Wait until it has finished, and return its `Transfer` or raise its error. Later calls do the same at once.
     ///
     /// If `timeout` seconds pass first, it raises `TimeoutError`. That, like Ctrl-C, leaves the request running.
+    /// Another receive into the same array then takes its place.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Transfer> {
-        if in_slices(py, duration(py, timeout)?, |slice| self.settle(|it| it.finishes_within(slice)))?.is_none() {
-            return Err(raise(py, ErrorKind::Timeout, "the request has not finished in time, and is still running"));
-        }
-        match self.outcome.get() {
+        let is_finished = |slice| self.0.with(|it| it.finishes_within(slice)).unwrap_or(true).then_some(());
+        let waited = in_slices(py, duration(py, timeout)?, is_finished).and_then(|finished| {
+            py.check_signals()?;
+            let text = "the request has not finished in time, and is still running";
+            finished.ok_or_else(|| raise(py, ErrorKind::Timeout, text))
+        });
+        waited.inspect_err(|_| self.0.leave(py))?;
+        self.0.settle(|_| true);
+        match self.0.outcome.get() {
             Some(result) => result.clone().map(Transfer).or_raise(py),
-            None => Err(raise(py, ErrorKind::Cancelled, "the task that awaited the request was cancelled")),
+            None => Err(raise(py, ErrorKind::Cancelled, "the request's task was cancelled, or its receive repeated")),
         }
     }
 
     /// Tell whether it has finished, so that `wait` would not block.
     fn done(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.settle(|it| it.is_finished())).is_some()
+        py.detach(|| self.0.settle(|it| it.is_finished())).is_some()
     }
 
     /// Ask it to end with `CancelledError`. One that has matched runs to its end, so call `wait` to learn which.
     fn cancel(&self, py: Python<'_>) {
-        py.detach(|| self.with(|it| it.cancel()));
+        py.detach(|| self.0.with(|it| it.cancel()));
+        self.0.leave(py);
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         this.py().import("gdr_transport._asyncio")?.call_method1("transfer", (this,))?.call_method0("__await__")
     }
 
-    fn _poll(&self, py: Python<'_>, notifier: &Notifier, key: usize) -> bool {
-        py.detach(|| self.with(|it| it.poll_finished(&notifier.waker(key))).unwrap_or(true))
+    /// Part of the coroutine protocol, for asyncio's tasks.
+    fn send<'py>(this: &Bound<'py, Self>, _value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        this.py().import("gdr_transport._asyncio")?.call_method1("step", (this,))
     }
 
-    fn _give_up(&self, py: Python<'_>) {
-        if let Some(running) = py.detach(|| self.running.write().unwrap_or_else(PoisonError::into_inner).take()) {
-            running.give_up(py);
-        }
+    /// Part of the coroutine protocol, for asyncio's tasks.
+    fn throw<'py>(this: &Bound<'py, Self>, error: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        this.py().import("gdr_transport._asyncio")?.call_method1("step", (this, error))
+    }
+
+    /// Part of the coroutine protocol, for asyncio's tasks. It cancels the request.
+    fn close(&self, py: Python<'_>) {
+        self.0.give_up(py);
+    }
+
+    fn _poll(&self, py: Python<'_>, notifier: &Notifier, key: usize) -> bool {
+        py.detach(|| self.0.with(|it| it.poll_finished(&notifier.waker(key))).unwrap_or(true))
     }
 }
 
-impl Drop for Request {
+impl Drop for State {
     fn drop(&mut self) {
         if let Some(running) = self.running.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
             // SAFETY: a request is dropped by the interpreter, or by a call from it that has not released the GIL.

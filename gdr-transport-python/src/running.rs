@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_millis(50);
 /// The request comes first, so that it has ended by the time the array is let go.
 pub struct Running<B = RawBuffer> {
     pub request: Request<B>,
-    keeps: Keeps,
+    pub keeps: Keeps,
 }
 
 #[derive(Clone, Copy)]
@@ -33,6 +33,8 @@ pub enum Role {
 pub struct Keeps {
     pub role: Role,
     pub _array: Hold,
+    /// The array's, unless it is empty.
+    pub address: Option<usize>,
     pub context: Arc<OpenContext>,
 }
 

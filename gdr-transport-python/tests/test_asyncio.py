@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kit import LONG, pattern, program, started, stop
+from kit import LONG, PATIENCE, pattern, program, started, stop
 from test_endings import send_and_wait
 
 import gdr_transport as gdrt
@@ -75,6 +75,35 @@ def test_cancelled_calls_take_and_deliver_nothing(pair):
     asyncio.run(main())
 
 
+def test_a_task_that_is_cancelled_before_it_has_run_cancels_its_request(pair):
+    ours, theirs = pair
+
+    async def main():
+        tasks = [asyncio.ensure_future(it) for it in (theirs.irecv(bytearray(1)), theirs.isend(pattern(1)))]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        for sender, receiver in ((ours, theirs), (theirs, ours)):
+            sender.send(b"next")
+            assert receiver.recv(bytearray(LONG), timeout=5).nbytes == 4
+
+    asyncio.run(main())
+
+
+def test_a_request_can_be_made_a_task(pair):
+    async def main():
+        async with asyncio.TaskGroup() as tasks:
+            receiving = tasks.create_task(pair[1].irecv(bytearray(LONG)))
+            await asyncio.sleep(0.01)
+            assert "Request" in repr(receiving)
+            tasks.create_task(pair[0].isend(pattern(1)))
+        assert receiving.result().nbytes == LONG
+        with pytest.raises(gdrt.TimeoutError):
+            await asyncio.create_task(pair[1].irecv(bytearray(1), timeout=0.01))
+
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize("nbytes", [8, LONG])
 def test_a_task_that_is_cancelled_after_its_message_has_come_puts_it_back(pair, nbytes):
     ours, theirs = pair
@@ -134,6 +163,23 @@ def test_a_cancel_waits_until_the_array_is_free_without_blocking_the_loop():
                 inbox[:] = bytes(LONG)
                 await peer.irecv(inbox)
                 assert inbox == pattern(1)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("call", ["probe_async", "claim_async", "recv_array_async"])
+def test_a_message_that_is_on_its_way_back_does_not_block_the_loop(call):
+    async def main():
+        async with gdrt.Context(links="tcp") as context:
+            with started(program(send_and_wait, context.address())) as sender:
+                peer = context.endpoint((await context.any_source().probe_async()).peer)
+                stop(sender)
+                peer.irecv(bytearray(LONG)).cancel()
+                with pytest.raises(gdrt.TimeoutError):
+                    await getattr(peer, call)(timeout=0.01)
+                await cancel(getattr(peer, call)(timeout=5))
+                asyncio.get_running_loop().call_later(0.02, sender.send_signal, signal.SIGCONT)
+                assert (await peer.probe_async(timeout=PATIENCE)).nbytes == LONG
 
     asyncio.run(main())
 

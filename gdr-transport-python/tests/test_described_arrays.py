@@ -61,6 +61,28 @@ def test_a_refused_message_stays_waiting(pair):
     assert theirs.recv(bytearray(5)).nbytes == 5
 
 
+def test_a_refused_message_stays_waiting_if_another_thread_takes_the_one_before(pair, monkeypatch):
+    ours, theirs = pair
+    ours.send_array(np.ones(1))
+    ours.send_array(np.ones(100))
+    empty = np.empty
+
+    def be_overtaken(*arguments):
+        theirs.recv(bytearray(8))
+        return empty(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "empty", be_overtaken)
+        with pytest.raises(gdrt.Error, match="longer than max_nbytes"):
+            theirs.recv_array(max_nbytes=8)
+    assert theirs.recv_array(timeout=5).sum() == 100
+
+
+def test_a_masked_array_does_not_arrive_without_its_mask(pair):
+    with pytest.raises(ValueError, match="mask"):
+        pair[0].send_array(np.ma.array([1, 2], mask=[False, True]))
+
+
 def test_a_peer_cannot_have_a_framework_imported(pair):
     pair[0].send(b"\1\2", word=Description("cupy", is_on_gpu=True, dtype="uint8", shape=(2,)).encode())
     with pytest.raises(ValueError, match=r"not in use here \(cupy\)"):

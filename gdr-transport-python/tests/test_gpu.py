@@ -2,6 +2,7 @@
 
 import gc
 import time
+import types
 import weakref
 
 import driver
@@ -61,6 +62,17 @@ def test_a_named_stream_takes_the_place_of_the_current_one(warm_pair):
     with Stream() as stream:
         outgoing.fill(7, after=DELAY)
     warm_pair[0].isend(outgoing, stream=stream)
+    warm_pair[1].recv(inbox)
+    assert set(inbox) == {7}
+
+
+@pytest.mark.parametrize("is_null", [False, True])
+def test_a_named_stream_still_waits_for_the_work_that_produces_a_dlpack_array(warm_pair, is_null):
+    outgoing, inbox = CapsuleArray(), bytearray(LONG)
+    named = types.SimpleNamespace(cuda_stream=0) if is_null else Stream()
+    with Stream():
+        outgoing.fill(7, after=DELAY)
+        warm_pair[0].isend(outgoing, stream=named)
     warm_pair[1].recv(inbox)
     assert set(inbox) == {7}
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from kit import LONG, eventually, pattern
+from kit import LONG, eventually, interrupted, pattern
 
 import gdr_transport as gdrt
 
@@ -107,6 +107,37 @@ def test_a_timed_wait_leaves_the_request_running(pair):
     ours.send(b"hi")
     eventually(request.done)
     assert request.wait(0).nbytes == 2
+
+
+@pytest.mark.parametrize("ending", ["timeout", "cancel", "ctrl-c"])
+def test_a_receive_that_is_repeated_into_the_same_array_gets_each_message_once(pair, ending):
+    ours, theirs = pair
+    inbox = bytearray(1)
+    earlier = theirs.irecv(inbox)
+    if ending != "cancel":
+        with interrupted() if ending == "ctrl-c" else pytest.raises(TimeoutError):
+            earlier.wait(None if ending == "ctrl-c" else 0)
+    ours.send(b"1", synchronous=True)
+    ours.send(b"2")
+    if ending == "cancel":
+        earlier.cancel()
+    for expected in (b"1", b"2"):
+        theirs.irecv(inbox).wait(10)
+        assert inbox == expected
+    with pytest.raises(gdrt.CancelledError):
+        earlier.wait()
+
+
+def test_a_timed_wait_survives_a_receive_into_another_array(pair):
+    ours, theirs = pair
+    first, second = bytearray(1), bytearray(1)
+    request = theirs.irecv(first)
+    with pytest.raises(TimeoutError):
+        request.wait(0)
+    ours.send(b"1")
+    ours.send(b"2")
+    theirs.recv(second)
+    assert (request.wait().nbytes, first, second) == (1, b"1", b"2")
 
 
 def test_another_thread_runs_during_a_wait_and_can_cancel(pair):

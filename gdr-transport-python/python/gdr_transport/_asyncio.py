@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ._native import Notifier
 
 if TYPE_CHECKING:
+    from collections.abc import Coroutine
+
     from ._native import Operation, Request, Transfer
 
 T = TypeVar("T")
@@ -20,6 +22,8 @@ class _Waiters:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.notifier = Notifier()
         self.futures: dict[int, set[asyncio.Future[None]]] = {}
+        # What each task that was made from a request is running.
+        self.steps: dict[object, Coroutine[Any, None, Transfer]] = {}
         loop.add_reader(self.notifier.fileno(), self._on_readable)
 
     def _on_readable(self) -> None:
@@ -37,9 +41,13 @@ class _Waiters:
 _by_loop: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, _Waiters] = weakref.WeakValueDictionary()
 
 
+def _waiters(loop: asyncio.AbstractEventLoop) -> _Waiters:
+    return _by_loop.get(loop) or _by_loop.setdefault(loop, _Waiters(loop))
+
+
 async def _finished(awaited: Request | Operation[Any]) -> None:
     loop, key = asyncio.get_running_loop(), id(awaited)
-    waiters = _by_loop.get(loop) or _by_loop.setdefault(loop, _Waiters(loop))
+    waiters = _waiters(loop)
     try:
         while not awaited._poll(waiters.notifier, key):
             future = loop.create_future()
@@ -60,9 +68,11 @@ async def outcome(operation: Operation[T]) -> T:
     return operation.wait()
 
 
-async def transfer(request: Request) -> Transfer:
+async def transfer(request: Request, thrown: BaseException | None = None) -> Transfer:
     """Await a request. If the task is cancelled, so is the request, and a receive puts its message back."""
     try:
+        if thrown is not None:
+            raise thrown
         await _finished(request)
     except asyncio.CancelledError:
         request.cancel()
@@ -70,6 +80,20 @@ async def transfer(request: Request) -> Transfer:
             # One that has matched is still using its array.
             await _finished(request)
         finally:
-            request._give_up()
+            request.close()
         raise
     return request.wait()
+
+
+def step(request: Request, thrown: BaseException | None = None) -> Any:
+    """Run a task that was made from a request, up to its next wait.
+
+    asyncio wraps a mere awaitable in a coroutine. A task that was cancelled before its first step would never start
+    that, and its receive would stay to take a message.
+    """
+    steps, task = _waiters(asyncio.get_running_loop()).steps, asyncio.current_task()
+    if (coroutine := steps.pop(task, None)) is None:
+        coroutine, thrown = transfer(request, thrown), None
+    future = coroutine.send(None) if thrown is None else coroutine.throw(thrown)
+    steps[task] = coroutine
+    return future

@@ -8,6 +8,7 @@ out to the dimensions, and the word has the index of that way. The lengths of an
 
 import functools
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -63,6 +64,8 @@ def of(array: Any) -> Description:
     """Describe an array that is to be sent."""
     if not hasattr(array, "dtype") or not hasattr(array, "shape"):
         raise TypeError(f"send_array takes an array with a shape and a dtype, not {type(array).__name__}")
+    if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise invalid("send_array cannot carry an array's mask; send its data and its mask apart")
     dtype = str(array.dtype).removeprefix("torch.")
     if dtype not in ITEM_SIZES:
         raise invalid(f"send_array cannot describe the dtype {dtype}; use send, or one of {', '.join(_DTYPES)}")

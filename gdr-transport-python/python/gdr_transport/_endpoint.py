@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,6 +10,7 @@ from . import _description
 from ._allocation import Allocator
 from ._asyncio import outcome
 from ._channel import Channel
+from ._errors import make
 
 if TYPE_CHECKING:
     from . import _native
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from ._native import Envelope, Explanation, PeerId, Request, Transfer
 
 _DEFAULT_MAX_NBYTES = 4 << 30
+_HELD_UP_INTERVAL = 0.01
 
 
 class Source:
@@ -91,9 +94,10 @@ class Source:
     def _allocate_and_claim(self, envelope: Envelope, allocator: Allocator) -> tuple[Message, Allocation] | None:
         """Return None if another thread has been quicker. A failure to allocate comes first, so loses no message."""
         allocation = allocator.allocate(envelope)
-        message = self.try_claim(envelope.tag)
-        if message is None:
+        claimed = self._native.claim_if_next(envelope)
+        if claimed is None:
             return None
+        message = Message(claimed)
         if message.envelope != envelope:
             allocation = allocator.allocate(message.envelope)
         return message, allocation
@@ -104,7 +108,7 @@ class Source:
 
     async def probe_async(self, tag: int = 0, *, mask: int | None = None, timeout: float | None = None) -> Envelope:
         """Do what `probe` does."""
-        return await outcome(self._native.probe_async(tag, mask, timeout))
+        return await outcome(self._native.probe_async(tag, mask, await self._in_order(tag, mask, timeout)))
 
     def try_probe(self, tag: int = 0, *, mask: int | None = None) -> Envelope | None:
         """Do what `probe` does, but return None rather than wait."""
@@ -121,12 +125,21 @@ class Source:
 
     async def claim_async(self, tag: int = 0, *, mask: int | None = None, timeout: float | None = None) -> Message:
         """Do what `claim` does. A cancel has taken nothing."""
-        return Message(await outcome(self._native.claim_async(tag, mask, timeout)))
+        return Message(await outcome(self._native.claim_async(tag, mask, await self._in_order(tag, mask, timeout))))
 
     def try_claim(self, tag: int = 0, *, mask: int | None = None) -> Message | None:
         """Do what `claim` does, but return None rather than wait."""
         message = self._native.try_claim(tag, mask)
         return message and Message(message)
+
+    async def _in_order(self, tag: int, mask: int | None, timeout: float | None) -> float | None:
+        """Wait until no interrupted receive has a message that could match, and return what is left of `timeout`."""
+        deadline = _Deadline(timeout)
+        while self._native.is_held_up(tag, mask):
+            if (left := deadline.left()) is not None and not left > 0:
+                raise make("timeout", "the message of an interrupted receive has not arrived in time")
+            await asyncio.sleep(_HELD_UP_INTERVAL)
+        return deadline.left()
 
 
 class _Deadline:

@@ -10,11 +10,11 @@ use pyo3::types::{PyCapsule, PyDict};
 use pyo3::{ffi, intern};
 use smallvec::SmallVec;
 
-use super::{Array, Hold, Order, dimensions, stream};
+use super::{Array, Hold, NamedStream, Order, dimensions, stream};
 use crate::error::invalid;
 
 const MAJOR_VERSION: u32 = 1;
-const LEGACY_DEFAULT_STREAM: u32 = 1;
+const LEGACY_DEFAULT_STREAM: usize = 1;
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -107,13 +107,16 @@ pub fn by_exchange_api(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
     Ok(Some(array))
 }
 
-/// The producer has the default stream wait for the array. The capsule is left unconsumed, so that it stays the owner.
-pub fn by_capsule(object: &Bound<'_, PyAny>) -> PyResult<Array> {
+/// The producer has `stream`, or else the default stream, wait for the array. The capsule is left unconsumed, so that it
+/// stays the owner.
+pub fn by_capsule(object: &Bound<'_, PyAny>, stream: Option<NamedStream>) -> PyResult<Array> {
     let py = object.py();
     let (device_type, _): (i32, i32) = object.call_method0(intern!(py, "__dlpack_device__"))?.extract()?;
     let (arguments, version) = (PyDict::new(py), intern!(py, "max_version"));
     if matches!(order(py, device_type)?, Order::Default) {
-        arguments.set_item(intern!(py, "stream"), LEGACY_DEFAULT_STREAM)?;
+        // DLPack forbids the handle 0.
+        let handle = stream.map(|it| it.0).filter(|handle| *handle != 0);
+        arguments.set_item(intern!(py, "stream"), handle.unwrap_or(LEGACY_DEFAULT_STREAM))?;
     }
     arguments.set_item(version, (MAJOR_VERSION, 0))?;
     let export = || object.call_method(intern!(py, "__dlpack__"), (), Some(&arguments));

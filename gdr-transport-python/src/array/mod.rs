@@ -15,7 +15,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use smallvec::SmallVec;
-pub use stream::named_stream;
+pub use stream::{NamedStream, named_stream};
 
 use crate::error::invalid;
 
@@ -86,10 +86,12 @@ pub struct Bytes {
 
 impl Array {
     /// Asks the protocols in order of cost, and of how much they tell about streams.
-    pub fn of(object: &Bound<'_, PyAny>, lifetime: Lifetime) -> PyResult<Self> {
+    ///
+    /// `stream` is the one that the transfer will come after, if the caller has named one.
+    pub fn of(object: &Bound<'_, PyAny>, lifetime: Lifetime, stream: Option<NamedStream>) -> PyResult<Self> {
         let py = object.py();
         if torch::is_tensor(object)? {
-            return torch::describe(object, lifetime);
+            return torch::describe(object, lifetime, stream);
         }
         let refusal = match buffer::describe(object)? {
             Ok(array) => return Ok(array),
@@ -101,13 +103,18 @@ impl Array {
         let has_dlpack = object.hasattr(intern!(py, "__dlpack__"))?;
         // JAX's arrays are immutable, which their DLPack capsules do not say. Only DLPack keeps them from being donated.
         if has_dlpack && object.get_type().module()?.to_cow()?.starts_with("jax") {
-            return Ok(Self { is_writable: false, ..dlpack::by_capsule(object)? });
+            return Ok(Self { is_writable: false, ..dlpack::by_capsule(object, stream)? });
         }
         match interface::describe(object)? {
             Some(array) if !has_dlpack || !matches!(array.order, Order::Default) => Ok(array),
-            _ if has_dlpack => dlpack::by_capsule(object),
+            _ if has_dlpack => dlpack::by_capsule(object, stream),
             _ => Err(refusal.unwrap_or_else(|| not_an_array(object))),
         }
+    }
+
+    /// `None` if it is empty.
+    pub fn address(&self) -> Option<usize> {
+        (self.len() != Some(0)).then_some(self.address)
     }
 
     pub fn current_stream(&self) -> Option<Stream<'static>> {
@@ -115,12 +122,7 @@ impl Array {
     }
 
     /// Checks that the array allows `access`. A `stream` takes the place of the framework's current one.
-    pub fn into_bytes(
-        self,
-        py: Python<'_>,
-        access: Access,
-        stream: Option<&Bound<'_, PyAny>>,
-    ) -> PyResult<(Bytes, Hold)> {
+    pub fn into_bytes(self, py: Python<'_>, access: Access, stream: Option<NamedStream>) -> PyResult<(Bytes, Hold)> {
         let len = self.len().ok_or_else(|| invalid(py, "the array is longer than the address space"))?;
         if access == Access::Write && !self.is_writable {
             return Err(invalid(py, "cannot receive into a read-only array; pass a writable one, or use recv_array"));
@@ -132,7 +134,7 @@ impl Array {
             return Err(invalid(py, "the array has no memory of its own; pass the one that holds its elements"));
         }
         let stream = match (stream, self.order) {
-            (Some(stream), _) => Some(named_stream(stream)?),
+            (Some(stream), _) => Some(stream.get()),
             (None, Order::Host) => None,
             (None, Order::Current(stream)) => Some(stream),
             (None, Order::Default) => Some(stream::from_handle(0)),

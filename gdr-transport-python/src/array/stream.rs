@@ -13,17 +13,27 @@ pub fn from_handle(handle: usize) -> Stream<'static> {
     unsafe { Stream::from_raw(ptr::with_exposed_provenance_mut(handle)) }
 }
 
-/// A `stream` argument. A bare number is refused, since the driver would crash on a wrong one.
-pub fn named_stream(stream: &Bound<'_, PyAny>) -> PyResult<Stream<'static>> {
+/// The handle of a `stream` argument.
+#[derive(Clone, Copy)]
+pub struct NamedStream(pub usize);
+
+impl NamedStream {
+    pub fn get(self) -> Stream<'static> {
+        from_handle(self.0)
+    }
+}
+
+/// A bare number is refused, since the driver would crash on a wrong one.
+pub fn named_stream(stream: &Bound<'_, PyAny>) -> PyResult<NamedStream> {
     let py = stream.py();
     if let Some(method) = stream.getattr_opt(intern!(py, "__cuda_stream__"))? {
         let (_version, handle): (u32, usize) = method.call0()?.extract()?;
-        return Ok(from_handle(handle));
+        return Ok(NamedStream(handle));
     }
     // PyTorch's and CuPy's streams, in releases from before that protocol.
     for name in [intern!(py, "cuda_stream"), intern!(py, "ptr")] {
         if let Some(handle) = stream.getattr_opt(name)? {
-            return Ok(from_handle(handle.extract()?));
+            return Ok(NamedStream(handle.extract()?));
         }
     }
     let name = stream.get_type().name()?;

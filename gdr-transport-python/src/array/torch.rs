@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyType};
 
-use super::{Array, Lifetime, dlpack};
+use super::{Array, Lifetime, NamedStream, dlpack};
 use crate::error::invalid;
 
 /// It never imports PyTorch: a program that has a tensor has done so.
@@ -22,7 +22,7 @@ pub fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
     TENSOR.get(py).map_or(Ok(false), |tensor| object.get_type().is_subclass(tensor.bind(py)))
 }
 
-pub fn describe(tensor: &Bound<'_, PyAny>, lifetime: Lifetime) -> PyResult<Array> {
+pub fn describe(tensor: &Bound<'_, PyAny>, lifetime: Lifetime, stream: Option<NamedStream>) -> PyResult<Array> {
     let py = tensor.py();
     for (flag, remedy) in [(intern!(py, "is_conj"), "resolve_conj"), (intern!(py, "is_neg"), "resolve_neg")] {
         if tensor.call_method0(flag)?.is_truthy()? {
@@ -37,5 +37,5 @@ pub fn describe(tensor: &Bound<'_, PyAny>, lifetime: Lifetime) -> PyResult<Array
         Lifetime::Call => dlpack::by_exchange_api(tensor)?,
         Lifetime::Longer => dlpack::by_exchange_api(&detach()?)?,
     };
-    array.map_or_else(|| dlpack::by_capsule(&detach()?), Ok)
+    array.map_or_else(|| dlpack::by_capsule(&detach()?, stream), Ok)
 }
