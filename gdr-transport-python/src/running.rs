@@ -1,0 +1,164 @@
+//! A send or receive in progress together with its array, and what becomes of one that nobody waits for.
+
+use std::sync::{Arc, Once};
+use std::task::Waker;
+use std::time::Duration;
+
+use gdr_transport::{ErrorKind, RawBuffer, Request, Result, Transfer};
+use pyo3::prelude::*;
+
+use crate::array::Hold;
+use crate::chores::{Orphan, Progress};
+use crate::error::{OrRaise, exception};
+use crate::process::{OpenContext, Process, in_background};
+use crate::returns::Filter;
+use crate::waiting::SLICE;
+
+/// How long giving up waits for a transfer that has matched, before leaving it to end in the background.
+const PATIENCE: Duration = Duration::from_millis(50);
+
+/// The request comes first, so that it has ended by the time the array is let go.
+pub struct Running<B = RawBuffer> {
+    pub request: Request<B>,
+    pub keeps: Keeps,
+}
+
+#[derive(Clone, Copy)]
+pub enum Role {
+    Send,
+    Receive(Filter),
+}
+
+/// What must outlive a request. It is dropped with the GIL held.
+pub struct Keeps {
+    pub role: Role,
+    pub _array: Hold,
+    /// The array's, unless it is empty.
+    pub address: Option<usize>,
+    pub context: Arc<OpenContext>,
+}
+
+impl<B: Send + 'static> Running<B> {
+    /// Fails if the request could not start, since the peer then knows nothing of it.
+    pub fn new(py: Python<'_>, request: Request<B>, keeps: Keeps) -> PyResult<Self> {
+        match request.start_error() {
+            Some(error) => Err(exception(py, error)),
+            None => Ok(Self { request, keeps }),
+        }
+    }
+
+    /// Starts a request and waits for it. One that ends within a slice releases the GIL only once.
+    pub fn run(py: Python<'_>, keeps: Keeps, start: impl FnOnce() -> Request<B> + Send) -> PyResult<Transfer> {
+        let (is_finished, request) = py.detach(|| {
+            let request = start();
+            (request.finishes_within(SLICE), request)
+        });
+        Self { request, keeps }.wait_unless(py, is_finished)?.or_raise(py)
+    }
+
+    /// The outer error is a signal handler's, after which the request has been given up.
+    pub fn wait(self, py: Python<'_>) -> PyResult<Result<Transfer>> {
+        self.wait_unless(py, false)
+    }
+
+    fn wait_unless(self, py: Python<'_>, mut is_finished: bool) -> PyResult<Result<Transfer>> {
+        loop {
+            // Python would run the handlers on return anyway, and their error would then lose the message.
+            if let Err(interruption) = py.check_signals() {
+                self.give_up(py);
+                return Err(interruption);
+            }
+            if is_finished {
+                return Ok(self.finish().0);
+            }
+            is_finished = py.detach(|| self.request.finishes_within(SLICE));
+        }
+    }
+
+    pub fn finish(self) -> (Result<Transfer>, Keeps) {
+        (self.request.wait().0, self.keeps)
+    }
+
+    /// Cancels it. A send that has matched goes on, and a receive that has matched leaves its message for the next.
+    pub fn give_up(self, py: Python<'_>) {
+        let finished = py.detach(|| {
+            self.request.cancel();
+            match self.keeps.role {
+                Role::Send if self.request.finishes_within(PATIENCE) => Some(self.finish().1),
+                Role::Send => {
+                    self.let_run();
+                    None
+                }
+                Role::Receive(_) if self.request.is_finished() => Some(self.put_back()),
+                Role::Receive(filter) => {
+                    self.put_back_in_background(filter);
+                    None
+                }
+            }
+        });
+        drop(finished);
+    }
+
+    /// The program has dropped its request. A send goes on, but a receive would take a message that nobody knows of.
+    pub fn collect(self, py: Python<'_>, was_attended: bool) {
+        static WARNING: Once = Once::new();
+        if self.keeps.context.is_inherited() {
+            return;
+        }
+        match self.keeps.role {
+            Role::Send if py.detach(|| self.request.is_finished()) => log_failure(self.finish().0),
+            Role::Send => self.let_run(),
+            Role::Receive(_) => {
+                if !was_attended && !Process::get().is_exiting() {
+                    WARNING.call_once(|| {
+                        tracing::warn!(
+                            "the request of an irecv was dropped, which cancels it; keep it, and wait for it"
+                        );
+                    });
+                }
+                self.give_up(py);
+            }
+        }
+    }
+
+    fn let_run(self) {
+        Process::get().chores.adopt(Box::new(OrphanedSend { request: Some(self.request), _keeps: self.keeps }));
+    }
+
+    /// Blocks until the receive has finished.
+    fn put_back(self) -> Keeps {
+        // SAFETY: the array is still held.
+        unsafe { self.request.put_back() };
+        self.keeps
+    }
+
+    fn put_back_in_background(self, filter: Filter) {
+        let context = Arc::clone(&self.keeps.context);
+        context.returns.begin(filter);
+        in_background(self, move |running| {
+            let keeps = running.put_back();
+            keeps.context.returns.end(filter);
+            Process::get().chores.discard(Box::new(keeps));
+        });
+        context.returns.end_within(filter, PATIENCE);
+    }
+}
+
+struct OrphanedSend<B> {
+    request: Option<Request<B>>,
+    _keeps: Keeps,
+}
+
+impl<B: Send> Orphan for OrphanedSend<B> {
+    fn poll(&mut self, waker: &Waker) -> Progress {
+        let Some(request) = self.request.take_if(|it| it.poll_finished(waker)) else { return Progress::WillWake };
+        log_failure(request.wait().0);
+        Progress::Finished
+    }
+}
+
+fn log_failure(result: Result<Transfer>) {
+    if let Some(error) = result.err().filter(|error| error.kind() != ErrorKind::Cancelled) {
+        tracing::error!("a send that nobody waited for has failed: {error}");
+    }
+}
