@@ -58,6 +58,19 @@ fn a_late_message_finds_the_kernel_waiting(rank: &Rank) {
         // Without MPS the kernel would keep the sender off the GPU.
         assert_eq!((0..if mps_enabled() { 100 } else { 5 }).any(by_kernel), mps_enabled(), "{mem:?}");
     }
+    if let Some(stand_in) = StandIn::get() {
+        let block = pair.alloc(Mem::Device, SMALL);
+        late_message(&pair, &block, 0, 7);
+        let launches_for_a_wait = || {
+            let before = stand_in.calls("cuLaunchKernel");
+            thread::sleep(GAP);
+            fails_with(ErrorKind::Timeout, pair.peer.tag(5).timeout(GAP).recv(&mut block.whole()));
+            stand_in.calls("cuLaunchKernel") > before
+        };
+        if !rank.leads() {
+            eventually("the kernel waits along with a receive", launches_for_a_wait);
+        }
+    }
     // The longer ones have many blocks, behind a gate.
     let block = pair.alloc(Mem::Device, MIB);
     for (seed, len) in (0..).zip([7, 7, 300_001, 300_001, 300_001, 1, 40_000]) {
