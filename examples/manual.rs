@@ -11,6 +11,9 @@ mod getting_started {}
 #[doc = include_str!("../docs/jobs.md")]
 mod jobs {}
 
+#[doc = include_str!("../docs/layouts.md")]
+mod layouts {}
+
 #[doc = include_str!("../docs/services.md")]
 mod services {}
 

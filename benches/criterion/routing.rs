@@ -16,7 +16,7 @@ const MODEL: CostModel = CostModel {
 };
 
 fn facts(link: Link, on_device: bool, time_sliced: bool) -> Facts {
-    let side = Side { on_device, exportable: on_device, owns_gpu: false };
+    let side = Side { on_device, exportable: on_device, owns_gpu: false, has_layout: false };
     let (allowed, failures) = (Allowed::all(), Failures::default());
     Facts {
         len: 1 << 20,
@@ -26,6 +26,7 @@ fn facts(link: Link, on_device: bool, time_sliced: bool) -> Facts {
         source: side,
         target: side,
         time_sliced,
+        is_bounced: false,
         may_push: true,
         is_unmatched: false,
         has_address: false,

@@ -4,7 +4,7 @@
  * Errors    A call returns GDRT_OK or a status, and then gdrt_last_error() names the cause and the remedy.
  * Buffers   A buffer is any host or device pointer. Nothing touches it after its call or its request has ended.
  * Structs   Start each from GDRT_INIT(type). Every config, options and transfer argument may be NULL.
- * Handles   A context owns all that is made from it, and gdrt_context_destroy frees it all.
+ * Handles   A context owns all that is made from it, and gdrt_context_destroy frees it all. Layouts have no context.
  * Threads   Any thread may make any call, but a handle must not be in use while or after it is destroyed.
  */
 
@@ -82,6 +82,14 @@ typedef struct gdrt_context gdrt_context;
 typedef struct gdrt_endpoint gdrt_endpoint;
 
 /**
+ * Which bytes of a buffer make up a message, and in what order. Name it in `gdrt_options`.
+ *
+ * A send with any layout matches a receive with any other, or with none. A layout belongs to no context, and
+ * any number of calls may use it at once.
+ */
+typedef struct gdrt_layout gdrt_layout;
+
+/**
  * A port at which a context accepts peers that prove its secret.
  */
 typedef struct gdrt_listener gdrt_listener;
@@ -137,6 +145,34 @@ typedef uint32_t gdrt_link;
 typedef int (*gdrt_all_gather)(void *user, const void *mine, void *all, size_t len);
 
 /**
+ * Bytes of a buffer. Its size is fixed.
+ */
+typedef struct gdrt_range {
+    /**
+     * Where they begin.
+     */
+    size_t offset;
+    /**
+     * How many they are.
+     */
+    size_t len;
+} gdrt_range;
+
+/**
+ * One of several separate buffers. Its size is fixed.
+ */
+typedef struct gdrt_buffer {
+    /**
+     * A host or device pointer.
+     */
+    void *buf;
+    /**
+     * Its length in bytes.
+     */
+    size_t len;
+} gdrt_buffer;
+
+/**
  * Options for one send, receive or probe, which uses those that concern it.
  *
  * Zero means something for the mask, the time-out and the stream, so each has a flag. Setting one without its flag
@@ -168,6 +204,14 @@ typedef struct gdrt_options {
      * A value that travels with a send, outside the buffer and the matching.
      */
     uint64_t word;
+    /**
+     * The bytes of its buffer that a send takes, or NULL for all. The length in the call is still the whole buffer's.
+     */
+    const struct gdrt_layout *send_layout;
+    /**
+     * The same for a receive.
+     */
+    const struct gdrt_layout *recv_layout;
 } gdrt_options;
 
 /**
@@ -354,6 +398,10 @@ typedef struct gdrt_counters {
      * How many of those it has unmapped again.
      */
     uint64_t mappings_closed;
+    /**
+     * Sends and receives that succeeded with a layout of several pieces on this side.
+     */
+    struct gdrt_traffic with_layout;
 } gdrt_counters;
 
 /**
@@ -721,6 +769,16 @@ typedef struct gdrt_counters {
  */
 #define GDRT_REASON_NO_RAIL 25
 
+/**
+ * The buffer has a layout of several pieces, and the network card takes device memory only in one.
+ */
+#define GDRT_REASON_SCATTERED 26
+
+/**
+ * The driver copies a layout piece by piece, since the library's kernels are not loaded or cannot reach the memory.
+ */
+#define GDRT_REASON_NO_KERNEL 27
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -919,6 +977,56 @@ gdrt_status gdrt_world_barrier(struct gdrt_world *world);
 void gdrt_world_destroy(struct gdrt_world *world);
 
 /**
+ * Makes the layout of a box within a row-major array whose elements have `element` bytes: `size` elements from `start`
+ * on, in each of the `dimensions` of `shape`.
+ *
+ * It may have four dimensions, not counting those of size 1 and those that continue the next without a gap.
+ */
+gdrt_status gdrt_layout_subarray(size_t element,
+                                 size_t dimensions,
+                                 const size_t *shape,
+                                 const size_t *start,
+                                 const size_t *size,
+                                 struct gdrt_layout **out);
+
+/**
+ * Makes the layout of elements of `element` bytes at regular distances: the one at `[i, j, ...]` is element
+ * `start + i * strides[0] + j * strides[1] + ...` of the buffer, and the last index runs fastest.
+ */
+gdrt_status gdrt_layout_strided(size_t element,
+                                size_t start,
+                                size_t dimensions,
+                                const size_t *size,
+                                const size_t *strides,
+                                struct gdrt_layout **out);
+
+/**
+ * Makes the layout of `count` blocks of `len` bytes, in the order of `indices`. Block `i` begins at byte `i * len`.
+ */
+gdrt_status gdrt_layout_blocks(size_t len, const int64_t *indices, size_t count, struct gdrt_layout **out);
+
+/**
+ * Makes the layout of `count` ranges of bytes, in the order given.
+ */
+gdrt_status gdrt_layout_ranges(const struct gdrt_range *ranges, size_t count, struct gdrt_layout **out);
+
+/**
+ * Makes the layout of `count` separate buffers, one after another. A call that is given it takes NULL and 0 for its own
+ * buffer. They must all be in host memory, or all on one GPU. Channels and enqueued calls take no such layout.
+ */
+gdrt_status gdrt_layout_buffers(const struct gdrt_buffer *buffers, size_t count, struct gdrt_layout **out);
+
+/**
+ * How many bytes the layout picks, or 0 for NULL.
+ */
+size_t gdrt_layout_len(const struct gdrt_layout *layout);
+
+/**
+ * Frees a layout. Requests, claimed messages and channels that were given it go on. NULL is ignored.
+ */
+void gdrt_layout_destroy(struct gdrt_layout *layout);
+
+/**
  * Sends `len` bytes. On return the buffer may be reused; the peer need not have the bytes yet.
  *
  * Past `GDRT_EAGER_LIMIT` or `GDRT_EAGER_CREDIT` it waits for its receive, so two peers that both send that much first
@@ -944,7 +1052,8 @@ gdrt_status gdrt_recv(struct gdrt_endpoint *endpoint,
 /**
  * Sends to `to` and receives from `from` at once, so that a pair or a ring of peers can all call it.
  *
- * The two buffers may begin at the same address, at the cost of a copy. Any other overlap is an error.
+ * The two buffers may begin at the same address, at the cost of a copy. Any other overlap is an error, unless a side
+ * has a layout. Two boxes of one array that share no element need no copy.
  *
  * The options apply to both halves, and `transfer` reports the receive. If the send fails, the receive is cancelled
  * and the call returns the send's status; `transfer->status` then tells whether a message had been received.
@@ -1000,7 +1109,7 @@ gdrt_status gdrt_try_claim(struct gdrt_endpoint *endpoint,
 /**
  * Receives a claimed message, and sets the caller's variable to `GDRT_MESSAGE_NULL`.
  *
- * It has already matched, so of the options only the stream applies. If the variable is cleared, the message is gone
+ * It has already matched, so of the options only the stream and the layout apply. If the variable is cleared, the message is gone
  * even after a failure.
  */
 gdrt_status gdrt_message_recv(gdrt_message *message,
@@ -1131,7 +1240,8 @@ gdrt_status gdrt_send_channel(struct gdrt_endpoint *endpoint,
                               gdrt_channel *out);
 
 /**
- * Opens the receiving end of a channel, as `gdrt_send_channel` does the other. Both ends must have the same `len`.
+ * Opens the receiving end of a channel, as `gdrt_send_channel` does the other. Both ends must have the same `len`,
+ * which for an end with a layout is that of the layout.
  */
 gdrt_status gdrt_recv_channel(struct gdrt_endpoint *endpoint,
                               void *buf,
@@ -1307,6 +1417,17 @@ gdrt_status gdrt_explain(struct gdrt_endpoint *endpoint,
                          struct gdrt_explanation *explanation,
                          char *text,
                          size_t capacity);
+
+/**
+ * As `gdrt_explain`, for a send with `layout`, which may be NULL.
+ */
+gdrt_status gdrt_explain_layout(struct gdrt_endpoint *endpoint,
+                                const void *buf,
+                                size_t len,
+                                const struct gdrt_layout *layout,
+                                struct gdrt_explanation *explanation,
+                                char *text,
+                                size_t capacity);
 
 /**
  * Gives a snapshot of the context's counters.

@@ -52,7 +52,8 @@ pub unsafe extern "C" fn gdrt_recv(
 
 /// Sends to `to` and receives from `from` at once, so that a pair or a ring of peers can all call it.
 ///
-/// The two buffers may begin at the same address, at the cost of a copy. Any other overlap is an error.
+/// The two buffers may begin at the same address, at the cost of a copy. Any other overlap is an error, unless a side
+/// has a layout. Two boxes of one array that share no element need no copy.
 ///
 /// The options apply to both halves, and `transfer` reports the receive. If the send fails, the receive is cancelled
 /// and the call returns the send's status; `transfer->status` then tells whether a message had been received.
@@ -75,6 +76,7 @@ pub unsafe extern "C" fn gdrt_sendrecv(
             let (to, from, mut terms) = (required(to, "to")?.peer()?, required(from, "from")?, Terms::read(options)?);
             let (outgoing, mut incoming) = (buffer(send_buf, len)?, buffer(recv_buf, capacity)?);
             let copy = terms.sending(to, send_tag).copy_if_in_place(&outgoing, &mut incoming, &mut terms.timeout)?;
+            terms.send_layout = terms.send_layout.filter(|_| copy.is_none());
             let sending = terms.sending(to, send_tag);
             let receive = receiving!(from, recv_tag, terms, recv_owned(incoming));
             check_start(&receive)?;

@@ -45,7 +45,8 @@ pub unsafe extern "C" fn gdrt_send_channel(
     })
 }
 
-/// Opens the receiving end of a channel, as `gdrt_send_channel` does the other. Both ends must have the same `len`.
+/// Opens the receiving end of a channel, as `gdrt_send_channel` does the other. Both ends must have the same `len`,
+/// which for an end with a layout is that of the layout.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrt_recv_channel(
     endpoint: Option<&gdrt_endpoint>,

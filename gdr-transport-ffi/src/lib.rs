@@ -16,6 +16,7 @@ mod endpoint;
 mod listener;
 mod world;
 
+mod layout;
 mod options;
 mod transfer;
 

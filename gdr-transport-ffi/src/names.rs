@@ -117,6 +117,10 @@ pub const GDRT_REASON_NIC_LOST: gdrt_reason = 23;
 pub const GDRT_REASON_NO_RECEIVE: gdrt_reason = 24;
 /// No rail joins the network cards nearest to the GPU to those that carry the message at the peer.
 pub const GDRT_REASON_NO_RAIL: gdrt_reason = 25;
+/// The buffer has a layout of several pieces, and the network card takes device memory only in one.
+pub const GDRT_REASON_SCATTERED: gdrt_reason = 26;
+/// The driver copies a layout piece by piece, since the library's kernels are not loaded or cannot reach the memory.
+pub const GDRT_REASON_NO_KERNEL: gdrt_reason = 27;
 
 pub(crate) trait Choice: Copy + PartialEq + 'static {
     const EVERY: &[Self];

@@ -3,11 +3,12 @@
 use std::ffi::c_void;
 use std::time::Duration;
 
-use gdr_transport::{Endpoint, Options, Stream};
+use gdr_transport::{Endpoint, Layout, Options, Stream};
 
 use crate::arguments::timeout;
 use crate::boundary::{Failure, Result};
 use crate::growable::{self, Growable};
+use crate::layout::gdrt_layout;
 use crate::status::GDRT_ERROR_UNSUPPORTED;
 
 /// A time-out that never passes.
@@ -44,9 +45,13 @@ pub struct gdrt_options {
     pub stream: *mut c_void,
     /// A value that travels with a send, outside the buffer and the matching.
     pub word: u64,
+    /// The bytes of its buffer that a send takes, or NULL for all. The length in the call is still the whole buffer's.
+    pub send_layout: *const gdrt_layout,
+    /// The same for a receive.
+    pub recv_layout: *const gdrt_layout,
 }
 
-// SAFETY: six words.
+// SAFETY: eight words.
 unsafe impl Growable for gdrt_options {
     const NAME: &str = "gdrt_options";
     const FIRST_SIZE: usize = 48;
@@ -57,17 +62,27 @@ pub(crate) struct Terms<'a> {
     pub mask: u64,
     pub timeout: Option<Duration>,
     pub stream: Option<Stream<'a>>,
+    pub send_layout: Option<&'a Layout>,
+    pub recv_layout: Option<&'a Layout>,
     word: u64,
     synchronous: bool,
 }
 
 impl<'a> Terms<'a> {
     /// # Safety
-    /// `options` is NULL or valid, and so is its stream during `'a`.
+    /// `options` is NULL or valid, and so are its stream and its layouts during `'a`.
     #[inline(always)]
     pub unsafe fn read(options: *const gdrt_options) -> Result<Self> {
         if options.is_null() {
-            return Ok(Self { mask: u64::MAX, timeout: None, stream: None, word: 0, synchronous: false });
+            return Ok(Self {
+                mask: u64::MAX,
+                timeout: None,
+                stream: None,
+                send_layout: None,
+                recv_layout: None,
+                word: 0,
+                synchronous: false,
+            });
         }
         // SAFETY: passed on to the caller.
         unsafe { Self::read_given(options) }
@@ -77,7 +92,8 @@ impl<'a> Terms<'a> {
     /// As for [`read`](Self::read).
     unsafe fn read_given(options: *const gdrt_options) -> Result<Self> {
         // SAFETY: passed on to the caller.
-        let gdrt_options { flags, mask, timeout_ns, stream, word, .. } = unsafe { growable::read(options) }?;
+        let gdrt_options { flags, mask, timeout_ns, stream, word, send_layout, recv_layout, .. } =
+            unsafe { growable::read(options) }?;
         if flags & !KNOWN_FLAGS != 0 {
             let text = format_args!("options->flags has the unknown bits {:#x}", flags & !KNOWN_FLAGS);
             return Err(Failure::new(GDRT_ERROR_UNSUPPORTED, text));
@@ -91,11 +107,15 @@ impl<'a> Terms<'a> {
         let has_mask = applies(GDRT_OPTION_MASK, "GDRT_OPTION_MASK", "mask", mask != 0)?;
         let has_timeout = applies(GDRT_OPTION_TIMEOUT, "GDRT_OPTION_TIMEOUT", "timeout_ns", timeout_ns != 0)?;
         let has_stream = applies(GDRT_OPTION_STREAM, "GDRT_OPTION_STREAM", "stream", !stream.is_null())?;
+        // SAFETY: passed on to the caller.
+        let [send_layout, recv_layout] = [send_layout, recv_layout].map(|it| unsafe { it.as_ref() }.map(|it| &it.0));
         Ok(Self {
             mask: if has_mask { mask } else { u64::MAX },
             timeout: timeout(timeout_ns).filter(|_| has_timeout),
             // SAFETY: passed on to the caller.
             stream: has_stream.then(|| unsafe { Stream::from_raw(stream) }),
+            send_layout,
+            recv_layout,
             word,
             synchronous: flags & GDRT_OPTION_SYNCHRONOUS != 0,
         })
@@ -104,6 +124,7 @@ impl<'a> Terms<'a> {
     #[inline]
     pub fn sending(&self, to: &'a Endpoint, tag: u64) -> Options<'a> {
         let options = apply!(self, to.tag(tag).word(self.word));
+        let options = self.send_layout.map_or(options, |layout| options.send_layout(layout));
         if self.synchronous { options.synchronous() } else { options }
     }
 }
@@ -112,6 +133,7 @@ impl<'a> Terms<'a> {
 macro_rules! apply {
     ($terms:expr, $options:expr) => {{
         let options = $options.mask($terms.mask);
+        let options = $terms.recv_layout.map_or(options, |layout| options.recv_layout(layout));
         let options = $terms.timeout.map_or(options, |timeout| options.timeout(timeout));
         $terms.stream.map_or(options, |stream| options.stream(stream))
     }};

@@ -103,7 +103,7 @@ pub unsafe extern "C" fn gdrt_try_claim(
 
 /// Receives a claimed message, and sets the caller's variable to `GDRT_MESSAGE_NULL`.
 ///
-/// It has already matched, so of the options only the stream applies. If the variable is cleared, the message is gone
+/// It has already matched, so of the options only the stream and the layout apply. If the variable is cleared, the message is gone
 /// even after a failure.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrt_message_recv(
@@ -156,7 +156,10 @@ fn keep(endpoint: &gdrt_endpoint, message: Message, out: &mut gdrt_message) -> E
     envelope
 }
 
-fn start(message: Message, buffer: RawBuffer, terms: &Terms<'_>) -> Request<RawBuffer> {
+fn start(mut message: Message, buffer: RawBuffer, terms: &Terms<'_>) -> Request<RawBuffer> {
+    if let Some(layout) = terms.recv_layout {
+        message = message.layout(layout);
+    }
     match terms.stream {
         Some(stream) => message.recv_owned_after(buffer, stream),
         None => message.recv_owned(buffer),

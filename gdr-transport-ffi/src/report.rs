@@ -10,6 +10,7 @@ use crate::boundary::call;
 use crate::context::gdrt_context;
 use crate::endpoint::gdrt_endpoint;
 use crate::growable::{Growable, Output};
+use crate::layout::gdrt_layout;
 use crate::names::{Choice, GDRT_MAX_CHOICES, gdrt_copier, gdrt_link, gdrt_method, gdrt_path, gdrt_reason, number};
 use crate::status::gdrt_status;
 
@@ -75,6 +76,8 @@ pub struct gdrt_counters {
     pub mappings_opened: u64,
     /// How many of those it has unmapped again.
     pub mappings_closed: u64,
+    /// Sends and receives that succeeded with a layout of several pieces on this side.
+    pub with_layout: gdrt_traffic,
 }
 
 // SAFETY: words only.
@@ -102,11 +105,27 @@ pub unsafe extern "C" fn gdrt_explain(
     text: *mut c_char,
     capacity: usize,
 ) -> gdrt_status {
+    // SAFETY: the C contract.
+    unsafe { gdrt_explain_layout(endpoint, buf, len, None, explanation, text, capacity) }
+}
+
+/// As `gdrt_explain`, for a send with `layout`, which may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrt_explain_layout(
+    endpoint: Option<&gdrt_endpoint>,
+    buf: *const c_void,
+    len: usize,
+    layout: Option<&gdrt_layout>,
+    explanation: *mut gdrt_explanation,
+    text: *mut c_char,
+    capacity: usize,
+) -> gdrt_status {
     call(|| {
         // SAFETY: the C contract.
         let (room, mut out, buffer) =
             unsafe { (array(text.cast(), capacity, "text")?, Output::new(explanation)?, buffer(buf, len)?) };
-        let explained = required(endpoint, "endpoint")?.peer()?.explain(&buffer);
+        let options = required(endpoint, "endpoint")?.peer()?.options();
+        let explained = layout.map_or(options, |layout| options.layout(&layout.0)).explain(&buffer);
         let words = explained.to_string();
         copy_cut(&words, room);
         out.write(0, || gdrt_explanation {
@@ -144,6 +163,7 @@ pub unsafe extern "C" fn gdrt_context_counters(context: Option<&gdrt_context>, o
             fallbacks: counters.fallbacks(),
             mappings_opened: counters.mappings_opened(),
             mappings_closed: counters.mappings_closed(),
+            with_layout: counters.with_layout().into(),
         });
         Ok(())
     })

@@ -20,6 +20,7 @@ use crate::endpoint::{Endpoint, Listener};
 use crate::engine::{Attachment, Engine, ProgressThread, context_closed, deliver_at_exit};
 use crate::error::Result;
 use crate::log::log_error;
+use crate::memory::BufferRef;
 use crate::offload;
 use crate::options::Options;
 use crate::peer_events::PeerEvents;
@@ -207,7 +208,7 @@ impl Context {
     /// Call it before freeing device memory that was sent or received. Without it the library notices the free within
     /// a quarter of a second, and the memory returns then. It fails while a transfer is using such a mapping.
     pub fn release<B: SendBuffer + ?Sized>(&self, buffer: &B) -> Result<()> {
-        buffer.describe(|buffer_ref| self.engine().release(buffer_ref))
+        buffer.describe(|it| it.spans().try_for_each(|span| self.engine().release(BufferRef { span, ..it })))
     }
 
     /// Does the work that is ready, without waiting, and tells whether there was any. Calling it is never required.

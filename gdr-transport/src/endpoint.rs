@@ -11,6 +11,7 @@ use crate::context::{Context, ContextRef};
 use crate::cuda::Gpu;
 use crate::engine::Attachment;
 use crate::error::Result;
+use crate::layout::Layout;
 use crate::offload;
 use crate::options::Options;
 use crate::protocol::PeerId;
@@ -78,11 +79,20 @@ impl Endpoint {
         self.options().stream(stream)
     }
 
+    /// Starts a chain of options with [`Options::layout`].
+    pub fn layout<'a>(&'a self, layout: &'a Layout) -> Options<'a> {
+        self.options().layout(layout)
+    }
+
     /// Which path `buffer` would take to a buffer of the same kind at the peer, and why not the others.
     ///
     /// For a device buffer it first settles what [`warm_up`](Self::warm_up) would, giving the peer a second to answer.
     pub fn explain<B: SendBuffer + ?Sized>(&self, buffer: &B) -> Explanation {
-        let mut explanation = buffer.describe(|it| self.context().engine().explain(self.0.attachment, it));
+        self.options().explain(buffer)
+    }
+
+    pub(crate) fn explain_with<B: SendBuffer + ?Sized>(&self, buffer: &B, layout: Option<&Layout>) -> Explanation {
+        let mut explanation = buffer.describe(|it| self.context().engine().explain(self.0.attachment, it, layout));
         explanation.details.extend(self.context().started_proxy().iter().flat_map(|proxy| proxy.describe(self.id())));
         explanation
     }

@@ -19,6 +19,7 @@
 //! | to | use |
 //! |---|---|
 //! | block until done | [`Options::send`], [`Options::recv`], [`Options::sendrecv`] |
+//! | send a face of a grid, or scattered pages | [`Layout`], [`BufferList`] |
 //! | overlap, with borrowed buffers | [`Context::scope`] |
 //! | overlap or `await`, with owned buffers | [`Options::send_owned`], [`Options::recv_owned`] |
 //! | leave it to a CUDA stream or graph | [`Channel`], [`Options::enqueue_send`], [`Options::enqueue_recv`] |
@@ -59,6 +60,7 @@ mod engine;
 pub mod fuzzing;
 mod gdr;
 mod gpu;
+mod layout;
 mod link;
 mod log;
 mod mapping;
@@ -73,7 +75,7 @@ mod verbs;
 pub use bootstrap::Address;
 #[cfg(feature = "cudarc-0-19")]
 pub use buffer::SharedSlice;
-pub use buffer::{Buffer, Memory, RawBuffer, RecvBuffer, SendBuffer, Stream};
+pub use buffer::{Buffer, BufferList, Memory, RawBuffer, RecvBuffer, SendBuffer, Stream};
 pub use channel::Channel;
 pub use config::Setting;
 #[doc(hidden)]
@@ -84,6 +86,7 @@ pub use endpoint::{Endpoint, Listener};
 pub use engine::PeerEvent;
 pub use enqueued::Enqueued;
 pub use error::{Error, ErrorKind, Result};
+pub use layout::Layout;
 pub use options::{Message, Options};
 #[doc(hidden)]
 pub use os::write_log;

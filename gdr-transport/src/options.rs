@@ -15,9 +15,10 @@ use crate::enqueued::Enqueued;
 use crate::error::Result;
 use crate::gpu::mailbox::Side;
 use crate::gpu::scratch::Scratch;
+use crate::layout::Layout;
 use crate::memory::BufferRef;
-use crate::protocol::{Envelope, Filter, PeerId};
-use crate::report::Transfer;
+use crate::protocol::{Envelope, Filter, PeerId, Role};
+use crate::report::{Explanation, Transfer};
 use crate::request::{Owner, Request, Running};
 use crate::scope::{Pending, Scope};
 
@@ -32,6 +33,8 @@ pub struct Options<'a, P = Endpoint> {
     ignores_losses: bool,
     params: Params,
     stream: Option<Stream<'a>>,
+    send_layout: Option<&'a Layout>,
+    recv_layout: Option<&'a Layout>,
 }
 
 /// Whom a receive listens to. Not nameable outside the crate, so nobody else can implement it.
@@ -79,7 +82,15 @@ impl<P> Copy for Options<'_, P> {}
 
 impl<'a, P: Party> Options<'a, P> {
     pub(crate) fn new(party: &'a P) -> Self {
-        Self { party, mask: u64::MAX, ignores_losses: false, params: Params::default(), stream: None }
+        Self {
+            party,
+            mask: u64::MAX,
+            ignores_losses: false,
+            params: Params::default(),
+            stream: None,
+            send_layout: None,
+            recv_layout: None,
+        }
     }
 
     /// The tag to send with, or to match.
@@ -109,11 +120,26 @@ impl<'a, P: Party> Options<'a, P> {
         self
     }
 
+    /// Sends only the bytes of the buffer that `layout` picks, or receives into them, in its order.
+    ///
+    /// The peer's layout may be any other, or none. A short message fills the first of those bytes. In a
+    /// [`sendrecv`](Options::sendrecv) it holds for both buffers.
+    pub fn layout(mut self, layout: &'a Layout) -> Self {
+        (self.send_layout, self.recv_layout) = (Some(layout), Some(layout));
+        self
+    }
+
+    /// As [`layout`](Self::layout), for receives alone, such as that of a [`sendrecv`](Options::sendrecv).
+    pub fn recv_layout(mut self, layout: &'a Layout) -> Self {
+        self.recv_layout = Some(layout);
+        self
+    }
+
     /// Receives the earliest matching message. On return its bytes are visible to the CPU and to every stream.
     pub fn recv<B: RecvBuffer + ?Sized>(self, buffer: &mut B) -> Result<Transfer> {
         let (engine, timeout) = (self.party.context().engine(), self.params.timeout);
         // SAFETY: `buffer` stays borrowed during the call.
-        buffer.describe_mut(|it| unsafe { engine.recv_and_wait(self.filter(), &it.after(self.stream), timeout) })
+        buffer.describe_mut(|it| unsafe { engine.recv_and_wait(self.filter(), &self.target(it)?, timeout) })
     }
 
     /// Starts a receive into a borrowed buffer. See [`Context::scope`].
@@ -123,14 +149,16 @@ impl<'a, P: Party> Options<'a, P> {
         buffer: &'scope mut B,
     ) -> Pending<'scope> {
         // SAFETY: the scope waits for the operation before the borrow ends.
-        scope.adopt(|| self.party.owner(), buffer.describe_mut(|it| unsafe { self.post_recv(it) }).into())
+        scope.adopt(|| self.party.owner(), buffer.describe_mut(|it| unsafe { self.post_recv(self.target(it)?) }).into())
     }
 
     /// Starts a receive into an owned buffer, which the request gives back.
     #[inline(always)]
     pub fn recv_owned<B: RecvBuffer + 'static>(self, buffer: B) -> Request<B> {
         // SAFETY: the request keeps the buffer in place until the operation has ended.
-        Request::receiving(self.party.owner(), buffer, |it| unsafe { self.post_recv(it) })
+        Request::receiving(self.party.owner(), buffer, self.recv_layout, |it| unsafe {
+            self.post_recv(it.after(self.stream))
+        })
     }
 
     /// Puts a receive into device memory on `stream`, and returns. Later work there runs once the message is in.
@@ -141,9 +169,11 @@ impl<'a, P: Party> Options<'a, P> {
         let (engine, stream) = (self.party.context().engine(), stream.into().raw);
         Enqueued::new(Request::start(self.party.owner(), buffer, |buffer| {
             // cudarc's guard ends here, since it would record its event over the step's.
-            let (tracking, buffer_ref) = (buffer.tracking(), buffer.describe_mut(|it| it.after(self.stream)));
+            let (tracking, buffer_ref) = (buffer.tracking(), buffer.describe_mut(|it| self.target(it.unless_list()?)));
             // SAFETY: the request keeps the buffer in place until the operation has ended.
-            unsafe { engine.enqueue_recv(self.filter(), stream, buffer_ref, tracking, self.params) }.into()
+            buffer_ref
+                .and_then(|it| unsafe { engine.enqueue_recv(self.filter(), stream, it, tracking, self.params) })
+                .into()
         }))
     }
 
@@ -186,7 +216,25 @@ impl<'a, P: Party> Options<'a, P> {
     }
 
     fn message(&self, (op, envelope): (RequestId, Envelope)) -> Message {
-        Message::new(self.party.owner(), op, envelope)
+        Message::new(self.party.owner(), op, envelope, self.recv_layout)
+    }
+
+    /// A receive buffer, with the stream and the layout that were named.
+    #[inline(always)]
+    fn target<'b>(&self, buffer: BufferRef<'b>) -> Result<BufferRef<'b>>
+    where
+        'a: 'b,
+    {
+        buffer.after(self.stream).picked_by(self.recv_layout, Role::Recv)
+    }
+
+    /// The same for a send buffer.
+    #[inline(always)]
+    fn source<'b>(&self, buffer: BufferRef<'b>) -> Result<BufferRef<'b>>
+    where
+        'a: 'b,
+    {
+        buffer.after(self.stream).picked_by(self.send_layout, Role::Send)
     }
 
     /// # Safety
@@ -195,7 +243,7 @@ impl<'a, P: Party> Options<'a, P> {
     unsafe fn post_recv(&self, buffer: BufferRef) -> Result<RequestId> {
         let engine = self.party.context().engine();
         // SAFETY: passed on to the caller.
-        unsafe { engine.recv(self.filter(), &buffer.after(self.stream), self.params.timeout) }
+        unsafe { engine.recv(self.filter(), &buffer, self.params.timeout) }
     }
 }
 
@@ -205,6 +253,14 @@ impl Options<'_, Context> {
     /// A receive still fails if the peer whose message it has matched is lost before the bytes have come.
     pub fn ignore_losses(mut self) -> Self {
         self.ignores_losses = true;
+        self
+    }
+}
+
+impl<'a> Options<'a, Endpoint> {
+    /// As [`layout`](Self::layout), for sends alone, such as that of a [`sendrecv`](Self::sendrecv).
+    pub fn send_layout(mut self, layout: &'a Layout) -> Self {
+        self.send_layout = Some(layout);
         self
     }
 }
@@ -231,6 +287,11 @@ impl Options<'_, Endpoint> {
         self
     }
 
+    /// As [`Endpoint::explain`], for a send with the [`layout`](Self::layout) that was named.
+    pub fn explain<B: SendBuffer + ?Sized>(self, buffer: &B) -> Explanation {
+        self.party.explain_with(buffer, self.send_layout)
+    }
+
     /// Sends `buffer`. On return it may be reused; the peer need not have the bytes yet.
     ///
     /// Past `GDRT_EAGER_LIMIT` or `GDRT_EAGER_CREDIT` it waits for its receive, so two peers that both send that much
@@ -238,7 +299,7 @@ impl Options<'_, Endpoint> {
     pub fn send<B: SendBuffer + ?Sized>(self, buffer: &B) -> Result<Transfer> {
         let engine = self.party.context().engine();
         // SAFETY: `buffer` stays borrowed during the call.
-        buffer.describe(|it| unsafe { engine.send_and_wait(self.party.id(), &it.after(self.stream), &self.params) })
+        buffer.describe(|it| unsafe { engine.send_and_wait(self.party.id(), &self.source(it)?, &self.params) })
     }
 
     /// Starts a send from a borrowed buffer. See [`Context::scope`].
@@ -267,9 +328,11 @@ impl Options<'_, Endpoint> {
     pub fn enqueue_send<'s, B: SendBuffer + 'static>(self, stream: impl Into<Stream<'s>>, buffer: B) -> Enqueued<B> {
         let (engine, stream) = (self.party.context().engine(), stream.into().raw);
         Enqueued::new(Request::start(self.party.owner(), buffer, |buffer| {
-            let (tracking, buffer_ref) = (buffer.tracking(), buffer.describe(|it| it.after(self.stream)));
+            let (tracking, buffer_ref) = (buffer.tracking(), buffer.describe(|it| self.source(it.unless_list()?)));
             // SAFETY: the request keeps the buffer in place until the operation has ended.
-            unsafe { engine.enqueue_send(self.party.id(), stream, buffer_ref, tracking, self.params) }.into()
+            buffer_ref
+                .and_then(|it| unsafe { engine.enqueue_send(self.party.id(), stream, it, tracking, self.params) })
+                .into()
         }))
     }
 
@@ -279,20 +342,21 @@ impl Options<'_, Endpoint> {
     /// An error shows in the channel's methods.
     pub fn send_channel<B: SendBuffer + Send + Sync + 'static>(self, mut buffer: B) -> Channel<B> {
         let tracking = buffer.tracking();
-        let placed = buffer.describe(|it| self.party.context().engine().place(it.after(self.stream), None));
+        let placed = buffer.describe(|it| self.party.context().engine().place(self.source(it)?, None));
         Channel::open(self.party, Side::Sending, self.params, buffer, tracking, placed)
     }
 
     /// Begins to open a channel that fills `buffer`, which is device memory, at each step.
     pub fn recv_channel<B: RecvBuffer + Send + Sync + 'static>(self, mut buffer: B) -> Channel<B> {
         let tracking = buffer.tracking();
-        let placed = buffer.describe_mut(|it| self.party.context().engine().place(it.after(self.stream), None));
+        let placed = buffer.describe_mut(|it| self.party.context().engine().place(self.target(it)?, None));
         Channel::open(self.party, Side::Receiving, self.params, buffer, tracking, placed)
     }
 
     /// Sends and receives at once, so that two peers can both call it. Returns the receive's report.
     ///
-    /// Two [`RawBuffer`](crate::RawBuffer)s may begin at the same address, at the cost of a copy. Any other overlap is an error.
+    /// Two [`RawBuffer`](crate::RawBuffer)s may begin at the same address, at the cost of a copy. Any other overlap is an error,
+    /// unless a side has a layout. Two boxes of one array that share no element need no copy.
     /// That copy waits for the buffer's stream before a match can be made, which counts towards the time-out.
     ///
     /// If the send fails, the receive is cancelled. If a message had come by then, [`Error::envelope`](crate::Error::envelope) describes it.
@@ -304,8 +368,8 @@ impl Options<'_, Endpoint> {
         let engine = self.party.context().engine();
         let copy = self.copy_if_in_place(outgoing, incoming, &mut self.params.timeout)?;
         // SAFETY: `incoming` stays borrowed until `Running` has seen the operation end, on every way out.
-        let recv = Running(engine, incoming.describe_mut(|it| unsafe { self.post_recv(it) })?);
-        match copy.map_or_else(|| self.send(outgoing), |copy| self.send(&copy)) {
+        let recv = Running(engine, incoming.describe_mut(|it| unsafe { self.post_recv(self.target(it)?) })?);
+        match copy.map_or_else(|| self.send(outgoing), |copy| Self { send_layout: None, ..self }.send(&copy)) {
             Ok(_) => recv.wait(),
             Err(error) => {
                 engine.cancel(recv.1);
@@ -331,9 +395,12 @@ impl Options<'_, Endpoint> {
         if S::CAN_BE_KEPT && R::CAN_BE_KEPT {
             return Ok(None::<Scratch>);
         }
-        let (engine, incoming) = (self.party.context().engine(), incoming.describe_mut(|it| it));
-        // SAFETY: `outgoing` stays borrowed during the call.
-        outgoing.describe(|it| unsafe { engine.copy_if_in_place(it.after(self.stream), incoming, timeout) })
+        let engine = self.party.context().engine();
+        incoming.describe_mut(|incoming| {
+            // SAFETY: `outgoing` stays borrowed during the call.
+            outgoing
+                .describe(|it| unsafe { engine.copy_if_in_place(self.source(it)?, self.target(incoming)?, timeout) })
+        })
     }
 
     /// # Safety
@@ -341,7 +408,10 @@ impl Options<'_, Endpoint> {
     #[inline]
     unsafe fn post_send(&self, buffer: BufferRef) -> Started {
         let engine = self.party.context().engine();
-        // SAFETY: passed on to the caller.
-        unsafe { engine.send(self.party.id(), &buffer.after(self.stream), &self.params) }
+        match self.source(buffer) {
+            // SAFETY: passed on to the caller.
+            Ok(buffer) => unsafe { engine.send(self.party.id(), &buffer, &self.params) },
+            Err(error) => Started::Over(Err(error)),
+        }
     }
 }

@@ -184,6 +184,7 @@ pub struct Counters {
     pub(crate) sent: [Traffic; Path::ALL.len()],
     pub(crate) received: [Traffic; Path::ALL.len()],
     pub(crate) copied: [Traffic; Copier::ALL.len()],
+    pub(crate) with_layout: Traffic,
     pub(crate) staged_bytes: u64,
     pub(crate) fallbacks: u64,
     pub(crate) mappings_opened: u64,
@@ -204,6 +205,11 @@ impl Counters {
     /// Sends and receives that succeeded with `copier` staging on this side.
     pub fn copied_by(&self, copier: Copier) -> Traffic {
         self.copied[copier as usize]
+    }
+
+    /// Sends and receives that succeeded with a [`Layout`](crate::Layout) of several pieces on this side.
+    pub fn with_layout(&self) -> Traffic {
+        self.with_layout
     }
 
     /// Bytes that this context copied between a GPU and a staging buffer in host memory.
@@ -232,6 +238,7 @@ impl Counters {
         for (ours, theirs) in ours.zip(channels.sent.iter().chain(&channels.received)) {
             ours.add_many(theirs.messages, theirs.bytes);
         }
+        self.with_layout.add_many(channels.with_layout.messages, channels.with_layout.bytes);
         self.staged_bytes = self.staged_bytes.wrapping_add(channels.staged_bytes);
         self.fallbacks = self.fallbacks.wrapping_add(channels.fallbacks);
     }

@@ -13,8 +13,10 @@ use crate::context::ContextRef;
 use crate::endpoint::Endpoint;
 use crate::engine::{Engine, Remains, RequestId, Started};
 use crate::error::{Error, Result};
+use crate::layout::{Layout, View};
 use crate::memory::BufferRef;
 use crate::os::Span;
+use crate::protocol::Role;
 use crate::report::Transfer;
 
 /// What an operation keeps open while it runs.
@@ -72,6 +74,8 @@ pub struct Request<B> {
     keep: Option<Keep<B>>,
     /// The buffer of a receive whose message a drop must not lose.
     target: Option<Span>,
+    /// The layout of which `target` is the extent.
+    layout: Option<Layout>,
     /// Whether the caller may know that it has finished, and so may have freed a `RawBuffer`'s memory.
     may_be_known_finished: AtomicBool,
 }
@@ -95,23 +99,31 @@ impl<B: 'static> Request<B> {
         // SAFETY: just allocated, and not shared.
         let started = Some(post(unsafe { buffer.pointer().as_mut() }));
         let keep = B::CAN_BE_KEPT.then_some(StableBox::keep as _);
-        Self { owner, started, buffer, keep, target: None, may_be_known_finished: AtomicBool::new(false) }
+        Self { owner, started, buffer, keep, target: None, layout: None, may_be_known_finished: AtomicBool::new(false) }
     }
 
     /// As [`start`](Self::start), for a receive whose message a drop must not lose.
     #[inline(always)]
-    pub(crate) fn receiving(owner: Owner, buffer: B, post: impl FnOnce(BufferRef) -> Result<RequestId>) -> Self
+    pub(crate) fn receiving(
+        owner: Owner,
+        buffer: B,
+        layout: Option<&Layout>,
+        post: impl FnOnce(BufferRef) -> Result<RequestId>,
+    ) -> Self
     where
         B: Target,
     {
-        let mut target = None;
+        let (mut target, mut picked_by) = (None, None);
         let mut request = Self::start(owner, buffer, |buffer| {
             buffer.describe_mut(|it| {
-                target = Some(it.span);
-                post(it).into()
+                let post = |it: BufferRef| {
+                    (target, picked_by) = (Some(it.span), it.layout.cloned());
+                    post(it)
+                };
+                it.picked_by(layout, Role::Recv).and_then(post).into()
             })
         });
-        request.target = target;
+        (request.target, request.layout) = (target, picked_by);
         request
     }
 }
@@ -222,7 +234,8 @@ impl<B> Drop for Request<B> {
     fn drop(&mut self) {
         let Some(started) = self.started.take() else { return };
         let (engine, mut is_kept) = (self.owner.engine(), false);
-        match (started.running(), self.keep, self.target) {
+        let target = self.target.map(|extent| View::new(extent, self.layout.as_ref()));
+        match (started.running(), self.keep, target.as_ref()) {
             (None, ..) => {}
             (Some(op), Some(keep), target) => {
                 let remains = || {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use gdr_transport::{Buffer, Context, RawBuffer, RecvBuffer, SendBuffer};
+use gdr_transport::{Buffer, BufferList, Context, RawBuffer, RecvBuffer, SendBuffer};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 #[derive(Debug, PartialEq, FromBytes, IntoBytes, Immutable)]
@@ -29,6 +29,7 @@ const _: () = {
     sends_and_receives::<BytesMut>();
     sends_and_receives::<Buffer>();
     sends_and_receives::<RawBuffer>();
+    sends_and_receives::<BufferList<Vec<Particle>>>();
 };
 
 #[cfg(feature = "cudarc-0-19")]

@@ -34,6 +34,7 @@ unsigned char *pattern(size_t len, unsigned seed);
 void test_arguments(void);
 void test_released(void);
 void test_messages(void);
+void test_layouts(void);
 void test_requests(void);
 void test_contexts(void);
 void test_device(void);

@@ -18,15 +18,15 @@ fn raw(stream: &CudaStream) -> RawStream {
     RawStream { stream: stream.cu_stream() as usize, context: Some(stream.context().cu_ctx() as usize) }
 }
 
-pub(super) fn buffer_ref(address: u64, len: usize, stream: &CudaStream) -> BufferRef {
+pub(super) fn buffer_ref(address: u64, len: usize, stream: &CudaStream) -> BufferRef<'static> {
     BufferRef { streams: [Some(raw(stream)), None], ..BufferRef::unknown(address as usize, len) }
 }
 
 impl<T> Ownership for CudaSlice<T> {
     const CAN_BE_KEPT: bool = true;
 
-    fn freeing_stream(&self) -> Option<RawStream> {
-        Some(raw(self.stream()))
+    fn freeing_streams(&self) -> Vec<RawStream> {
+        vec![raw(self.stream())]
     }
 }
 

@@ -4,6 +4,7 @@ mod allocated;
 #[cfg(feature = "cudarc-0-19")]
 mod cudarc;
 mod host;
+mod list;
 mod raw;
 #[cfg(feature = "cudarc-0-19")]
 mod shareable;
@@ -14,6 +15,7 @@ mod stable_box;
 use std::sync::Arc;
 
 pub use allocated::{Buffer, Memory};
+pub use list::BufferList;
 pub use raw::{RawBuffer, Stream};
 #[cfg(feature = "cudarc-0-19")]
 pub(crate) use shareable::alloc_zeros;
@@ -26,7 +28,7 @@ use crate::gpu::scratch::Scratch;
 use crate::memory::BufferRef;
 
 /// Memory that can be sent: a number, slices, arrays and `Vec`s of plain data, `str`, `Bytes`, cudarc's slices and views,
-/// `SharedSlice`, [`Buffer`], [`RawBuffer`], and a `Box` or `Arc` of any of them.
+/// `SharedSlice`, [`Buffer`], [`RawBuffer`], and a `Box`, `Arc` or [`BufferList`] of any of them.
 ///
 /// Plain data has no padding and is valid for any bytes, as numbers are. For a struct of your own, derive `FromBytes`,
 /// `IntoBytes` and `Immutable` from zerocopy 0.8. This trait is sealed.
@@ -50,10 +52,10 @@ pub(crate) mod sealed {
         #[doc(hidden)]
         const CAN_BE_KEPT: bool = false;
 
-        /// The stream on which cudarc would free the memory, if dropping the value may free it. It makes no CUDA call.
+        /// The streams on which cudarc would free memory, if the value were dropped. It makes no CUDA call.
         #[doc(hidden)]
-        fn freeing_stream(&self) -> Option<RawStream> {
-            None
+        fn freeing_streams(&self) -> Vec<RawStream> {
+            Vec::new()
         }
     }
 
@@ -81,7 +83,7 @@ pub(crate) mod sealed {
     }
 }
 
-impl BufferRef {
+impl BufferRef<'_> {
     pub(crate) fn after(mut self, stream: Option<Stream<'_>>) -> Self {
         self.streams[1] = stream.map(|stream| stream.raw);
         self
@@ -91,8 +93,8 @@ impl BufferRef {
 impl<B: sealed::Ownership + ?Sized> sealed::Ownership for Box<B> {
     const CAN_BE_KEPT: bool = B::CAN_BE_KEPT;
 
-    fn freeing_stream(&self) -> Option<RawStream> {
-        B::freeing_stream(self)
+    fn freeing_streams(&self) -> Vec<RawStream> {
+        B::freeing_streams(self)
     }
 }
 
@@ -119,8 +121,8 @@ impl<B: sealed::Target + ?Sized> sealed::Target for Box<B> {
 impl<B: sealed::Ownership + ?Sized> sealed::Ownership for Arc<B> {
     const CAN_BE_KEPT: bool = B::CAN_BE_KEPT;
 
-    fn freeing_stream(&self) -> Option<RawStream> {
-        B::freeing_stream(self)
+    fn freeing_streams(&self) -> Vec<RawStream> {
+        B::freeing_streams(self)
     }
 }
 
@@ -137,6 +139,20 @@ impl<B: sealed::Ownership + ?Sized> sealed::Ownership for &B {
 impl<B: sealed::Source + ?Sized> sealed::Source for &B {
     fn describe<R>(&self, with: impl FnOnce(BufferRef) -> R) -> R {
         B::describe(self, with)
+    }
+}
+
+impl<B: sealed::Ownership + ?Sized> sealed::Ownership for &mut B {
+    const CAN_BE_KEPT: bool = B::CAN_BE_KEPT;
+}
+
+impl<B: sealed::Target + ?Sized> sealed::Target for &mut B {
+    fn describe_mut<R>(&mut self, with: impl FnOnce(BufferRef) -> R) -> R {
+        B::describe_mut(self, with)
+    }
+
+    fn tracking(&mut self) -> Option<Tracking> {
+        B::tracking(self)
     }
 }
 

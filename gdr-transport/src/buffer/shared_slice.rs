@@ -130,7 +130,7 @@ impl<T> SharedSlice<T> {
     }
 
     /// The buffer, if it has none of cudarc's events to wait for. Going through cudarc would cost driver calls.
-    fn untracked(&self) -> Option<BufferRef> {
+    fn untracked(&self) -> Option<BufferRef<'static>> {
         let stream = self.owner.stream();
         let buffer = buffer_ref(self.address, self.len() * size_of::<T>(), stream);
         if !self.is_ordered {
@@ -152,8 +152,8 @@ unsafe fn detach<T>(view: CudaViewMut<'_, T>) -> MaybeUninit<CudaViewMut<'static
 impl<T> Ownership for SharedSlice<T> {
     const CAN_BE_KEPT: bool = true;
 
-    fn freeing_stream(&self) -> Option<RawStream> {
-        self.owner.freeing_stream()
+    fn freeing_streams(&self) -> Vec<RawStream> {
+        self.owner.freeing_streams()
     }
 }
 

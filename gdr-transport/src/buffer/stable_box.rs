@@ -81,8 +81,9 @@ impl<T: Ownership> Drop for Kept<T> {
     fn drop(&mut self) {
         // SAFETY: by the promise made to `keep`.
         let buffer = Sendable(unsafe { self.0.take() });
-        if let Some(stream) = buffer.0.freeing_stream() {
-            drop_slice_later(Box::new(buffer), stream);
+        let streams = buffer.0.freeing_streams();
+        if !streams.is_empty() {
+            drop_slice_later(Box::new(buffer), streams);
         }
     }
 }

@@ -21,6 +21,7 @@ pub(super) struct End {
     pub peer: PeerName,
     pub tag: u64,
     pub len: usize,
+    pub has_layout: bool,
     /// The proxy's own name for the peer. It is set only if the end [is proxied](Self::is_proxied).
     pub remote_peer: OnceLock<PeerId>,
     /// The messages of all of the context's channels, including those that are gone.
@@ -209,6 +210,9 @@ impl End {
         let (totals, bytes) = (&mut *self.totals.lock(), steps.wrapping_mul(self.len as u64));
         let by_path = if self.side == Side::Sending { &mut totals.sent } else { &mut totals.received };
         by_path[report.path() as usize].add_many(steps, bytes);
+        if self.has_layout {
+            totals.with_layout.add_many(steps, bytes);
+        }
         if report.path() == Path::Staged {
             totals.staged_bytes = totals.staged_bytes.wrapping_add(bytes);
         }

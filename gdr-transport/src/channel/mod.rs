@@ -32,7 +32,8 @@ use crate::os;
 use crate::report::Transfer;
 
 /// One end of a persistent channel, from [`Options::send_channel`](crate::Options::send_channel) or
-/// [`Options::recv_channel`](crate::Options::recv_channel). Each step moves its whole buffer.
+/// [`Options::recv_channel`](crate::Options::recv_channel). Each step moves its whole buffer, or what the layout of
+/// the options picks of it.
 ///
 /// A channel holds one message, so a send step waits only for the receive step before, and two ranks may both send
 /// first. Dropping the handle closes it, but not before its queued steps have run and the graphs that use it are gone.
@@ -70,8 +71,8 @@ struct Core {
     /// The lock keeps tickets in the order of their steps. Unlike the end's, it is held across CUDA calls.
     order: Mutex<Order>,
     buffer: Option<Box<dyn Send + Sync>>,
-    /// It is `Some` if dropping the buffer may have cudarc free it.
-    freeing_stream: Option<RawStream>,
+    /// It has any if dropping the buffer may have cudarc free it.
+    freeing_streams: Vec<RawStream>,
     endpoint: Endpoint,
 }
 
@@ -92,8 +93,7 @@ impl<B: Send + Sync + 'static> Channel<B> {
         let core = placed.and_then(|placed| {
             free_backlog();
             let proxy = endpoint.context().proxy()?;
-            let end =
-                proxy.add_end(side, endpoint.context().engine().name(endpoint.id())?, params.tag, placed.span.len)?;
+            let end = proxy.add_end(side, endpoint.context().engine().name(endpoint.id())?, params.tag, &placed)?;
             let timeout = params.timeout;
             let opening = Opening { end: Arc::clone(&end), endpoint: endpoint.clone(), proxy, buffer: placed, timeout };
             let opened = Arc::<OnceLock<_>>::default();
@@ -107,7 +107,7 @@ impl<B: Send + Sync + 'static> Channel<B> {
                 opening: Some(thread.map_err(Error::system("start a thread to open the channel"))?),
                 order: Mutex::new(Order::new(tracking)),
                 buffer: Some(Box::new(Arc::clone(&buffer))),
-                freeing_stream: buffer.freeing_stream(),
+                freeing_streams: buffer.freeing_streams(),
                 endpoint: endpoint.clone(),
             })))
         });
@@ -228,8 +228,8 @@ impl Drop for Core {
         if let Some(Ok(opened)) = self.opened.get() {
             opened.give_up_memory(&self.end);
         }
-        if let Some((stream, buffer)) = self.freeing_stream.zip(self.buffer.take()) {
-            drop_slice_later(buffer, stream);
+        if let Some(buffer) = self.buffer.take().filter(|_| !self.freeing_streams.is_empty()) {
+            drop_slice_later(buffer, std::mem::take(&mut self.freeing_streams));
         }
         // The mailbox goes here, so that it is among what is freed.
         self.opened = Arc::default();

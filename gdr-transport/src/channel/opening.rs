@@ -24,6 +24,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::gdr::RegisteredMemory;
 use crate::gpu::MailboxMemory;
 use crate::gpu::bounce::ContextState;
+use crate::gpu::layout_steps::StepLayout;
 use crate::gpu::mailbox::{Control, Side, StepKind, StepWait, Stepper};
 use crate::link::Direction;
 use crate::log::log_warning;
@@ -41,6 +42,7 @@ static TRIAL_MESSAGE: [u8; 64] = [0; _];
 /// An end that has matched, and the memory that its steps use.
 pub(super) struct Opened {
     pub stepper: Stepper,
+    pub layout: Option<StepLayout>,
     pub cuda: Arc<ContextState>,
     pub control: Arc<Control>,
     device_room: Option<DeviceRoom>,
@@ -192,7 +194,10 @@ impl Negotiation<'_> {
         if theirs.len != end.len as u64 {
             let End { peer, tag, len, .. } = **end;
             let text = format!("the channel with tag {tag} has {len} bytes here and {} at {peer}", theirs.len);
-            return Err(Error::new(ErrorKind::InvalidArgument, text + "; give both ends buffers of one size"));
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                text + "; give both ends buffers or layouts of one size",
+            ));
         }
         let paths = Allowed::<Path>::from_bits(our_paths & theirs.paths);
         let wants_proxy = (our_paths | theirs.paths) & WANTS_PROXY != 0;
@@ -223,6 +228,8 @@ impl Negotiation<'_> {
         let host_payload_len = if device_room.is_some() { 0 } else { end.len };
         let mut pinned = self.host_memory(Control::LEN + host_payload_len)?;
         let on_gpu = pinned.map(&cuda.gpu)?;
+        let (buffer, scratch) = (&self.opening.buffer, endpoint.context().engine().scratch());
+        let layout = end.has_layout.then(|| StepLayout::new(&cuda.gpu, scratch, buffer.view())).transpose()?;
         // Neither end is usable unless both are.
         self.swap(0u8)?;
         for dependency in dependencies {
@@ -262,7 +269,7 @@ impl Negotiation<'_> {
         }
         end.state.lock().report = Some(report);
         let (cuda, control) = (Arc::clone(cuda), Arc::new(control));
-        Ok(Opened { stepper, cuda, control, device_room, pinned })
+        Ok(Opened { stepper, layout, cuda, control, device_room, pinned })
     }
 
     /// Tries to put this end's mailbox in device memory that its network cards reach. The inner error says why it has

@@ -26,6 +26,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::gdr::RegisteredAllocator;
 use crate::gpu::DriverGuard;
 use crate::gpu::mailbox::Side;
+use crate::memory::Placed;
 use crate::os;
 use crate::protocol::PeerId;
 use crate::report::Counters;
@@ -69,7 +70,7 @@ impl Proxy {
         Ok(Self { context, allocator, totals, ends, salts: RandomState::new(), sessions, stop, thread, _guard })
     }
 
-    pub(super) fn add_end(&self, side: Side, peer: PeerName, tag: u64, len: usize) -> Result<Arc<End>> {
+    pub(super) fn add_end(&self, side: Side, peer: PeerName, tag: u64, buffer: &Placed) -> Result<Arc<End>> {
         let mut ends = self.ends.lock();
         ends.retain(|end| end.strong_count() > 0);
         let mut alike =
@@ -83,7 +84,8 @@ impl Proxy {
         }
         let (remote_peer, state) = Default::default();
         let (totals, proxy) = (Arc::clone(&self.totals), self.thread().clone());
-        let end = Arc::new(End { side, peer, tag, len, remote_peer, totals, state, proxy });
+        let (len, has_layout) = (buffer.view().len(), buffer.layout.is_some());
+        let end = Arc::new(End { side, peer, tag, len, has_layout, remote_peer, totals, state, proxy });
         end.state.lock().is_opening = true;
         ends.push(Arc::downgrade(&end));
         Ok(end)

@@ -13,7 +13,8 @@ use crate::cuda::{Capture, CudaResult, FreeGuard, Gpu, Queue, RawStream, Replays
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::AwaitedStep;
 use crate::gpu::bounce::cannot_copy;
-use crate::gpu::mailbox::{Side, Stepper};
+use crate::gpu::layout_steps::LayoutStepper;
+use crate::gpu::mailbox::Side;
 use crate::memory::Placed;
 
 type Few<T> = SmallVec<[T; Step::MOST_TOGETHER]>;
@@ -80,7 +81,7 @@ unsafe fn put_on_stream(starts: &mut [Start<'_>], queue: &Queue) -> CudaResult<(
     // SAFETY: passed on to the caller.
     unsafe {
         starts.iter_mut().try_for_each(|it| it.order.before_step(&it.core.end, &it.opened.stepper, queue, id))?;
-        Stepper::enqueue(&steppers(starts), queue, true)?;
+        LayoutStepper::enqueue(&steppers(starts), queue, true)?;
     }
     starts.iter_mut().try_for_each(|start| start.order.after_step(queue))
 }
@@ -95,14 +96,14 @@ unsafe fn put_in_graph(starts: &mut [Start<'_>], queue: &Queue, capture: &Captur
         start.order.before_first_captured_step(capture, &replays)?;
     }
     // SAFETY: passed on to the caller, and the graph keeps each core.
-    unsafe { Stepper::enqueue(&steppers(starts), queue, false) }?;
+    unsafe { LayoutStepper::enqueue(&steppers(starts), queue, false) }?;
     replays.follow(capture)?;
     let mut new = starts.iter_mut().filter(|start| !start.order.is_in(capture));
     new.try_for_each(|start| start.order.after_first_captured_step(capture, &replays))
 }
 
-fn steppers(starts: &[Start<'_>]) -> Few<Stepper> {
-    starts.iter().map(|start| start.opened.stepper).collect()
+fn steppers<'a>(starts: &[Start<'a>]) -> Few<LayoutStepper<'a>> {
+    starts.iter().map(|Start { opened, .. }| LayoutStepper(&opened.stepper, opened.layout.as_ref())).collect()
 }
 
 /// Gives each step its ticket, and keeps what it needs until it has passed. After an error, no step has one.

@@ -45,6 +45,11 @@ impl Queue {
         Self { stream, has_launched: Cell::new(false), _current }
     }
 
+    /// A number that no other stream has while this one exists.
+    pub fn handle(&self) -> usize {
+        self.stream
+    }
+
     pub fn capture(&self) -> CudaResult<Option<Capture>> {
         // SAFETY: the stream is valid.
         unsafe { Capture::of(self.stream) }

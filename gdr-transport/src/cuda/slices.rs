@@ -23,14 +23,14 @@ static HAS_DROPPED: AtomicBool = AtomicBool::new(false);
 
 struct Slice {
     owner: Box<dyn Send>,
-    /// The slice's own stream, which lives as long as the slice.
-    stream: RawStream,
+    /// The slice's own stream, which lives as long as the slice. A list of slices has one for each.
+    streams: Vec<RawStream>,
 }
 
-/// Leaves the `owner` of a slice on `stream` to [`free_dropped_slices`]. It makes no CUDA call.
-pub(crate) fn drop_slice_later(owner: Box<dyn Send>, stream: RawStream) {
+/// Leaves the `owner` of slices on `streams`, of which there is at least one, to [`free_dropped_slices`]. It makes no CUDA call.
+pub(crate) fn drop_slice_later(owner: Box<dyn Send>, streams: Vec<RawStream>) {
     let mut dropped = DROPPED.lock();
-    dropped.push(Slice { owner, stream });
+    dropped.push(Slice { owner, streams });
     HAS_DROPPED.store(true, Relaxed);
 }
 
@@ -49,8 +49,8 @@ pub(crate) fn free_dropped_slices() {
     let slices = mem::take(&mut *dropped);
     drop(dropped);
     for slice in slices {
-        if let Err(Slice { owner, stream }) = slice.free() {
-            drop_slice_later(owner, stream);
+        if let Err(Slice { owner, streams }) = slice.free() {
+            drop_slice_later(owner, streams);
         }
     }
 }
@@ -59,16 +59,22 @@ impl Slice {
     /// Frees the slice, or returns it if that could spoil a capture, or block behind a step.
     fn free(self) -> Result<(), Self> {
         // cudarc either assumes that its context is current, or makes it so and does not change it back.
-        let Ok(_current) = self.stream.context(None).and_then(Current::enter) else { return Err(self) };
+        let Ok(_current) = self.streams[0].context(None).and_then(Current::enter) else { return Err(self) };
         // SAFETY: the slice keeps its stream alive.
-        match unsafe { Capture::of(self.stream.stream) } {
-            Ok(Some(_)) | Err(CudaError::Call(_, STREAM_CAPTURE_IMPLICIT)) => Err(self),
-            _ if has_pools() => {
-                drop(self);
-                Ok(())
-            }
-            _ => unless_a_step_is_outstanding(self, drop),
+        let capture = |stream: &RawStream| unsafe { Capture::of(stream.stream) };
+        if self
+            .streams
+            .iter()
+            .map(capture)
+            .any(|it| matches!(it, Ok(Some(_)) | Err(CudaError::Call(_, STREAM_CAPTURE_IMPLICIT))))
+        {
+            return Err(self);
         }
+        if !has_pools() {
+            return unless_a_step_is_outstanding(self, drop);
+        }
+        drop(self);
+        Ok(())
     }
 }
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::driver::*;
-use super::pointer::{DevicePointer, MEMORY_TYPE_DEVICE, MEMORY_TYPE_HOST};
-use super::{Dependency, Gpu};
+use super::pointer::{MEMORY_TYPE_DEVICE, MEMORY_TYPE_HOST};
+use super::{Dependency, Gpu, Queue};
 use crate::os::Span;
 
 #[derive(Debug)]
@@ -62,6 +62,12 @@ impl Stream {
         unsafe { cuStreamWriteValue64_v2(self.stream, address, value, 0) }
     }
 
+    /// Lets `enqueue` put work on it.
+    pub fn with_queue<T>(&self, enqueue: impl FnOnce(&Queue) -> CudaResult<T>) -> CudaResult<T> {
+        // SAFETY: we own the stream.
+        enqueue(&unsafe { Queue::new(self.stream, self.gpu.enter()?) })
+    }
+
     /// A dependency on the stream's work so far.
     pub fn dependency(&self) -> CudaResult<Dependency> {
         let _current = self.gpu.enter()?;
@@ -87,22 +93,4 @@ impl Drop for Stream {
         // SAFETY: we own the stream. Waiting first lets whatever its work points at be freed next.
         self.gpu.clean_up(|| unsafe { cuStreamSynchronize(self.stream).and(cuStreamDestroy_v2(self.stream)) });
     }
-}
-
-/// Copies between any two kinds of memory, and waits for that. It may call the driver.
-///
-/// # Safety
-/// Both spans must be valid, ready and of one length, and nothing else may use `target` meanwhile.
-pub(crate) unsafe fn copy_now(target: Span, source: Span) -> CudaResult<()> {
-    if source.len == 0 {
-        return Ok(());
-    }
-    let Some(pointer) = DevicePointer::query(target.address)?.or(DevicePointer::query(source.address)?) else {
-        // SAFETY: passed on to the caller; both are in host memory.
-        unsafe { target.copy_from(source) };
-        return Ok(());
-    };
-    let stream = Stream::new(&Gpu::open(pointer.ordinal, pointer.context)?)?;
-    // SAFETY: passed on to the caller; the copy has ended when this returns.
-    unsafe { stream.copy(target, source) }.and(stream.synchronize())
 }

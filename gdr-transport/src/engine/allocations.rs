@@ -14,7 +14,7 @@ use crate::cuda::{CudaResult, DeviceMemory, FreeGuard, Gpu, Queue, RawStream, Tr
 use crate::error::{Error, ErrorKind, Result};
 use crate::gdr::RegisteredMemory;
 use crate::gpu::bounce::{Bounce, ContextState, Dependencies};
-use crate::gpu::scratch::Scratch;
+use crate::gpu::scratch::{Scratch, ScratchPool};
 use crate::gpu::{AwaitedStep, DriverGuard};
 use crate::link::rdma::Nics;
 use crate::memory::{self, BufferRef, KeepAlive, Located, Placed, query};
@@ -126,6 +126,10 @@ impl Engine {
         Ok(())
     }
 
+    pub fn scratch(&self) -> &ScratchPool {
+        &self.scratch
+    }
+
     pub fn nics(&self) -> &Arc<Nics> {
         &self.nics
     }
@@ -216,10 +220,10 @@ impl Engine {
         let mut worker = self.lock()?;
         let Worker { env, sends, .. } = &mut *worker;
         let id = match launched {
-            Ok(()) => sends.post(env, to, Located::bounced(bounce), &params),
+            Ok(()) => sends.post(env, to, Located::bounced(bounce.into()), &params),
             Err(error) if bounce.outcome().is_some() => return Err(error),
             // A launch that was accepted may still read the buffer, so the request fails only behind it.
-            Err(error) => env.refuse(Role::Send, Located::bounced(bounce), error),
+            Err(error) => env.refuse(Role::Send, Located::bounced(bounce.into()), error),
         };
         worker.hand_over();
         id
@@ -240,7 +244,7 @@ impl Engine {
         // Posted first: once the stream waits, another thread's `cudaFree` can hold up our next driver call until then.
         let (launch, mut worker) = (bounce.launch(), self.lock()?);
         let Worker { env, receives, .. } = &mut *worker;
-        let id = receives.post(env, from, Located::bounced(bounce))?;
+        let id = receives.post(env, from, Located::bounced(bounce.into()))?;
         env.requests.set_timeout(id, params.timeout);
         worker.hand_over();
         drop(worker);
@@ -300,7 +304,12 @@ impl Engine {
             let Worker { env, receives, .. } = &mut *self.lock()?;
             receives.check_room_for_request(env)?;
         }
-        let Placed { cuda, span, dependencies } = self.place(buffer, Some(stream))?;
+        if buffer.layout.is_some() {
+            let text = "an enqueued call takes no layout of several pieces; use a channel, or an ordinary call with a \
+                        stream to order it after";
+            return Err(Error::new(ErrorKind::InvalidArgument, text));
+        }
+        let Placed { cuda, span, dependencies, .. } = self.place(buffer, Some(stream))?;
         let queue = Placed::queue(&cuda, stream)?;
         if queue.capture()?.is_some() {
             let text = "the stream is being captured, and a one-shot transfer cannot be replayed; use a channel";

@@ -21,6 +21,7 @@ use crate::cuda::{
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::scratch::ScratchPool;
+use crate::layout::View;
 use crate::link::rdma::Nics;
 use crate::memory::{BufferRef, CudaContexts, Located, copy_to_host, query};
 use crate::os::{Span, takes_turns_on_core};
@@ -139,7 +140,9 @@ impl Engine {
             };
             let needs_order =
                 !buffer.has_stream() && !gpus.is_synchronized(id, located.legacy_buffer_id(), buffer.span.address);
-            let is_load_due = located.is_ready() && gpus[id].is_load_due() && self.settings.uses_kernels();
+            let is_load_due = located.is_ready()
+                && gpus[id].is_load_due()
+                && (self.settings.uses_kernels() || buffer.layout.is_some());
             if !needs_order && !is_load_due {
                 return Ok((worker, located));
             }
@@ -453,7 +456,7 @@ impl Engine {
     ///
     /// # Safety
     /// `target` must be valid during the call, and for as long as what `remains` gives lives.
-    pub unsafe fn disown(&self, id: RequestId, target: Option<Span>, remains: impl FnOnce() -> Remains) {
+    pub unsafe fn disown(&self, id: RequestId, target: Option<&View>, remains: impl FnOnce() -> Remains) {
         let Ok(mut worker) = self.lock() else { return };
         let waker = worker.env.requests.waiters(id).and_then(|waiters| waiters.waker.take());
         let dropped = worker.disown(id, target, remains);
@@ -462,7 +465,7 @@ impl Engine {
         }
         // Dropping a waker may run anything.
         drop((worker, waker));
-        if let Dropped::NeedsCopy(target) = dropped {
+        if let (Dropped::NeedsCopy, Some(target)) = (dropped, target) {
             // SAFETY: passed on to the caller.
             unsafe { self.disown_with_copy(id, target) };
         }
@@ -473,7 +476,7 @@ impl Engine {
     ///
     /// # Safety
     /// `target` must be the receive's buffer, and valid during the call.
-    pub unsafe fn disown_with_copy(&self, id: RequestId, target: Span) {
+    pub unsafe fn disown_with_copy(&self, id: RequestId, target: &View) {
         let Ok(mut worker) = self.lock() else { return };
         let Worker { env, receives, .. } = &mut *worker;
         receives.give_back(env, id);
@@ -481,7 +484,7 @@ impl Engine {
         let message =
             worker.wait_for(|it| it.env.requests[id].is_done().then(|| it.receives.message_to_keep(&it.env, id)));
         // SAFETY: passed on to the caller.
-        let copy = message.map(|report| unsafe { copy_to_host(target.part(0, target.len.min(report.len()))) });
+        let copy = message.map(|report| unsafe { copy_to_host(&target.up_to(report.len())) });
         let mut worker = self.worker.lock_when_free();
         let Worker { env, receives, .. } = &mut *worker;
         if let Some((copy, report)) = copy.zip(receives.message_to_keep(env, id)) {

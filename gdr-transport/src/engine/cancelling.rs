@@ -3,8 +3,8 @@
 use super::requests::{Orphan, Outcome, RequestId, Stage};
 use super::worker::Worker;
 use crate::error::{Error, ErrorKind};
+use crate::layout::View;
 use crate::memory::KeepAlive;
-use crate::os::Span;
 use crate::protocol::{Filter, Role};
 
 /// What a dropped request leaves with the engine.
@@ -18,8 +18,8 @@ pub(crate) struct Remains {
 pub(super) enum Dropped {
     Removed,
     Orphaned,
-    /// Its message has to be copied out of this buffer, with the lock released.
-    NeedsCopy(Span),
+    /// Its message has to be copied out of its buffer, with the lock released.
+    NeedsCopy,
 }
 
 impl Worker {
@@ -72,7 +72,7 @@ impl Worker {
 
     /// Cancels a request whose result nobody will take. `target` is the buffer of a receive whose message is to be
     /// received again. `remains` is called only if the request goes on, or keeps a message there.
-    pub fn disown(&mut self, id: RequestId, target: Option<Span>, remains: impl FnOnce() -> Remains) -> Dropped {
+    pub fn disown(&mut self, id: RequestId, target: Option<&View>, remains: impl FnOnce() -> Remains) -> Dropped {
         if target.is_some() {
             self.receives.give_back(&mut self.env, id);
         }
@@ -86,8 +86,8 @@ impl Worker {
         // The engine can read a message only from a bounce buffer that is still there, or with the driver's help.
         let is_in_buffer = matches!(request.stage, Stage::Done(_) | Stage::Finishing(_, None));
         let is_guarded = request.delivery.gpu.is_some() && self.env.resources.gpus.guards.is_guarded();
-        if let Some((target, _)) = message.filter(|_| is_in_buffer && (request.delivery.is_bounced || is_guarded)) {
-            return Dropped::NeedsCopy(target);
+        if message.is_some() && is_in_buffer && (request.delivery.is_bounced || is_guarded) {
+            return Dropped::NeedsCopy;
         }
         let Remains { memory, owner } = remains();
         let memory = KeepAlive::new(memory);

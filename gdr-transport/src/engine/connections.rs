@@ -18,12 +18,13 @@ use crate::cipher::Cipher;
 use crate::config::Size;
 use crate::cuda::{Kernels, free_backlog, is_backlog_due_for_transfers, set_flag_ahead};
 use crate::error::{Error, ErrorKind, Result};
+use crate::layout::Layout;
 use crate::link::Transport;
 use crate::log::{self, log_error};
-use crate::memory::{BufferRef, Located, Location, query};
+use crate::memory::{BufferRef, Located, Location};
 use crate::os::Mapping;
 use crate::path;
-use crate::protocol::{ExportId, Frame, GpuId, PeerId};
+use crate::protocol::{ExportId, Frame, GpuId, PeerId, Role};
 use crate::report::Explanation;
 use crate::route::{Path, Reason};
 
@@ -290,22 +291,29 @@ impl Engine {
         self.check_connected(peer)
     }
 
-    pub fn explain(&self, Attachment { peer, link }: Attachment, buffer: BufferRef) -> Explanation {
-        self.try_explain(peer, buffer).unwrap_or_else(|error| Explanation {
-            subject: Size(buffer.span.len).to_string(),
-            link,
-            route: None,
-            passed_over: Path::ALL.iter().map(|path| (*path, Reason::Unusable)).collect(),
-            copier: None,
-            details: vec![error.to_string()],
+    pub fn explain(
+        &self,
+        Attachment { peer, link }: Attachment,
+        buffer: BufferRef,
+        layout: Option<&Layout>,
+    ) -> Explanation {
+        buffer.picked_by(layout, Role::Send).and_then(|it| self.try_explain(peer, it)).unwrap_or_else(|error| {
+            Explanation {
+                subject: Size(buffer.span.len).to_string(),
+                link,
+                route: None,
+                passed_over: Path::ALL.iter().map(|path| (*path, Reason::Unusable)).collect(),
+                copier: None,
+                details: vec![error.to_string()],
+            }
         })
     }
 
     fn try_explain(&self, peer: PeerId, buffer: BufferRef) -> Result<Explanation> {
-        let (mut worker, mut located) = (self.lock()?, Located::from(buffer.span));
+        let (mut worker, mut located) = (self.lock()?, Located::on_host(&buffer));
         if worker.env.resources.bounces_new_transfers() {
             drop(worker);
-            if buffer.span.len > 0 && !buffer.known_host && query(buffer.span)?.is_some() {
+            if buffer.span.len > 0 && !buffer.known_host && buffer.query()?.is_some() {
                 located.location = Location::Bounced;
             }
         } else {

@@ -219,7 +219,7 @@ impl Worker {
                 self.receives.on_eager(&mut self.env, envelope, Route::eager(on_device, staged), payload)?;
             }
             Frame::Announce { .. } if matches!(payload, Received::Inline(_)) => {
-                self.receives.on_announce(&mut self.env, from, &frame)?
+                self.receives.on_announce(&mut self.env, from, &frame, payload)?
             }
             Frame::Goodbye => {
                 self.on_goodbye(from);

@@ -36,6 +36,8 @@ pub(crate) fn conversation() -> Vec<(Frame, Vec<u8>)> {
         (Frame::Closed { id, ending: Ending::Delivered { route } }, id.bits().to_le_bytes().to_vec()),
         (Frame::Gpu { gpu: 1, uuid: [4; _], mps: false, trial_seed: 1, trial_slot: 2 }, vec![5; 64]),
         (Frame::Export { export, kind: HandleKind::CudaLegacy, len, gpu }, vec![6; 64]),
+        (Frame::SendLayout { id }, vec![8; 24]),
+        (Frame::RecvLayout { id }, vec![9; 24]),
         (Frame::Proxy, vec![7; 16]),
     ];
     let bare = [

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 pub use heap::WatchedHeap;
 
 use crate::os::Socket;
-use crate::{bootstrap, link, topology};
+use crate::{bootstrap, layout, link, topology};
 
 /// What any parser may hold at once, and what more for each byte of its input.
 const HEAP_ALLOWANCE: (usize, usize) = (64 << 10, 128);
@@ -40,6 +40,7 @@ pub(crate) struct Parser {
 /// Every target.
 pub const TARGETS: &[Target] = &[
     Target { name: "frame", parsers: &[frames::HEADER, link::tcp::fuzzing::STREAM, link::shm::fuzzing::RING] },
+    Target { name: "layout", parsers: &[layout::fuzzing::LAYOUT] },
     Target { name: "handshake", parsers: bootstrap::fuzzing::HANDSHAKE },
     Target { name: "address", parsers: bootstrap::fuzzing::ADDRESS },
     Target { name: "topology", parsers: &[topology::fuzzing::FILE, topology::fuzzing::BUS_ID] },

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
-use crate::cuda::{Batch, CudaResult, Dependency, Gpu, Kernels, Move, Stream};
+use crate::cuda::{Batch, CudaResult, Dependency, Gpu, Kernels, Move, Queue, Stream};
 use crate::os::Mapping;
 
 /// A stream that has failed writes no flag, so the driver is asked this often while nothing finishes.
@@ -82,6 +82,15 @@ impl<A> CopyStream<A> {
     pub fn track(&mut self, result: CudaResult<()>, token: A) {
         (self.issued, self.patient_until) = (self.issued + 1, None);
         self.pending.push_back(PendingCopy { result, token });
+    }
+
+    /// Has `enqueue` put a copy on the stream, whose end is reported by itself. It gets the word to report to and its
+    /// ticket, and tells whether its own kernel does that.
+    pub fn issue(&mut self, enqueue: impl FnOnce(&Queue, usize, u64) -> CudaResult<bool>, token: A) {
+        self.launch();
+        let reports = self.stream.with_queue(|queue| enqueue(queue, self.flag_on_device, self.issued + 1));
+        self.track(reports.map(drop), token);
+        if reports == Ok(true) { self.flagged = self.issued } else { self.flag() }
     }
 
     /// Lets [`gather`](Self::gather) be used. `arrivals` is a zeroed word of device memory that outlives the stream.

@@ -120,7 +120,7 @@ impl<A> Device<A> {
     }
 
     #[inline]
-    fn kernels(&mut self) -> Option<Kernels> {
+    pub(super) fn kernels(&mut self) -> Option<Kernels> {
         if self.kernels.is_none() {
             self.kernels = Kernels::if_loaded(&self.gpu);
         }
@@ -256,6 +256,14 @@ impl<A> Device<A> {
         let issued = unsafe { stream.write_value(address, mark).and_then(|()| stream.copy(bounce.span(), source)) };
         self.on_device.track(issued, token);
         self.on_device.flag();
+    }
+
+    /// Marks the arena of `bounce`, ahead of a copy that fills it otherwise. A peer that finds no mark has the message
+    /// staged.
+    pub fn mark_bounce(&mut self, bounce: &DeviceBounce) {
+        let (address, mark) = bounce.mark();
+        // SAFETY: the arena lasts as long as its pool, and its free waits for all streams.
+        _ = unsafe { self.on_device.stream.write_value(address, mark) };
     }
 
     /// By a kernel if possible, which reports its own end and can do many copies at once. Within one GPU the driver's

@@ -223,17 +223,28 @@ impl Stepper {
             let steps: SmallVec<[Step; Step::MOST_TOGETHER]> = together.iter().map(|it| it.step(has_ticket)).collect();
             // SAFETY: passed on to the caller.
             unsafe {
-                for stepper in together.iter().filter(|it| it.waiting == StepWait::InStream) {
-                    if stepper.kind == StepKind::Redirectable {
-                        queue.write_value(stepper.control + offset_of!(Fields, is_reached), 1)?;
-                    }
-                    let turn = if stepper.side == Side::Sending { EMPTY } else { FULL };
-                    queue.wait_for_any_bit(stepper.control, u64::from(turn) | RELEASED)?;
-                }
+                together.iter().try_for_each(|it| it.enqueue_wait(queue))?;
                 queue.steps(&first.kernels, &steps)?;
             }
         }
         Ok(())
+    }
+
+    /// Has the stream wait for this side's turn, unless the kernel does that.
+    ///
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue).
+    pub(super) unsafe fn enqueue_wait(&self, queue: &Queue) -> CudaResult<()> {
+        if self.waiting != StepWait::InStream {
+            return Ok(());
+        }
+        if self.kind == StepKind::Redirectable {
+            // SAFETY: passed on to the caller.
+            unsafe { queue.write_value(self.control + offset_of!(Fields, is_reached), 1) }?;
+        }
+        let turn = if self.side == Side::Sending { EMPTY } else { FULL };
+        // SAFETY: passed on to the caller.
+        unsafe { queue.wait_for_any_bit(self.control, u64::from(turn) | RELEASED) }
     }
 
     /// Has the stream [mark the step as called off](Control::mark_aborted) when it gets here.
@@ -272,7 +283,7 @@ impl Stepper {
             && (only_read || !self.buffer.overlaps(other.buffer))
     }
 
-    fn step(&self, has_ticket: bool) -> Step {
+    pub(super) fn step(&self, has_ticket: bool) -> Step {
         let Self { side, buffer: Span { address, len }, control, payload, .. } = *self;
         let (to, from) = if side == Side::Sending { (payload, address) } else { (address, payload) };
         let options = [

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::located::{BufferRef, Located, cannot_order, dependencies, query};
+use super::bounced::{Bounced, Packer};
+use super::located::{BufferRef, Located, cannot_order, dependencies, no_list, query};
 use crate::cuda::{
     Dependency, DevicePointer, Gpu, Queue, RawStream, after_synchronous_calls, free_dropped_slices, set_flag_ahead,
 };
@@ -14,12 +15,15 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Gpus;
 use crate::gpu::bounce::{Bounce, ContextState, Dependencies, DevicePool};
 use crate::gpu::mailbox::Side;
+use crate::layout::{Layout, View};
 use crate::os::Span;
 use crate::protocol::Role;
 
 /// The CUDA contexts in which a context of ours has bounced buffers or run steps.
 pub(crate) struct CudaContexts {
     all: Mutex<Vec<Arc<ContextState>>>,
+    /// For those of them in which a buffer with a layout has been bounced.
+    packers: Mutex<Vec<Arc<Packer>>>,
     landing_limit: usize,
     device_pool: Arc<DevicePool>,
 }
@@ -27,12 +31,18 @@ pub(crate) struct CudaContexts {
 /// A device buffer that kernels will read or write.
 pub(crate) struct Placed {
     pub cuda: Arc<ContextState>,
+    /// With a layout, its extent.
     pub span: Span,
+    pub layout: Option<Layout>,
     /// The events behind the work on the buffer's own stream.
     pub dependencies: Dependencies,
 }
 
 impl Placed {
+    pub fn view(&self) -> View {
+        View::new(self.span, self.layout.as_ref())
+    }
+
     pub fn queue(cuda: &ContextState, stream: RawStream) -> Result<Queue> {
         let text = "the stream belongs to another CUDA context than the buffer; use a stream of the buffer's GPU";
         Queue::on(&cuda.gpu, stream).map_err(cannot_order)?.ok_or_else(|| Error::new(ErrorKind::InvalidArgument, text))
@@ -41,12 +51,15 @@ impl Placed {
 
 impl CudaContexts {
     pub fn new(landing_limit: usize, device_pool: Arc<DevicePool>) -> Self {
-        Self { all: Mutex::default(), landing_limit, device_pool }
+        Self { all: Mutex::default(), packers: Mutex::default(), landing_limit, device_pool }
     }
 
     /// Checks a buffer for stream-ordered use, on `stream` if that is known.
     pub fn place(&self, buffer: BufferRef, stream: Option<RawStream>) -> Result<Placed> {
-        let BufferRef { span, known_host, streams } = buffer;
+        let BufferRef { span, known_host, streams, .. } = buffer;
+        if buffer.members.is_some() || buffer.layout.is_some_and(Layout::is_list) {
+            return Err(no_list());
+        }
         free_dropped_slices();
         let stream_of_work = streams[0].or(stream);
         let pointer = match span.len {
@@ -65,26 +78,26 @@ impl CudaContexts {
         set_flag_ahead(&cuda.gpu);
         let others = streams.into_iter().flatten().filter(|own| stream.is_none_or(|it| it.stream != own.stream));
         let dependencies = dependencies(others, |it| Dependency::after(it, Some(&cuda.gpu)))?;
-        Ok(Placed { dependencies, cuda, span })
+        Ok(Placed { dependencies, cuda, span, layout: buffer.layout.cloned() })
     }
 
     /// Does what [`Located::find`] does, for an ordinary transfer that must not call the driver later.
     ///
     /// # Safety
     /// The buffer must stay valid until its request has finished.
-    pub unsafe fn locate(&self, BufferRef { span, known_host, streams }: BufferRef, role: Role) -> Result<Located> {
-        let mut located = Located::from(span);
-        let pointer = if known_host { None } else { query(span)? };
+    pub unsafe fn locate(&self, buffer: BufferRef, role: Role) -> Result<Located> {
+        let (BufferRef { known_host, streams, .. }, mut located) = (buffer, Located::on_host(&buffer));
+        let pointer = if known_host { None } else { buffer.query()? };
         let stream = streams[0].or(streams[1]);
         if pointer.is_some() || stream.is_some() {
             let cuda = self.of(pointer, stream)?;
             located.dependencies =
-                dependencies(streams.into_iter().flatten(), |it| Dependency::after_even_if_idle(it, Some(&cuda.gpu)))?;
+                dependencies(buffer.all_streams(), |it| Dependency::after_even_if_idle(it, Some(&cuda.gpu)))?;
             if stream.is_none() {
                 after_synchronous_calls(&cuda.gpu, |dependency| located.dependencies.push(dependency))?;
             }
             // SAFETY: passed on to the caller.
-            unsafe { bounce(cuda, &mut located, pointer.is_some(), role) }?;
+            unsafe { self.bounce_in(cuda, &mut located, pointer.is_some(), role) }?;
         }
         Ok(located)
     }
@@ -99,7 +112,51 @@ impl CudaContexts {
             None => buffer.dependencies[0].place()?,
         };
         // SAFETY: passed on to the caller.
-        unsafe { bounce(self.get(ordinal, Some(context))?, buffer, buffer.gpu().is_some(), role) }
+        unsafe { self.bounce_in(self.get(ordinal, Some(context))?, buffer, buffer.gpu().is_some(), role) }
+    }
+
+    /// Has a transfer go on without CUDA calls. A host buffer stays where it is, and waits for a step of no bytes.
+    ///
+    /// # Safety
+    /// The buffer must stay valid until its request has finished.
+    unsafe fn bounce_in(
+        &self,
+        cuda: Arc<ContextState>,
+        buffer: &mut Located,
+        on_device: bool,
+        role: Role,
+    ) -> Result<()> {
+        let side = if on_device && role == Role::Recv { Side::Receiving } else { Side::Sending };
+        if on_device {
+            buffer.view().buffers().try_for_each(|span| cuda.gpu.check_mapped(span))?;
+        }
+        if on_device && buffer.layout.is_some() {
+            // SAFETY: passed on to the caller.
+            let bounced =
+                unsafe { Bounced::with_layout(self.packer(cuda), side, buffer.view(), &mut buffer.dependencies) };
+            *buffer = Located::bounced(bounced?);
+            return Ok(());
+        }
+        let mut bounce = Bounce::ordinary(cuda, side, if on_device { buffer.span } else { Span::default() })?;
+        // SAFETY: passed on to the caller.
+        unsafe { bounce.start_apart(mem::take(&mut buffer.dependencies)) };
+        if on_device {
+            *buffer = Located::bounced(bounce.into());
+        } else {
+            buffer.bounce = Some(Box::new(bounce.into()));
+        }
+        Ok(())
+    }
+
+    fn packer(&self, cuda: Arc<ContextState>) -> Arc<Packer> {
+        let mut packers = self.packers.lock();
+        if let Some(known) = packers.iter().find(|packer| Arc::ptr_eq(&packer.cuda, &cuda)) {
+            return Arc::clone(known);
+        }
+        packers.retain(|packer| packer.cuda.gpu.is_alive());
+        let packer = Arc::new(Packer::new(cuda));
+        packers.push(Arc::clone(&packer));
+        packer
     }
 
     fn get(&self, ordinal: usize, context: Option<usize>) -> Result<Arc<ContextState>> {
@@ -139,24 +196,4 @@ impl Drop for CudaContexts {
     fn drop(&mut self) {
         self.all.get_mut().iter().for_each(|cuda| cuda.finish_tasks());
     }
-}
-
-/// Has a transfer go on without CUDA calls. A host buffer stays where it is, and waits for a step of no bytes.
-///
-/// # Safety
-/// The buffer must stay valid until its request has finished.
-unsafe fn bounce(cuda: Arc<ContextState>, buffer: &mut Located, on_device: bool, role: Role) -> Result<()> {
-    let side = if on_device && role == Role::Recv { Side::Receiving } else { Side::Sending };
-    if on_device {
-        cuda.gpu.check_mapped(buffer.span)?;
-    }
-    let mut bounce = Bounce::ordinary(cuda, side, if on_device { buffer.span } else { Span::default() })?;
-    // SAFETY: passed on to the caller.
-    unsafe { bounce.start_apart(mem::take(&mut buffer.dependencies)) };
-    if on_device {
-        *buffer = Located::bounced(bounce);
-    } else {
-        buffer.bounce = Some(Box::new(bounce));
-    }
-    Ok(())
 }

@@ -3,26 +3,28 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::located::{BufferRef, cannot_order, dependencies, query};
+use super::located::{BufferRef, cannot_order, dependencies};
 use crate::cuda::{Dependency, Gpu, after_synchronous_calls, copy_now};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::scratch::{Scratch, ScratchPool};
-use crate::os::{Span, poll_until};
+use crate::layout::{View, are_apart};
+use crate::os::poll_until;
 
 /// Copies a message out of the buffer that has received it.
 ///
 /// # Safety
 /// `source` must be valid and ready.
-pub(crate) unsafe fn copy_to_host(source: Span) -> Result<Scratch> {
-    let copy = Scratch::on_host(source.len)?;
+pub(crate) unsafe fn copy_to_host(source: &View) -> Result<Scratch> {
+    let copy = Scratch::on_host(source.len())?;
     // SAFETY: passed on to the caller; the copy is ours.
-    unsafe { copy_now(copy.span(), source) }.map_err(|error| {
+    unsafe { copy_now(&copy.span().into(), source) }.map_err(|error| {
         Error::new(ErrorKind::Cuda, format_args!("cannot copy the message out of the buffer that kept it: {error}"))
     })?;
     Ok(copy)
 }
 
-/// A copy of `outgoing` to send in its place, if `incoming` is the same buffer. Any other overlap is an error.
+/// A copy of `outgoing` to send in its place, if `incoming` is the same buffer. Any other overlap is an error,
+/// unless a layout may keep the two apart.
 /// The wait for the buffer's streams is taken off `timeout`, since no match can be made meanwhile.
 ///
 /// # Safety
@@ -40,7 +42,11 @@ pub(crate) unsafe fn copy_if_in_place(
     if source.len == 0 || target.len == 0 || distance >= lower.len {
         return Ok(None);
     }
-    if distance > 0 {
+    let (has_layout, bytes) = (outgoing.layout.or(incoming.layout).is_some(), outgoing.view());
+    if has_layout && are_apart(&bytes, &incoming.view()) {
+        return Ok(None);
+    }
+    if distance > 0 && !has_layout {
         let text = format!(
             "the send buffer of {} bytes at {:#x} and the receive buffer of {} bytes at {:#x} overlap in part; \
              give both the same address, or keep them apart",
@@ -48,16 +54,15 @@ pub(crate) unsafe fn copy_if_in_place(
         );
         return Err(Error::new(ErrorKind::InvalidArgument, text));
     }
-    let gpu = query(source)?.map(|pointer| Gpu::open(pointer.ordinal, pointer.context)).transpose()?;
-    let mut dependencies =
-        dependencies(outgoing.streams.into_iter().flatten(), |it| Dependency::after(it, gpu.as_deref()))?;
+    let gpu = outgoing.query()?.map(|pointer| Gpu::open(pointer.ordinal, pointer.context)).transpose()?;
+    let mut dependencies = dependencies(outgoing.all_streams(), |it| Dependency::after(it, gpu.as_deref()))?;
     if let Some(gpu) = gpu.as_ref().filter(|_| !outgoing.has_stream()) {
         after_synchronous_calls(gpu, |dependency| dependencies.push(dependency))?;
     }
-    let copy = gpu.map_or_else(|| Scratch::on_host(source.len), |gpu| scratch.take(&gpu, source.len))?;
+    let copy = gpu.map_or_else(|| Scratch::on_host(bytes.len()), |gpu| scratch.take(&gpu, bytes.len()))?;
     wait_for(&dependencies, spin_time, timeout)?;
     // SAFETY: the source is valid by the caller's promise, and ready; the copy is ours.
-    unsafe { copy_now(copy.span(), source) }?;
+    unsafe { copy_now(&copy.span().into(), &bytes) }?;
     Ok(Some(copy))
 }
 

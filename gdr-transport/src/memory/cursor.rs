@@ -2,6 +2,7 @@
 
 use crate::os::Span;
 
+/// For a buffer with a layout, its spans have positions in the message in place of addresses.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Cursor {
     span: Span,

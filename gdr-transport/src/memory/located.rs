@@ -2,36 +2,45 @@
 
 use std::sync::Arc;
 
+use super::bounced::Bounced;
+use super::cursor::Cursor;
+use super::members::{Members, query_list};
 use crate::cuda::{CudaError, CudaResult, Dependency, DevicePointer, RawStream};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gdr::RegisteredMemory;
 use crate::gpu::Gpus;
-use crate::gpu::bounce::{Bounce, Dependencies};
+use crate::gpu::bounce::Dependencies;
+use crate::layout::{Layout, View};
 use crate::os::Span;
-use crate::protocol::GpuId;
+use crate::protocol::{GpuId, Role};
 
 /// A buffer as the API passes it down.
 #[derive(Debug, Clone, Copy)]
-pub struct BufferRef {
+pub struct BufferRef<'a> {
+    /// With a layout, its extent.
     pub(crate) span: Span,
+    /// It has more than one piece.
+    pub(crate) layout: Option<&'a Layout>,
+    /// If it is a list of buffers.
+    pub(crate) members: Option<&'a Members>,
     pub(crate) known_host: bool,
     /// The buffer's own stream, and the one that the caller named.
     pub(crate) streams: [Option<RawStream>; 2],
 }
 
-impl BufferRef {
+impl<'a> BufferRef<'a> {
     pub(crate) fn host(address: usize, len: usize) -> Self {
         Self { known_host: true, ..Self::unknown(address, len) }
     }
 
     pub(crate) fn unknown(address: usize, len: usize) -> Self {
-        Self { span: Span { address, len }, known_host: false, streams: [None; 2] }
+        Self { span: Span { address, len }, layout: None, members: None, known_host: false, streams: [None; 2] }
     }
 
-    /// Its span, if it is known to be host memory that waits for nothing.
+    /// Its span, if it is known to be contiguous host memory that waits for nothing.
     #[inline]
     pub(crate) fn plain_host(&self) -> Option<Span> {
-        (self.span.len == 0 || (self.known_host && !self.has_stream())).then_some(self.span)
+        (self.span.len == 0 || (self.known_host && !self.has_stream() && self.layout.is_none())).then_some(self.span)
     }
 
     #[inline]
@@ -39,9 +48,74 @@ impl BufferRef {
         !matches!(self.streams, [None, None])
     }
 
-    pub(crate) fn without_streams(self) -> Self {
-        Self { streams: [None; 2], ..self }
+    pub(crate) fn all_streams(&self) -> impl Iterator<Item = RawStream> + use<'a> {
+        self.streams.into_iter().flatten().chain(self.members.map_or(&[][..], Members::other_streams).iter().copied())
     }
+
+    /// The span of each member, or else its own, for a buffer that has not been picked.
+    pub(crate) fn spans(&self) -> impl Iterator<Item = Span> + use<'a> {
+        let members = self.members.map_or(&[][..], Members::spans).iter().copied();
+        members.chain(self.members.is_none().then_some(self.span))
+    }
+
+    /// The bytes that `layout` picks of a buffer that has none yet, or those of a list. Every transfer's buffer has to
+    /// pass through here.
+    #[inline(always)]
+    pub(crate) fn picked_by(mut self, layout: Option<&'a Layout>, role: Role) -> Result<Self> {
+        if layout.is_some() || self.members.is_some() {
+            self.known_host &= self.members.is_some() || !layout.is_some_and(Layout::is_list);
+            (self.span, self.layout) = pick(self.span, self.members, layout, role)?;
+        }
+        Ok(self)
+    }
+
+    /// A buffer that has not been picked, for stream-ordered use.
+    pub(crate) fn unless_list(self) -> Result<BufferRef<'static>> {
+        let Self { span, known_host, streams, members, .. } = self;
+        members.map_or(Ok(BufferRef { span, layout: None, members: None, known_host, streams }), |_| Err(no_list()))
+    }
+
+    /// Asks the driver where it is, as [`query`] does.
+    #[inline(always)]
+    pub(crate) fn query(&self) -> Result<Option<DevicePointer>> {
+        if self.layout.is_some_and(Layout::is_list) { query_list(&self.view()) } else { query(self.span) }
+    }
+
+    pub(crate) fn view(&self) -> View {
+        View::new(self.span, self.layout)
+    }
+
+    pub(crate) fn without_streams(self) -> Self {
+        Self { streams: [None; 2], members: None, ..self }
+    }
+}
+
+/// Checks a layout against its buffer. Returns its extent, and itself unless that is all one piece.
+#[inline(never)]
+fn pick<'a>(
+    buffer: Span,
+    members: Option<&'a Members>,
+    layout: Option<&'a Layout>,
+    role: Role,
+) -> Result<(Span, Option<&'a Layout>)> {
+    let refuse = |text| Err(Error::new(ErrorKind::InvalidArgument, text));
+    let layout = match (members, layout) {
+        (Some(members), None) => members.layout()?,
+        (None, Some(layout)) => layout,
+        _ => return refuse("a list of buffers takes no layout; list the parts of the buffers"),
+    };
+    let extent = match layout.is_list() {
+        true if buffer.len > 0 => {
+            return refuse("a layout of separate buffers takes the place of the call's own, which must be empty");
+        }
+        true => Span { address: layout.extent().start, len: layout.extent().len() },
+        false if layout.is_empty() => Span { len: 0, ..buffer },
+        false => check_address(buffer).and_then(|()| layout.extent_in(buffer))?,
+    };
+    if role == Role::Recv {
+        layout.check_for_receive()?;
+    }
+    Ok((extent, (layout.pieces().count() > 1).then_some(layout)))
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -66,12 +140,14 @@ pub(crate) enum Location {
 
 #[derive(Debug, Default)]
 pub(crate) struct Located {
+    /// With a layout, its extent.
     pub span: Span,
+    pub layout: Option<Layout>,
     pub location: Location,
     /// Nothing may touch the buffer until all of these events have fired.
     pub dependencies: Dependencies,
     /// Takes the place of the dependencies, and for a device buffer, of the buffer too.
-    pub bounce: Option<Box<Bounce>>,
+    pub bounce: Option<Box<Bounced>>,
     pub registered: Option<Arc<RegisteredMemory>>,
 }
 
@@ -83,20 +159,26 @@ impl From<Span> for Located {
 }
 
 impl Located {
+    /// A buffer, taken for host memory that waits for nothing.
+    #[inline(always)]
+    pub fn on_host(buffer: &BufferRef) -> Self {
+        Self { span: buffer.span, layout: buffer.layout.cloned(), ..Self::default() }
+    }
+
     /// Finds a buffer, and what it waits for on its streams. It does not order it after synchronous calls.
     ///
     /// `in_use` is a buffer that the application cannot have freed. If the new one lies in the same allocation, the
     /// driver need not be asked, which is a fifth of what a message in a burst costs.
     #[inline(always)]
     pub fn find<A>(buffer: BufferRef, gpus: &mut Gpus<A>, in_use: Option<&Self>) -> Result<Self> {
-        let BufferRef { span, known_host, streams } = buffer;
-        let mut located = Self::from(span);
+        let BufferRef { span, known_host, streams, .. } = buffer;
+        let mut located = Self::on_host(&buffer);
         if span.len == 0 {
             return Ok(located);
         }
         if let Some(in_use) = in_use.filter(|it| it.has_in_its_allocation(span, streams[0], gpus)) {
             located.location = in_use.location;
-        } else if !known_host && let Some(pointer) = query(span)? {
+        } else if !known_host && let Some(pointer) = buffer.query()? {
             located.location = Location::Device {
                 gpu: gpus.of(&pointer, streams[0])?,
                 exportable: pointer.sharing.is_some(),
@@ -106,7 +188,7 @@ impl Located {
         }
         if buffer.has_stream() {
             let gpu = located.gpu().map(|gpu| &*gpus[gpu].gpu);
-            located.dependencies = dependencies(streams.into_iter().flatten(), |it| Dependency::after(it, gpu))?;
+            located.dependencies = dependencies(buffer.all_streams(), |it| Dependency::after(it, gpu))?;
         }
         Ok(located)
     }
@@ -121,7 +203,7 @@ impl Located {
             && context.is_none_or(|context| context == gpus[gpu].gpu.place().1)
     }
 
-    pub fn bounced(bounce: Bounce) -> Self {
+    pub fn bounced(bounce: Bounced) -> Self {
         Self { span: bounce.bytes(), location: Location::Bounced, bounce: Some(Box::new(bounce)), ..Self::default() }
     }
 
@@ -131,10 +213,45 @@ impl Located {
         Self { span, location: Location::Registered, registered, ..Self::default() }
     }
 
-    /// Its span, if it is host memory that waits for nothing.
+    /// How many bytes it holds of a message.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.layout.as_ref().map_or(self.span.len, Layout::len)
+    }
+
+    pub fn view(&self) -> View {
+        View::new(self.span, self.layout.as_ref())
+    }
+
+    /// A cursor at the start of its first `len` bytes.
+    #[inline]
+    pub fn cursor(&self, len: usize) -> Cursor {
+        Cursor::new(if self.layout.is_some() { Span { address: 0, len } } else { self.span }, len)
+    }
+
+    /// Whether it is a list of separate buffers, whose span covers other memory too.
+    #[inline]
+    pub fn is_list(&self) -> bool {
+        self.layout.as_ref().is_some_and(Layout::is_list)
+    }
+
+    /// Whether the caller's buffer has a layout, even if it is bounced.
+    #[inline]
+    pub fn came_with_layout(&self) -> bool {
+        self.layout.is_some() || self.bounce.as_ref().is_some_and(|bounce| bounce.has_layout())
+    }
+
+    /// Its span, if it is contiguous host memory that waits for nothing.
     #[inline]
     pub fn plain_host(&self) -> Option<Span> {
-        (!self.needs_driver() && self.bounce.is_none() && self.registered.is_none()).then_some(self.span)
+        let is_plain = self.bounce.is_none() && self.registered.is_none() && self.layout.is_none();
+        (!self.needs_driver() && is_plain).then_some(self.span)
+    }
+
+    /// Whether a link can take its bytes as they are, for a frame's inline payload.
+    #[inline]
+    pub fn can_go_inline(&self) -> bool {
+        self.gpu().is_none() && self.layout.is_none()
     }
 
     /// The GPU that the span is on.
@@ -212,6 +329,11 @@ pub(super) fn dependencies(
     streams.filter_map(|stream| record(stream).map_err(cannot_order).transpose()).collect()
 }
 
+pub(super) fn no_list() -> Error {
+    let text = "channels and enqueued calls take no list of buffers; use one for each buffer, or an ordinary call";
+    Error::new(ErrorKind::InvalidArgument, text)
+}
+
 pub(super) fn cannot_order(error: CudaError) -> Error {
     Error::new(ErrorKind::Cuda, format_args!("cannot order after the stream: {error}"))
 }
@@ -221,13 +343,19 @@ fn invalid(Span { address, len }: Span, problem: &dyn std::fmt::Display) -> Erro
     Error::new(ErrorKind::InvalidArgument, format_args!("the buffer of {len} bytes at {address:#x} {problem}"))
 }
 
-/// Asks the driver where a buffer is, and checks its bounds. `None` is host memory.
 #[inline]
-pub(crate) fn query(span @ Span { address, len }: Span) -> Result<Option<DevicePointer>> {
+pub(super) fn check_address(span @ Span { address, len }: Span) -> Result<()> {
     if address == 0 || len > isize::MAX as usize || address.checked_add(len).is_none() {
         return Err(invalid(span, &"is null, or longer than the address space"));
     }
-    match DevicePointer::query(address) {
+    Ok(())
+}
+
+/// Asks the driver where a buffer is, and checks its bounds. `None` is host memory.
+#[inline]
+pub(crate) fn query(span: Span) -> Result<Option<DevicePointer>> {
+    check_address(span)?;
+    match DevicePointer::query(span.address) {
         Ok(Some(pointer)) if span.end() > pointer.range.end() => Err(invalid(
             span,
             &format_args!("runs {} bytes past its device allocation", span.end() - pointer.range.end()),

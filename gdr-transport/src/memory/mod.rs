@@ -1,12 +1,15 @@
 //! A caller's buffer: where it is, when it may be touched, how far a transfer has got, and when it is free again.
 
+mod bounced;
 mod bouncing;
 mod copies;
 mod cursor;
 mod in_flight;
 mod keep_alive;
 mod located;
+mod members;
 
+pub(crate) use bounced::Bounced;
 pub(crate) use bouncing::{CudaContexts, Placed};
 pub(crate) use copies::{copy_if_in_place, copy_to_host};
 pub(crate) use cursor::Cursor;
@@ -14,3 +17,4 @@ pub(crate) use in_flight::InFlight;
 pub(crate) use keep_alive::KeepAlive;
 pub use located::BufferRef;
 pub(crate) use located::{Located, Location, query};
+pub(crate) use members::Members;

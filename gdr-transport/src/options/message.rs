@@ -3,8 +3,9 @@
 use crate::buffer::{RecvBuffer, Stream};
 use crate::engine::{Remains, RequestId};
 use crate::error::Result;
+use crate::layout::Layout;
 use crate::memory::BufferRef;
-use crate::protocol::Envelope;
+use crate::protocol::{Envelope, Role};
 use crate::report::Transfer;
 use crate::request::{Owner, Request};
 
@@ -15,11 +16,12 @@ pub struct Message {
     owner: Owner,
     op: Option<RequestId>,
     envelope: Envelope,
+    layout: Option<Layout>,
 }
 
 impl Message {
-    pub(super) fn new(owner: Owner, op: RequestId, envelope: Envelope) -> Self {
-        Self { owner, op: Some(op), envelope }
+    pub(super) fn new(owner: Owner, op: RequestId, envelope: Envelope, layout: Option<&Layout>) -> Self {
+        Self { owner, op: Some(op), envelope, layout: layout.cloned() }
     }
 
     /// Its sender, tag, word and length.
@@ -27,10 +29,17 @@ impl Message {
         self.envelope
     }
 
+    /// Has it received into the bytes that `layout` picks, in place of any layout that was named for the claim.
+    pub fn layout(mut self, layout: &Layout) -> Self {
+        self.layout = Some(layout.clone());
+        self
+    }
+
     /// Receives it, as [`Options::recv`](crate::Options::recv) would.
     pub fn recv<B: RecvBuffer + ?Sized>(mut self, buffer: &mut B) -> Result<Transfer> {
+        let layout = self.layout.take();
         // SAFETY: `buffer` stays borrowed until the operation has ended.
-        let op = buffer.describe_mut(|it| unsafe { self.post(it) })?;
+        let op = buffer.describe_mut(|it| unsafe { self.post(it.picked_by(layout.as_ref(), Role::Recv)?) })?;
         self.owner.engine().wait(op)
     }
 
@@ -46,8 +55,9 @@ impl Message {
     }
 
     fn start<B: RecvBuffer + 'static>(mut self, buffer: B, stream: Option<Stream<'_>>) -> Request<B> {
+        let layout = self.layout.take();
         // SAFETY: the request keeps the buffer in place until the operation has ended.
-        Request::receiving(self.owner.clone(), buffer, |it| unsafe { self.post(it.after(stream)) })
+        Request::receiving(self.owner.clone(), buffer, layout.as_ref(), |it| unsafe { self.post(it.after(stream)) })
     }
 
     /// # Safety

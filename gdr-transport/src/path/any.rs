@@ -103,7 +103,7 @@ impl AnyMover {
             return Err(Violation::BAD_ACCEPTANCE);
         }
         cx.connection.learn(transfer.buffer.gpu(), gpu, route.reason)?;
-        transfer.cursor = Cursor::new(transfer.buffer.span, len);
+        transfer.cursor = transfer.buffer.cursor(len);
         transfer.remote = RemoteBuffer::new(gpu, false, bounced);
         transfer.remote_exposure = address.map_or(Exposed::No, |address| Exposed::ByAddress { address });
         if !transfer.in_flight.is_exposed() {
@@ -214,7 +214,7 @@ impl AnyMover {
     fn take_route(&mut self, cx: &mut Cx, route: Route) {
         let mut plan = route.plan;
         if plan.uses_chunk_frames() && cx.transfer.buffer.is_in_host_memory() {
-            let in_place = cx.connection.moves_in_place(cx.resources, cx.transfer.cursor.span());
+            let in_place = cx.connection.moves_in_place(cx.resources, &cx.transfer.buffer, cx.transfer.cursor.len());
             plan = if in_place { Plan::ZeroCopy } else { Plan::Pipeline };
         }
         cx.transfer.cursor.rewind(0);

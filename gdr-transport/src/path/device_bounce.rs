@@ -8,7 +8,9 @@ use std::time::Instant;
 
 use super::exposure::on_decline_or_other;
 use super::mover::{Cx, Mover, Progress};
+use super::packing::copy_view;
 use super::resources::Held;
+use crate::gpu::CopyKind;
 use crate::gpu::bounce::{self, FromDevice, Mapper, PeerArena, Whereabouts};
 use crate::link::Received;
 use crate::protocol::{Frame, Violation, Window};
@@ -53,9 +55,15 @@ impl Mover for DeviceBounce {
         };
         let (device, len) = (&mut cx.resources.gpus[gpu], cx.transfer.cursor.len());
         let Some(bounce) = cx.resources.device_pool.take(&device.gpu, len).map(Arc::new) else { return STAGE_INSTEAD };
-        let (source, token) = cx.transfer.begin_copy(len, Held::DeviceBounce(bounce.clone()));
-        // SAFETY: the copy is counted, and holds the bounce buffer.
-        unsafe { device.fill_bounce(&bounce, source, token) };
+        let held = Held::DeviceBounce(bounce.clone());
+        if cx.transfer.buffer.layout.is_some() {
+            device.mark_bounce(&bounce);
+            copy_view(cx.transfer, cx.resources, (gpu, CopyKind::WithinGpu), (bounce.span().into(), true), held);
+        } else {
+            let (source, token) = cx.transfer.begin_copy(len, held);
+            // SAFETY: the copy is counted, and holds the bounce buffer.
+            unsafe { device.fill_bounce(&bounce, source, token) };
+        }
         *self = Self::Sending(bounce);
         Progress::Wait
     }
@@ -94,7 +102,12 @@ impl Mover for DeviceBounce {
             return Progress::Failed(Violation("a bounce buffer lies outside its allocation").into());
         };
         if let Some(gpu) = transfer.buffer.gpu() {
-            let (target, token) = transfer.begin_copy(len, Held::DeviceBounce(arena.clone()));
+            let held = Held::DeviceBounce(arena.clone());
+            if transfer.buffer.layout.is_some() {
+                copy_view(transfer, cx.resources, (gpu, CopyKind::FromPeerGpu), (source.into(), true), held);
+                return Progress::Done;
+            }
+            let (target, token) = transfer.begin_copy(len, held);
             // SAFETY: the copy is counted, and holds its mapping.
             unsafe { cx.resources.gpus[gpu].copy_on_device(target, source, true, token) };
             return Progress::Done;

@@ -23,7 +23,7 @@ impl Eager {
         if !connection.credit.covers(len) {
             return None;
         }
-        let goes_inline = cx.transfer.buffer.gpu().is_none() && len <= INLINE_LIMIT;
+        let goes_inline = cx.transfer.buffer.can_go_inline() && len <= INLINE_LIMIT;
         let slot = if goes_inline { None } else { Some(connection.transport.reserve(len)?) };
         Some(Self { slot, is_paid: connection.credit.try_spend(len) })
     }
@@ -65,7 +65,7 @@ impl Mover for Eager {
         };
         match self.slot.take() {
             Some(slot) => cx.connection.transport.send(&frame, Payload::Slot(slot)),
-            // SAFETY: the buffer is valid and ready, and only host memory goes inline.
+            // SAFETY: the buffer is valid and ready, and only contiguous host memory goes inline.
             None => cx.connection.send_unsignalled(frame, unsafe { cx.transfer.cursor.span().bytes() }),
         }
         self.is_paid = false;

@@ -1,11 +1,13 @@
 //! Which route a buffer would take to one like it, by the same call that chooses for a message.
 
+use std::sync::Arc;
+
 use super::connection::Connection;
 use super::exposure::can_expose_address;
 use super::resources::Resources;
 use super::transfer::RemoteBuffer;
 use crate::config::Size;
-use crate::cuda::Kernels;
+use crate::cuda::{Gpu, Kernels, kernels_reach};
 use crate::gdr::SMALL_COPY_LIMIT;
 use crate::memory::Located;
 use crate::report::Explanation;
@@ -15,11 +17,17 @@ pub(crate) fn explain(connection: &mut Connection, resources: &mut Resources, bu
     let (span, their_gpu) = (buffer.span, connection.gpus.recent);
     let exportable = connection.is_exportable(resources, buffer);
     let on_device = buffer.is_on_device();
-    let alike = RemoteBuffer { gpu: buffer.gpu().and(their_gpu), on_device, exportable, bounced: buffer.is_bounced() };
+    let alike = RemoteBuffer {
+        gpu: buffer.gpu().and(their_gpu),
+        on_device,
+        exportable,
+        bounced: buffer.is_bounced(),
+        has_layout: false,
+    };
     let mut facts = Facts {
         is_unmatched: connection.eager_route(resources, buffer).is_some(),
         has_address: !exportable && can_expose_address(connection, buffer),
-        in_place: !on_device && connection.moves_in_place(resources, span),
+        in_place: !on_device && connection.moves_in_place(resources, buffer, buffer.len()),
         ..connection.facts(resources, buffer, alike)
     };
     if let Some(gpu) = buffer.gpu()
@@ -32,8 +40,19 @@ pub(crate) fn explain(connection: &mut Connection, resources: &mut Resources, bu
     let mut passed_over = route::passed_over(&facts, &resources.model);
     let (path, gpu) = (route.map(|route| route.path), buffer.gpu().map(|gpu| &resources.gpus[gpu].gpu));
     let mut copier = None;
+    let has_kernel = |gpu: &&Arc<Gpu>| Kernels::if_loaded(gpu).is_some() && kernels_reach(gpu, &buffer.view());
+    let packer = buffer
+        .layout
+        .as_ref()
+        .and(gpu)
+        .map(|gpu| if has_kernel(&gpu) { Copier::GpuKernel } else { Copier::CopyEngine });
+    if let Some(route) = route.as_mut().filter(|_| packer == Some(Copier::CopyEngine)) {
+        route.reason = Some(Reason::NoKernel);
+    }
     if let Some(gpu) = gpu.filter(|_| path == Some(Path::Staged)) {
-        match if span.len <= SMALL_COPY_LIMIT {
+        match if let Some(packer) = packer {
+            Ok(packer)
+        } else if span.len <= SMALL_COPY_LIMIT {
             resources.gdr.copier_for(gpu, span.len)
         } else {
             Ok(Copier::CopyEngine)
@@ -66,8 +85,9 @@ pub(crate) fn explain(connection: &mut Connection, resources: &mut Resources, bu
             format!("on GPU {} to a like buffer on {which} GPU", ours.ordinal)
         }
     };
+    let pieces = buffer.layout.as_ref().map(|it| format!(" in {} pieces", it.pieces().count())).unwrap_or_default();
     Explanation {
-        subject: format!("{} {place}", Size(span.len)),
+        subject: format!("{}{pieces} {place}", Size(buffer.len())),
         link: facts.link,
         route,
         passed_over,

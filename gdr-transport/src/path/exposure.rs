@@ -1,18 +1,22 @@
 //! Exposing our memory to a peer on this host, and copying to or from the memory that it has exposed.
 
 use smallvec::{SmallVec, smallvec};
+use zerocopy::IntoBytes;
 
 use super::connection::Connection;
 use super::device_copy::copy_with_peer;
+use super::layouts::{Telling, fits_envelope};
 use super::mover::{Cx, Progress};
+use super::packing::copy_view_with_peer;
 use super::resources::Held;
 use super::staging::done_if_all_moved;
+use crate::layout::{Layout, View};
 use crate::link::Received;
 use crate::mapping::host::COPY_STEP;
 use crate::mapping::{MappedRange, Shareable};
 use crate::memory::{Located, Location};
 use crate::os::Span;
-use crate::protocol::{Exposed, Frame, GpuId, Role, Violation, Window};
+use crate::protocol::{ExportId, Exposed, Frame, GpuId, MAX_WINDOWS, Role, Violation, Window};
 use crate::route::{FallbackCause, Path, Reason};
 
 type Windows = SmallVec<[Window; 1]>;
@@ -21,7 +25,7 @@ type Windows = SmallVec<[Window; 1]>;
 #[inline(always)]
 pub(crate) fn expose_with_envelope(cx: &mut Cx, is_exportable: bool) -> Exposed {
     let buffer = &cx.transfer.buffer;
-    if buffer.span.len == 0 || !buffer.is_ready() {
+    if buffer.span.len == 0 || !buffer.is_ready() || !buffer.layout.as_ref().is_none_or(fits_envelope) {
         return Exposed::No;
     }
     if is_exportable || (cx.connection.is_same_process && buffer.gpu().is_some()) {
@@ -42,19 +46,76 @@ pub(super) fn can_expose_address(connection: &mut Connection, buffer: &Located) 
 }
 
 /// Exposes the bytes that will move. From now on only the peer's word, or its end, frees the buffer.
-pub(super) fn expose(cx: &mut Cx) -> Result<Windows, Reason> {
+fn expose(cx: &mut Cx) -> Result<Windows, Reason> {
+    if cx.transfer.buffer.is_list() {
+        return expose_list(cx).map_err(|cause| cx.connection.note(cause));
+    }
     if let Some(window) = expose_if_mapped(cx, cx.transfer.remote.gpu) {
         return Ok(smallvec![window]);
     }
-    let windows = export(cx, cx.transfer.cursor.span()).map_err(|cause| cx.connection.note(cause))?;
+    let windows = export(cx, cx.transfer.extent()).map_err(|cause| cx.connection.note(cause))?;
     cx.transfer.in_flight.expose();
     Ok(windows)
+}
+
+/// A list needs no layout at the peer: its windows, one after another, are the message.
+fn expose_list(cx: &mut Cx) -> Result<Windows, FallbackCause> {
+    let (members, mut windows) = (cx.transfer.buffer.view().up_to(cx.transfer.cursor.len()), Windows::new());
+    let too_many = || FallbackCause::of(Reason::TooManyChunks)("");
+    if members.runs().nth(MAX_WINDOWS).is_some() {
+        return Err(too_many());
+    }
+    for member in members.runs() {
+        match cx.connection.is_same_process {
+            true => windows.push(Window::new(Window::SAME_PROCESS, member.address, member.len)),
+            false => windows.extend(export(cx, member)?),
+        }
+    }
+    if windows.len() > MAX_WINDOWS {
+        return Err(too_many());
+    }
+    cx.transfer.in_flight.expose();
+    Ok(windows)
+}
+
+/// The frame that exposes our buffer, while its layout is going ahead of it.
+#[derive(Default)]
+pub(super) struct Exposing(Option<Box<(Telling, Windows)>>);
+
+impl Exposing {
+    /// Exposes the buffer, by an `Offer` or an `Accept`. A long layout takes [steps](Self::step).
+    pub fn start(&mut self, cx: &mut Cx) -> Progress {
+        match (expose(cx), cx.transfer.buffer.layout.as_ref().filter(|layout| !layout.is_list())) {
+            (Err(reason), _) => Progress::Retry(reason),
+            (Ok(windows), None) => send_windows(cx, &windows),
+            (Ok(windows), Some(layout)) => {
+                self.0 = Some(Box::new((Telling::new(layout), windows)));
+                Progress::More
+            }
+        }
+    }
+
+    /// `None` if there is nothing to send.
+    pub fn step(&mut self, cx: &mut Cx) -> Option<Progress> {
+        if !self.0.as_mut()?.0.step(cx) {
+            return Some(Progress::NoRoom);
+        }
+        Some(send_windows(cx, &self.0.take()?.1))
+    }
+}
+
+fn send_windows(cx: &mut Cx, windows: &[Window]) -> Progress {
+    if cx.transfer.role == Role::Recv {
+        return cx.send_accept(windows);
+    }
+    cx.connection.send_with(Frame::Offer { id: cx.message() }, windows.as_bytes());
+    Progress::Wait
 }
 
 /// Exposes the buffer if the peer can reach it already, in one piece.
 #[inline(always)]
 fn expose_if_mapped(cx: &mut Cx, their_gpu: Option<GpuId>) -> Option<Window> {
-    let (span, exports) = (cx.transfer.cursor.span(), &mut cx.connection.exports);
+    let (span, exports) = (cx.transfer.extent(), &mut cx.connection.exports);
     let window = if cx.connection.is_same_process {
         Window::new(Window::SAME_PROCESS, span.address, span.len)
     } else {
@@ -121,59 +182,106 @@ pub(super) fn on_decline_or_other(cx: &mut Cx, frame: Frame, payload: Received) 
     Ok(Progress::Retry(reason))
 }
 
-/// What is left to copy of the peer's buffer, last part first.
+/// What is left to copy of the peer's buffer.
 #[derive(Default)]
-pub(crate) struct MappedBuffer(SmallVec<[MappedRange; 1]>);
+pub(crate) struct MappedBuffer {
+    /// The last comes first.
+    parts: SmallVec<[MappedRange; 1]>,
+    /// All the bytes in those parts, if either buffer has a layout.
+    view: Option<Box<View>>,
+}
 
 impl MappedBuffer {
-    /// Looks up the buffer that the peer has exposed. Returns false if it is not mapped for our buffer's GPU.
+    /// Looks up the buffer that the peer has exposed, and tells why not if that cannot be copied with our buffer.
     #[inline]
-    pub fn find(&mut self, cx: &Cx, windows: &[Window]) -> Result<bool, Violation> {
-        let len = windows.iter().try_fold(0u64, |sum, window| sum.checked_add(window.len.get()));
-        if len != Some(cx.transfer.cursor.len() as u64) {
+    pub fn find(
+        &mut self,
+        cx: &Cx,
+        windows: &[Window],
+        layout: Option<&Layout>,
+    ) -> Result<Result<(), Reason>, Violation> {
+        let (len, needed) =
+            (windows.iter().try_fold(0u64, |sum, it| sum.checked_add(it.len.get())), cx.transfer.cursor.len());
+        if len != Some(layout.map_or(needed, |it| it.extent().len()) as u64)
+            || layout.is_some_and(|it| it.len() < needed)
+        {
             return Err(Violation("an exposed buffer has the wrong length"));
         }
-        self.0.clear();
+        *self = Self::default();
         for window in windows.iter().rev() {
             match cx.connection.imports.range(*window, cx.transfer.buffer.gpu(), cx.connection.is_same_process)? {
-                Some(part) => self.0.push(part),
-                None => return Ok(false),
+                Some(part) => self.parts.push(part),
+                None => return Ok(Err(Reason::ImportFailed)),
             }
         }
-        Ok(true)
+        if layout.is_some() || cx.transfer.buffer.layout.is_some() {
+            let spans: SmallVec<[Span; 1]> = self.parts.iter().rev().map(|part| part.span).collect();
+            let Some(view) = View::across(&spans, layout) else { return Ok(Err(Reason::TooManyChunks)) };
+            self.view = Some(Box::new(view.up_to(needed)));
+        }
+        Ok(Ok(()))
     }
 
-    /// As [`find`](Self::find) and then [`start`](Self::start), for a buffer in one window. `None` if it is not mapped.
+    /// As [`find`](Self::find) and then [`start`](Self::start), for a buffer that came with its envelope. `None` if it
+    /// is not mapped.
     #[inline(always)]
-    pub fn start_from(&mut self, cx: &mut Cx, window: Window) -> Option<Progress> {
-        let gpu = cx.transfer.buffer.gpu();
+    pub fn start_from(&mut self, cx: &mut Cx, export: ExportId, offset: usize) -> Option<Progress> {
+        if cx.transfer.remote.has_layout || cx.transfer.buffer.layout.is_some() {
+            return self.start_from_layout(cx, export, offset);
+        }
+        let (gpu, window) = (cx.transfer.buffer.gpu(), Window::new(export, offset, cx.transfer.cursor.len()));
         let part = cx.connection.imports.range(window, gpu, cx.connection.is_same_process).ok()??;
         let Some(gpu) = gpu else {
-            self.0.push(part);
+            self.parts.push(part);
             return Some(Progress::More);
         };
         copy_with_peer(cx, gpu, part.span, Held::Mapping(part));
         Some(Progress::Done)
     }
 
+    #[inline(never)]
+    fn start_from_layout(&mut self, cx: &mut Cx, export: ExportId, offset: usize) -> Option<Progress> {
+        let layout = cx.transfer.layouts.as_ref().and_then(|it| it.announced.as_ref());
+        let len = layout.map_or(cx.transfer.cursor.len(), |it| it.extent().len());
+        self.find(cx, &[Window::new(export, offset, len)], layout).ok()?.ok()?;
+        Some(self.start(cx))
+    }
+
     /// Issues all copies to or from a device buffer. A host buffer is copied in [steps](Self::step).
     #[inline]
     pub fn start(&mut self, cx: &mut Cx) -> Progress {
         let Some(gpu) = cx.transfer.buffer.gpu() else { return Progress::More };
-        while let Some(part) = self.0.pop() {
+        if let Some(view) = self.view.take() {
+            copy_view_with_peer(
+                cx.transfer,
+                (cx.connection, cx.resources),
+                gpu,
+                *view,
+                Held::Mappings(self.parts.drain(..).collect()),
+            );
+        }
+        while let Some(part) = self.parts.pop() {
             copy_with_peer(cx, gpu, part.span, Held::Mapping(part));
         }
         done_if_all_moved(cx.transfer)
     }
 
     pub fn step(&mut self, cx: &mut Cx) -> Progress {
-        let Some(part) = self.0.last_mut() else { return Progress::Wait };
-        let ours = cx.transfer.cursor.take(part.span.len.min(COPY_STEP));
-        let theirs = part.span.part(0, ours.len);
-        // SAFETY: both are valid host memory, and the peer keeps its buffer until it hears that we are done.
-        unsafe { if cx.transfer.role == Role::Send { theirs.copy_from(ours) } else { ours.copy_from(theirs) } };
-        part.span = part.span.part(ours.len, part.span.len - ours.len);
-        self.0.retain(|part| part.span.len > 0);
+        let is_send = cx.transfer.role == Role::Send;
+        if let Some(view) = &self.view {
+            let (moved, ours) = (cx.transfer.cursor.moved(), cx.transfer.take_view(COPY_STEP));
+            let theirs = view.part(moved, ours.len());
+            // SAFETY: both are valid host memory, and the peer keeps its buffer until it hears that we are done.
+            unsafe { if is_send { theirs.copy_from(&ours) } else { ours.copy_from(&theirs) } };
+        } else {
+            let Some(part) = self.parts.last_mut() else { return Progress::Wait };
+            let ours = cx.transfer.cursor.take(part.span.len.min(COPY_STEP));
+            let theirs = part.span.part(0, ours.len);
+            // SAFETY: as above.
+            unsafe { if is_send { theirs.copy_from(ours) } else { ours.copy_from(theirs) } };
+            part.span = part.span.part(ours.len, part.span.len - ours.len);
+            self.parts.retain(|part| part.span.len > 0);
+        }
         if cx.transfer.cursor.is_done() { Progress::Done } else { Progress::More }
     }
 }

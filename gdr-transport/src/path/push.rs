@@ -1,26 +1,28 @@
 //! The sender maps the receive buffer, and copies into it.
 
-use super::exposure::{MappedBuffer, check_gpus, check_mapping_is_allowed, expose, on_decline_or_other};
+use super::exposure::{Exposing, MappedBuffer, check_gpus, check_mapping_is_allowed, on_decline_or_other};
+use super::layouts::take_told_layout;
 use super::mover::{Cx, Mover, Progress};
 use super::resources::Held;
 use super::staging::done_if_all_moved;
 use crate::link::Received;
 use crate::protocol::{Frame, Violation, Window};
-use crate::route::Reason;
 
 #[derive(Default)]
 pub(crate) struct Push {
     target: MappedBuffer,
+    acceptance: Exposing,
 }
 
 impl Mover for Push {
     fn start_recv(&mut self, cx: &mut Cx) -> Progress {
         cx.connection.introduce(cx.resources, cx.transfer.buffer.gpu());
-        expose(cx).map_or_else(Progress::Retry, |windows| cx.send_accept(&windows))
+        self.acceptance.start(cx)
     }
 
     fn on_accept(&mut self, cx: &mut Cx, windows: &[Window]) -> Result<Progress, Violation> {
         check_mapping_is_allowed(cx)?;
+        let layout = take_told_layout(cx.transfer)?;
         // A bounced send maps nothing, and declines once it is ready.
         if cx.transfer.buffer.is_bounced() {
             return Ok(Progress::Wait);
@@ -28,7 +30,7 @@ impl Mover for Push {
         if let Err(reason) = check_gpus(cx) {
             return Ok(Progress::Retry(reason));
         }
-        Ok(if self.target.find(cx, windows)? { Progress::Wait } else { Progress::Retry(Reason::ImportFailed) })
+        Ok(self.target.find(cx, windows, layout.as_ref())?.map_or_else(Progress::Retry, |()| Progress::Wait))
     }
 
     fn start_send(&mut self, cx: &mut Cx) -> Progress {
@@ -37,6 +39,9 @@ impl Mover for Push {
     }
 
     fn step(&mut self, cx: &mut Cx) -> Progress {
+        if let Some(progress) = self.acceptance.step(cx) {
+            return progress;
+        }
         let progress = self.target.step(cx);
         report_if_done(cx, progress)
     }

@@ -45,6 +45,7 @@ pub(crate) enum Held {
     /// A pinned copy of an eager message.
     Pinned(GpuId, Span),
     Mapping(MappedRange),
+    Mappings(Vec<MappedRange>),
     OwnRingPart(RingPart),
     PeerRingPart(MappedRange, Window),
     Memory(KeepAlive),

@@ -3,6 +3,7 @@
 use super::device_copy::{copy_next, copy_with_peer};
 use super::exposure::{check_gpus, check_mapping_is_allowed, export, on_decline_or_other};
 use super::mover::{Cx, Mover, Progress};
+use super::packing::{copy_view, copy_view_with_peer};
 use super::resources::{Held, RingPart};
 use super::staging::done_if_all_moved;
 use crate::cuda::CudaResult;
@@ -48,6 +49,10 @@ impl Mover for Ring {
     fn step(&mut self, cx: &mut Cx) -> Progress {
         let Some(part) = self.take_part(cx) else { return Progress::NoRoom };
         let (span, held) = (part.place.span, Held::OwnRingPart(part));
+        if cx.transfer.buffer.layout.is_some() {
+            copy_view(cx.transfer, cx.resources, (part.gpu, CopyKind::WithinGpu), (span.into(), true), held);
+            return if cx.transfer.cursor.is_done() { Progress::Wait } else { Progress::More };
+        }
         // Chunks must end in order, so only a whole message may go to a kernel.
         if span.len == cx.transfer.cursor.len() {
             copy_next(cx, part.gpu, CopyKind::WithinGpu, span, held);
@@ -89,6 +94,10 @@ impl Mover for Ring {
         }
         let source = part.span;
         let held = Held::PeerRingPart(part, window);
+        if cx.transfer.buffer.layout.is_some() {
+            copy_view_with_peer(cx.transfer, (cx.connection, cx.resources), gpu, source.into(), held);
+            return Ok(done_if_all_moved(cx.transfer));
+        }
         if len == cx.transfer.cursor.len() {
             copy_with_peer(cx, gpu, source, held);
             return Ok(Progress::Done);

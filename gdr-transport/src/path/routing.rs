@@ -12,7 +12,6 @@ use crate::error::{Error, Result};
 use crate::gdr::SMALL_COPY_LIMIT;
 use crate::log::log_warning;
 use crate::memory::{Located, Location};
-use crate::os::Span;
 use crate::protocol::{Exposed, GpuId, Role};
 use crate::route::{self, Facts, Failures, Path, Plan, Reason, Route, Side};
 
@@ -43,16 +42,16 @@ pub(super) fn choose(cx: &mut Cx) -> Result<Route> {
 
 #[inline(never)]
 fn choose_from_facts(Cx { transfer, connection, resources }: &mut Cx) -> Result<Route> {
-    let (ours, theirs, span) = (&transfer.buffer, transfer.remote, transfer.cursor.span());
+    let (ours, theirs, len) = (&transfer.buffer, transfer.remote, transfer.cursor.len());
     let mut facts = connection.facts(resources, ours, theirs);
     if transfer.role == Role::Recv {
         mem::swap(&mut facts.source, &mut facts.target);
     }
     let facts = Facts {
-        len: span.len,
+        len,
         backlog: connection.backlog - transfer.backlog,
-        has_address: matches!(transfer.remote_exposure, Exposed::ByAddress { .. }),
-        in_place: !ours.is_on_device() && connection.moves_in_place(resources, span),
+        has_address: ours.layout.is_none() && matches!(transfer.remote_exposure, Exposed::ByAddress { .. }),
+        in_place: !ours.is_on_device() && connection.moves_in_place(resources, ours, len),
         failures: facts.failures.or(transfer.failures),
         ..facts
     };
@@ -80,7 +79,7 @@ fn warn_of_staging(connection: &Connection, route: Route) {
 
 /// An exportable buffer on the peer's `gpu`. A GPU that the peer has not named is taken to be another than ours.
 pub(super) fn device_buffer_on(gpu: Option<GpuId>) -> RemoteBuffer {
-    RemoteBuffer { gpu, on_device: true, exportable: true, bounced: false }
+    RemoteBuffer { gpu, on_device: true, exportable: true, ..RemoteBuffer::default() }
 }
 
 impl Connection {
@@ -96,10 +95,11 @@ impl Connection {
         }
     }
 
-    /// Whether the link would read or write this host memory itself, without staging.
-    pub(super) fn moves_in_place(&self, resources: &Resources, host: Span) -> bool {
+    /// Whether the link would read or write the first `len` bytes of this host buffer itself, without staging.
+    pub(super) fn moves_in_place(&self, resources: &Resources, host: &Located, len: usize) -> bool {
         let link = self.capabilities;
-        !link.is_local && (!link.needs_registration || resources.is_worth_registering(host))
+        let is_reachable = || !link.needs_registration || resources.is_worth_registering(host.span.part(0, len));
+        !link.is_local && host.layout.is_none() && is_reachable()
     }
 
     /// Our buffer and the peer's, as `route` sees them.
@@ -111,8 +111,13 @@ impl Connection {
         let reaches_all = self.is_same_process && self.is_one_gpu(resources, ours, theirs);
         let exportable = reaches_all || self.is_exportable(resources, ours);
         [
-            Side { on_device: ours.is_on_device(), exportable, owns_gpu: we_own },
-            Side { on_device: theirs.on_device, exportable: reaches_all || theirs.exportable, owns_gpu: they_own },
+            Side { on_device: ours.is_on_device(), exportable, owns_gpu: we_own, has_layout: ours.layout.is_some() },
+            Side {
+                on_device: theirs.on_device,
+                exportable: reaches_all || theirs.exportable,
+                owns_gpu: they_own,
+                has_layout: theirs.has_layout,
+            },
         ]
     }
 
@@ -151,7 +156,10 @@ impl Connection {
         if ours.is_bounced() {
             failures.note(Plan::ZeroCopy, Reason::StreamOrdered);
         }
-        if let Some(gpu) = our_gpu.filter(|_| self.capabilities.needs_registration && self.paths.contains(Path::Gdr))
+        if ours.layout.is_some() {
+            failures.note(Plan::ZeroCopy, Reason::Scattered);
+        } else if let Some(gpu) =
+            our_gpu.filter(|_| self.capabilities.needs_registration && self.paths.contains(Path::Gdr))
             && let Some(network) = self.transport.network()
             && let Err(cause) = resources.gdr.check_reach(gpu, network)
         {
@@ -161,7 +169,7 @@ impl Connection {
         // dead client's copy may still run.
         let sees_exit = self.transport.local().is_some_and(|local| local.sees_exit());
         Facts {
-            len: ours.span.len,
+            len: ours.len(),
             backlog: 0,
             link: self.link,
             allowed: self.paths,
@@ -183,7 +191,7 @@ impl Connection {
     /// message, which finds those out, so takes the same path as the second.
     #[inline(always)]
     pub fn eager_route(&mut self, resources: &mut Resources, buffer: &Located) -> Option<Route> {
-        let len = buffer.span.len;
+        let len = buffer.len();
         if !buffer.is_on_device() {
             return (len <= self.host_eager_limit).then_some(Route::EAGER_HOST);
         }
@@ -221,7 +229,7 @@ impl Connection {
 
     /// Decides how a short send completes without its receive.
     pub fn without_receive(&mut self, resources: &mut Resources, buffer: &Located) -> WithoutReceive {
-        let (len, may_stage) = (buffer.span.len, self.paths.contains(Path::Staged));
+        let (len, may_stage) = (buffer.len(), self.paths.contains(Path::Staged));
         let usual = if len == 0 { Some(Route::EAGER_HOST) } else { self.eager_route(resources, buffer) };
         if let Some(route) = usual {
             return WithoutReceive::Follow(route);
@@ -232,7 +240,9 @@ impl Connection {
             }
             Location::Device { gpu, .. }
                 if may_stage
-                    && (len > SMALL_COPY_LIMIT || resources.gdr.copier_for(&resources.gpus[gpu].gpu, len).is_ok()) =>
+                    && (len > SMALL_COPY_LIMIT
+                        || buffer.layout.is_some()
+                        || resources.gdr.copier_for(&resources.gpus[gpu].gpu, len).is_ok()) =>
             {
                 return WithoutReceive::Follow(Route::eager(true, Some(Reason::NoReceive)));
             }

@@ -2,11 +2,14 @@
 
 use super::connection::{Connection, no_path};
 use super::kernel_use::{linger, suits_kernel};
+use super::packing::copy_view;
 use super::resources::{Held, Resources};
 use super::transfer::{Progress, TransferState};
+use crate::cuda::kernels_reach;
 use crate::error::{Error, Result};
 use crate::gdr::SMALL_COPY_LIMIT;
 use crate::gpu::{CopyKind, Job};
+use crate::layout::View;
 use crate::link::{Capabilities, Direction, Received, Slot};
 use crate::mapping::host::COPY_STEP;
 use crate::memory::KeepAlive;
@@ -37,6 +40,11 @@ impl Staging<'_> {
         }
         let (transfer, staging) = (&mut *self.transfer, slot.span());
         let Some(gpu) = transfer.buffer.gpu() else {
+            if transfer.buffer.layout.is_some() {
+                // SAFETY: the slot is reserved, and the buffer is valid host memory.
+                unsafe { View::from(staging).copy_from(&transfer.take_view(staging.len)) };
+                return Ok(Some(slot));
+            }
             // A copy engine is to read the slot, and finds it no sooner in a cache.
             let is_for_gpu = Capabilities::of(transfer.link).is_local && transfer.remote.gpu.is_some();
             let bypasses_caches = is_for_gpu && transfer.cursor.len() >= UNCACHED_TO_GPU;
@@ -65,11 +73,16 @@ impl Staging<'_> {
             return copied.map_or_else(Progress::Failed, |()| done_if_all_moved(self.transfer));
         }
         let Some(gpu) = self.transfer.buffer.gpu() else {
-            let cursor = &mut self.transfer.cursor;
-            let target = cursor.take(source.len);
+            let transfer = &mut *self.transfer;
             // SAFETY: the buffer is valid host memory, and the payload is readable until it is released.
             unsafe {
-                if cursor.len() >= UNCACHED { target.copy_uncached_from(source) } else { target.copy_from(source) }
+                if transfer.buffer.layout.is_some() {
+                    transfer.take_view(source.len).copy_from(&source.into());
+                } else if transfer.cursor.len() >= UNCACHED {
+                    transfer.cursor.take(source.len).copy_uncached_from(source);
+                } else {
+                    transfer.cursor.take(source.len).copy_from(source);
+                }
             };
             self.release(held);
             return done_if_all_moved(self.transfer);
@@ -90,7 +103,7 @@ impl Staging<'_> {
     }
 
     /// Copies the next part of a message out of `source`, which is ready, and is on `source_gpu` or in host memory.
-    pub fn copy_within_process(&mut self, source: Span, source_gpu: Option<GpuId>, memory: &KeepAlive) -> Progress {
+    pub fn copy_within_process(&mut self, source: &View, source_gpu: Option<GpuId>, memory: &KeepAlive) -> Progress {
         // Only a peer that breaks a channel's protocol has a message kept for its mailbox.
         if self.transfer.buffer.registered.is_some() {
             return Progress::Failed(Violation("a channel's step did not wait for its receive").into());
@@ -98,14 +111,20 @@ impl Staging<'_> {
         let (offset, target_gpu) = (self.transfer.cursor.moved(), self.transfer.buffer.gpu());
         // A copy to or from pageable memory keeps the lock for as long as it takes.
         let limit = if source_gpu.is_some() && target_gpu.is_some() { usize::MAX } else { COPY_STEP };
-        if let Some(gpu) = target_gpu.or(source_gpu) {
-            let (target, token) = self.transfer.begin_copy(limit, Held::Memory(memory.clone()));
-            // SAFETY: the copy is counted, and holds its source.
-            unsafe { self.resources.gpus[gpu].copy_on_device(target, source.part(offset, target.len), true, token) };
-        } else {
-            let target = self.transfer.cursor.take(limit);
+        let source = source.part(offset, limit.min(self.transfer.cursor.left()));
+        match target_gpu.or(source_gpu) {
+            Some(gpu) if source.layout().is_some() || self.transfer.buffer.layout.is_some() => {
+                let suits_kernel = source_gpu == Some(gpu) && kernels_reach(&self.resources.gpus[gpu].gpu, &source);
+                let held = Held::Memory(memory.clone());
+                copy_view(self.transfer, self.resources, (gpu, CopyKind::WithinGpu), (source, suits_kernel), held);
+            }
+            Some(gpu) => {
+                let (target, token) = self.transfer.begin_copy(source.len(), Held::Memory(memory.clone()));
+                // SAFETY: the copy is counted, and holds its source.
+                unsafe { self.resources.gpus[gpu].copy_on_device(target, source.extent(), true, token) };
+            }
             // SAFETY: both are valid host memory.
-            unsafe { target.copy_from(source.part(offset, target.len)) };
+            None => unsafe { self.transfer.take_view(source.len()).copy_from(&source) },
         }
         done_if_all_moved(self.transfer)
     }
@@ -116,6 +135,7 @@ impl Staging<'_> {
         match (held, &mut self.connection) {
             (Held::Pinned(gpu, span), _) => self.resources.gpus[gpu].free_pinned(span),
             (Held::Mapping(mapping), _) => drop(mapping),
+            (Held::Mappings(mappings), _) => drop(mappings),
             (Held::Memory(memory), _) => drop(memory),
             (Held::DeviceBounce(memory), _) => drop(memory),
             (Held::Nothing, _) | (_, None) => {}
@@ -147,7 +167,7 @@ impl Staging<'_> {
     /// Copies a short message there and then, by GDRCopy or the network card. Returns false if it takes the GPU.
     fn copy_if_short(&mut self, gpu: GpuId, direction: Direction, host: Span) -> Result<bool> {
         let (cursor, Resources { gdr, gpus, .. }) = (&mut self.transfer.cursor, &mut *self.resources);
-        if cursor.len() > SMALL_COPY_LIMIT {
+        if cursor.len() > SMALL_COPY_LIMIT || self.transfer.buffer.layout.is_some() {
             return Ok(false);
         }
         // SAFETY: both spans are valid during this call, and the copy is over when it returns.
@@ -186,6 +206,12 @@ impl Staging<'_> {
         {
             self.release(held);
             return Err(Error::copy_failed(error));
+        }
+        if transfer.buffer.layout.is_some() {
+            let kind = if direction == Direction::Outgoing { CopyKind::ToHost } else { CopyKind::FromHost };
+            let is_by_kernel = copy_view(transfer, self.resources, (gpu, kind), (staging.into(), true), held);
+            self.note_staged(if is_by_kernel { Copier::GpuKernel } else { Copier::CopyEngine }, len);
+            return Ok(());
         }
         let (on_device, token) = transfer.begin_copy(len, held);
         let job = match direction {

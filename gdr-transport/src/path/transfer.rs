@@ -8,6 +8,8 @@ use super::connection::Connection;
 use super::resources::{CopyToken, Held, Resources, TransferId};
 use crate::error::{Error, Result};
 use crate::gpu::Gpus;
+use crate::gpu::packing::Tables;
+use crate::layout::{Layout, View};
 use crate::mapping::ExportRef;
 use crate::memory::{CudaContexts, Cursor, InFlight, Located};
 use crate::os::Span;
@@ -23,12 +25,14 @@ pub(crate) struct RemoteBuffer {
     pub on_device: bool,
     pub exportable: bool,
     pub bounced: bool,
+    /// It is known only to a receiver, and only on one host.
+    pub has_layout: bool,
 }
 
 impl RemoteBuffer {
     #[inline(always)]
     pub fn new(gpu: Option<GpuId>, exportable: bool, bounced: bool) -> Self {
-        Self { gpu, on_device: gpu.is_some() || bounced, exportable, bounced }
+        Self { gpu, on_device: gpu.is_some() || bounced, exportable, bounced, has_layout: false }
     }
 }
 
@@ -49,6 +53,18 @@ pub(crate) enum Progress {
     /// This way cannot carry the message, and the receiver has to choose another.
     Retry(Reason),
     Failed(Error),
+}
+
+/// What a transfer has only if a buffer has a layout.
+#[derive(Default)]
+pub(super) struct LayoutState {
+    /// The layout of what the peer has exposed with its envelope.
+    pub announced: Option<Layout>,
+    /// As much as has come of the layout of what it is about to expose.
+    pub incoming: Vec<u8>,
+    pub tables: Tables,
+    /// Whether our GPU's kernels have access to our buffer, once a copy has asked.
+    pub kernels_reach_buffer: Option<bool>,
 }
 
 pub(crate) struct TransferState {
@@ -80,6 +96,7 @@ pub(crate) struct TransferState {
     pub wants_host_copy: bool,
     /// Whether the step of its bounce counts as a copy in flight.
     is_step_in_flight: bool,
+    pub(super) layouts: Option<Box<LayoutState>>,
 }
 
 impl TransferState {
@@ -89,7 +106,7 @@ impl TransferState {
             id,
             role,
             envelope,
-            cursor: Cursor::new(buffer.span, envelope.len.min(buffer.span.len)),
+            cursor: buffer.cursor(envelope.len.min(buffer.len())),
             buffer,
             in_flight: InFlight::default(),
             link,
@@ -105,6 +122,7 @@ impl TransferState {
             has_turn: false,
             wants_host_copy: false,
             is_step_in_flight: false,
+            layouts: None,
         }
     }
 
@@ -115,6 +133,7 @@ impl TransferState {
     /// Counts a copy of the next `len` bytes. Returns those, and the token to put on the stream with the copy.
     #[inline(always)]
     pub(super) fn begin_copy(&mut self, len: usize, held: Held) -> (Span, CopyToken) {
+        debug_assert!(self.buffer.layout.is_none());
         self.in_flight.begin_copy();
         (self.cursor.take(len), CopyToken { transfer: self.id, held })
     }
@@ -133,7 +152,7 @@ impl TransferState {
 
     /// `Some` when the step that is [in flight](Self::is_step_in_flight) has ended.
     pub fn poll_step(&mut self) -> Option<Result<()>> {
-        let outcome = self.buffer.bounce.as_ref()?.outcome()?;
+        let outcome = self.buffer.bounce.as_ref()?.step_outcome()?;
         self.in_flight.end_copy();
         self.is_step_in_flight = false;
         Some(outcome)
@@ -144,16 +163,39 @@ impl TransferState {
     pub fn poll_ready_to_send(&mut self) -> Result<bool> {
         match &self.buffer.bounce {
             // The bytes need not have reached the host.
-            Some(bounce) if self.route.plan == Plan::DeviceBounce => Ok(bounce.outcome().transpose()?.is_some()),
+            Some(bounce) if self.route.plan == Plan::DeviceBounce => Ok(bounce.step_outcome().transpose()?.is_some()),
             _ => self.buffer.poll_ready(),
         }
+    }
+
+    /// As [`begin_copy`](Self::begin_copy), for a buffer that may have a layout.
+    pub(super) fn begin_view_copy(&mut self, len: usize, held: Held) -> (View, CopyToken) {
+        self.in_flight.begin_copy();
+        (self.take_view(len), CopyToken { transfer: self.id, held })
+    }
+
+    /// Moves past the next bytes, at most `limit` of them, and returns them.
+    pub(super) fn take_view(&mut self, limit: usize) -> View {
+        self.buffer.view().part(self.cursor.moved(), self.cursor.take(limit).len)
+    }
+
+    /// The addresses that a peer needs for the bytes to move.
+    #[inline]
+    pub(super) fn extent(&self) -> Span {
+        if self.buffer.layout.is_some() { self.buffer.span } else { self.cursor.span() }
+    }
+
+    /// At the receiver: notes the layout that came with the envelope.
+    #[cold]
+    pub fn note_announced(&mut self, layout: Layout) {
+        self.layouts.get_or_insert_default().announced = Some(layout);
     }
 
     /// Puts a bounce buffer in the place of a buffer that needs the driver, and that no byte has moved to or from.
     pub fn bounce(&mut self, contexts: &CudaContexts, gpus: &Gpus<CopyToken>) -> Result<()> {
         // SAFETY: a request keeps its buffer until it has finished.
         unsafe { contexts.bounce(&mut self.buffer, self.role, gpus) }?;
-        self.cursor = Cursor::new(self.buffer.span, self.cursor.len());
+        self.cursor = self.buffer.cursor(self.cursor.len());
         Ok(())
     }
 

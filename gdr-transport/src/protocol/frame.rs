@@ -93,7 +93,8 @@ wire_enum! {
         0 Eager { tag: u64, word: u64, on_device: bool, staged: Option<Reason> },
         /// R. Returns the credit of eager messages that have been matched.
         1 Credit { bytes: usize },
-        /// S. An envelope. A buffer that is `bounced` is on a GPU, names none, and cannot be mapped.
+        /// S. An envelope. A buffer that is `bounced` is on a GPU, names none, and cannot be mapped. On one
+        /// host a buffer with a layout has a payload, which is that layout if the buffer is `exposed`.
         2 Announce {
             id: MessageId, tag: u64, word: u64, len: usize, gpu: Option<GpuId>, exportable: bool, bounced: bool,
             urgency: Urgency, exposed: Exposed
@@ -156,6 +157,10 @@ wire_enum! {
         /// S. Exposes a copy of the message in device memory. The payload is the legacy handle of its allocation, whose
         /// first word is `mark`.
         30 OfferBounce { id: MessageId, mark: u64, offset: usize },
+        /// S. The next part of the layout of the buffer that an `Offer` is about to expose, as payload.
+        31 SendLayout { id: MessageId },
+        /// R. The same for an `Accept`.
+        32 RecvLayout { id: MessageId },
     }
 }
 
@@ -192,6 +197,8 @@ impl Frame {
             Accept { id, .. } | Help { id, .. } | Matched { id } | Unmatched { id } | Closed { id, .. } => {
                 Some((Role::Send, id))
             }
+            RecvLayout { id } => Some((Role::Send, id)),
+            SendLayout { id } => Some((Role::Recv, id)),
             Announce { id, .. } | Withdraw { id } | Abort { id, .. } | Confirm { id } => Some((Role::Recv, id)),
             Body { id, .. } | Keep { id, .. } | Decline { id, .. } | Serving { id, .. } => Some((Role::Recv, id)),
             OfferBounce { id, .. } => Some((Role::Recv, id)),
@@ -254,7 +261,7 @@ mod tests {
 
         #[test]
         fn any_bytes_are_refused_or_survive_a_round_trip(
-            kind in 0u8..32,
+            kind in 0u8..34,
             fields in prop::collection::vec(prop_oneof![4 => 0u8..3, 1 => any::<u8>()], 0..63),
         ) {
             if let Ok(frame) = Frame::decode(&[&[kind], &fields[..]].concat()) {

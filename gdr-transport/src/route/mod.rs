@@ -102,6 +102,7 @@ pub(crate) struct Side {
     pub exportable: bool,
     /// Whether its process has a shared GPU to itself for now, and so copies without a switch.
     pub owns_gpu: bool,
+    pub has_layout: bool,
 }
 
 /// The plans that have been tried for a transfer, or for its pair of GPUs, and why they failed.
@@ -254,7 +255,9 @@ fn cuda_ipc(facts: &Facts, model: &CostModel) -> Offer {
         Err(reason) => facts.failures.check(Plan::Ring).map(|()| (Plan::Ring, Some(reason)))?,
     };
     let bytes = facts.len.saturating_add(facts.backlog);
-    if facts.allowed.contains(Path::Staged) && model.staging_wins(bytes, plan, facts.time_sliced) {
+    // A layout is packed by a kernel, so staging it would spare no switch of a shared GPU.
+    let has_layout = facts.source.has_layout || facts.target.has_layout;
+    if facts.allowed.contains(Path::Staged) && !has_layout && model.staging_wins(bytes, plan, facts.time_sliced) {
         let failure = reason.filter(|reason| reason.is_failure() || !facts.time_sliced);
         return Err(failure.unwrap_or(Reason::SharedGpu));
     }

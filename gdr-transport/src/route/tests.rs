@@ -9,9 +9,9 @@ const MODEL: CostModel = CostModel {
     gdr_min: 8 << 10,
     eager_limit: 64 << 10,
 };
-const SHARED: Side = Side { on_device: true, exportable: true, owns_gpu: false };
-const POOL: Side = Side { on_device: true, exportable: false, owns_gpu: false };
-const HOST: Side = Side { on_device: false, exportable: false, owns_gpu: false };
+const SHARED: Side = Side { on_device: true, exportable: true, owns_gpu: false, has_layout: false };
+const POOL: Side = Side { on_device: true, exportable: false, owns_gpu: false, has_layout: false };
+const HOST: Side = Side { on_device: false, exportable: false, owns_gpu: false, has_layout: false };
 
 fn facts(len: usize, source: Side, target: Side) -> Facts {
     let (allowed, failures) = (Allowed::all(), Failures::default());

@@ -18,14 +18,14 @@ use crate::cuda::driver::*;
 use crate::cuda::{Capture, Gpu, Stream, sanitizer};
 use crate::log;
 
-const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
+const PTX: [&str; 2] = [concat!(include_str!("kernels.ptx"), "\0"), concat!(include_str!("layouts.ptx"), "\0")];
 /// An event in an idle context fires well within this.
 const IDLE_PATIENCE: Duration = Duration::from_micros(200);
 
 static LOADED: Mutex<BTreeMap<u64, Kernels>> = Mutex::new(BTreeMap::new());
-/// The module of each CUDA context. It is kept for the next attempt if a kernel cannot be loaded from it, since
+/// The modules of each CUDA context, by their place in `PTX`. One is kept for the next attempt if a kernel cannot be loaded from it, since
 /// unloading it would wait for every stream.
-static MODULES: Mutex<BTreeMap<u64, Handle>> = Mutex::new(BTreeMap::new());
+static MODULES: Mutex<BTreeMap<(u64, usize), Handle>> = Mutex::new(BTreeMap::new());
 
 impl Kernels {
     /// Loads the kernels, once for each CUDA context. That may wait for its streams, so none may be waiting for us.
@@ -35,14 +35,17 @@ impl Kernels {
             return Ok(*kernels);
         }
         let _current = gpu.enter()?;
-        let module = module_of(gpu)?;
+        let (module, layouts) = (module_of(gpu, 0)?, module_of(gpu, 1)?);
         // SAFETY: the module is loaded. Asking for a function loads it, even where loading is lazy.
-        let function = |name: &CStr| output(|function| unsafe { cuModuleGetFunction(function, module, name.as_ptr()) });
+        let function_of = |module, name: &CStr| output(|it| unsafe { cuModuleGetFunction(it, module, name.as_ptr()) });
+        let function = |name| function_of(module, name);
         let kernels = Self {
             step: function(c"gdrt_step")?,
             copy_batch: function(c"gdrt_copy_batch")?,
             gate: function(c"gdrt_gate")?,
             persistent: function(c"gdrt_persistent")?,
+            copy_layout: function_of(layouts, c"gdrt_copy_layout")?,
+            move_layouts: function_of(layouts, c"gdrt_move_layouts")?,
         };
         sanitizer::take_first_launch(module);
         loaded.insert(gpu.context_id(), kernels);
@@ -74,15 +77,15 @@ impl Kernels {
     }
 }
 
-/// Loads the module into `gpu`'s context, which must be current, unless it is there.
-fn module_of(gpu: &Gpu) -> CudaResult<Handle> {
+/// Loads a module into `gpu`'s context, which must be current, unless it is there.
+fn module_of(gpu: &Gpu, number: usize) -> CudaResult<Handle> {
     let mut modules = MODULES.lock();
-    if let Some(module) = modules.get(&gpu.context_id()) {
+    if let Some(module) = modules.get(&(gpu.context_id(), number)) {
         return Ok(*module);
     }
     // SAFETY: the text ends with a NUL.
-    let module = output(|module| unsafe { cuModuleLoadData(module, PTX.as_ptr()) })?;
-    modules.insert(gpu.context_id(), module);
+    let module = output(|module| unsafe { cuModuleLoadData(module, PTX[number].as_ptr()) })?;
+    modules.insert((gpu.context_id(), number), module);
     Ok(module)
 }
 

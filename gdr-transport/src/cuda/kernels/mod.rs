@@ -1,8 +1,11 @@
 //! The library's kernels, shipped as PTX. The structs mirror those of `kernels.cu`.
 
+mod layouts;
 mod loading;
 
 use std::ffi::c_void;
+
+pub(crate) use layouts::{LayoutCopy, LayoutStep};
 
 use super::driver::*;
 use super::{Queue, Stream};
@@ -125,6 +128,8 @@ pub(crate) struct Kernels {
     copy_batch: Handle,
     gate: Handle,
     persistent: Handle,
+    copy_layout: Handle,
+    move_layouts: Handle,
 }
 
 impl Stream {

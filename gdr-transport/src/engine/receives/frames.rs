@@ -129,15 +129,19 @@ impl Receives {
     }
 
     #[inline(never)]
-    pub fn on_announce(&mut self, env: &mut Env, from: PeerId, frame: &Frame) -> Result<()> {
+    pub fn on_announce(&mut self, env: &mut Env, from: PeerId, frame: &Frame, payload: Received) -> Result<()> {
         let &Frame::Announce { id, tag, word, len, gpu, exportable, bounced, urgency, exposed } = frame else {
             unreachable!()
         };
         let (peer, envelope) = (&mut env.peers[from], Envelope { peer: from, tag, word, len });
         peer.connection.note_gpu(gpu)?;
         peer.inbox.admit(id)?;
-        let mut message =
-            Announced { state: RecvState::announced(id, exposed), source: RemoteBuffer::new(gpu, exportable, bounced) };
+        let source = RemoteBuffer::new(gpu, exportable, bounced);
+        let mut message = Announced { state: RecvState::announced(id, exposed), source, layout: None };
+        if payload.span().len > 0 {
+            message.source.has_layout = true;
+            message.layout = path::announced_layout(&payload.into_control()?, exposed)?;
+        }
         self.post_blocked(env);
         let Some(key) = self.matcher.find_receive(&envelope) else {
             let key = self.matcher.add_message(envelope, Arrival::Announced(message));

@@ -11,6 +11,7 @@ use crate::engine::peer::{Open, Place};
 use crate::engine::requests::{KeptId, Orphan, Outcome, RequestId, Stage};
 use crate::error::{Error, Result};
 use crate::gpu::scratch::Scratch;
+use crate::layout::View;
 use crate::memory::{BufferRef, CudaContexts, KeepAlive, Located, copy_to_host};
 use crate::os::Span;
 use crate::path::Resources;
@@ -38,7 +39,7 @@ impl Receives {
     }
 
     /// Keeps the [message](Self::message_to_keep) of a dropped receive in its buffer, `target`, which `memory` owns.
-    pub fn keep_in_place(&mut self, env: &mut Env, id: RequestId, report: Transfer, target: Span, memory: KeepAlive) {
+    pub fn keep_in_place(&mut self, env: &mut Env, id: RequestId, report: Transfer, target: &View, memory: KeepAlive) {
         let request = &env.requests[id];
         let gpu = self.matched.get(id).map_or(request.delivery.gpu, |recv| recv.transfer.buffer.gpu());
         let kept = self.kept.insert(Kept::new(report, request.delivery.arrival, target, gpu, Some(memory)));
@@ -58,7 +59,7 @@ impl Receives {
     /// Keeps the [message](Self::message_to_keep) of a dropped receive that is done, as a copy in host memory.
     pub fn keep_copy(&mut self, env: &mut Env, id: RequestId, report: Transfer, copy: Result<Scratch>) {
         let request = &env.requests[id];
-        let mut kept = Kept::new(report, request.delivery.arrival, Span::default(), None, None);
+        let mut kept = Kept::new(report, request.delivery.arrival, &View::default(), None, None);
         if let Stage::Done(outcome) = &request.stage {
             kept.arrive(outcome, None);
         }
@@ -148,7 +149,7 @@ impl Receives {
     fn keep_unexpected(&mut self, env: &mut Env, (from, message): Open, len: usize) -> Option<()> {
         let Place::Unexpected(key) = env.peers[from].inbox.get(message)? else { return None };
         let (envelope, ticket) = (self.matcher.envelope(key), self.matcher.arrival_of(key));
-        let Arrival::Announced(Announced { state, source }) = self.matcher.message_mut(key) else { return None };
+        let Arrival::Announced(Announced { state, source, .. }) = self.matcher.message_mut(key) else { return None };
         if envelope.len != len || len == 0 {
             return None;
         }
@@ -160,7 +161,7 @@ impl Receives {
         let memory = KeepAlive::new(Box::new(memory));
         let report =
             Transfer { envelope, route: Route::EAGER_HOST, link: env.peers[from].connection.link, copier: None };
-        let kept = Kept::new(report, ticket, buffer.span, buffer.gpu(), Some(memory.clone()));
+        let kept = Kept::new(report, ticket, &buffer.view(), buffer.gpu(), Some(memory.clone()));
         let kept = self.kept.insert(Kept { place: Some(key), is_paid: true, ..kept });
         let arrival = mem::replace(self.matcher.message_mut(key), Arrival::Kept(kept));
 
@@ -184,7 +185,7 @@ impl Receives {
             // SAFETY: a request keeps its buffer until it has finished.
             unsafe { contexts.bounce(buffer, Role::Recv, &env.resources.gpus) }?;
             if let Some(gpu) = gpu {
-                env.resources.gpus[gpu].note_unposted(buffer.span.len);
+                env.resources.gpus[gpu].note_unposted(buffer.len());
             }
         }
         let mut is_clear = true;
@@ -202,7 +203,7 @@ impl Receives {
     pub fn download_kept_messages(&mut self) {
         for kept in self.kept.values_mut().filter(|kept| kept.gpu.is_some() && kept.has_bytes()) {
             // SAFETY: the bytes have arrived, and the message keeps their memory.
-            kept.move_to(unsafe { copy_to_host(kept.bytes) });
+            kept.move_to(unsafe { copy_to_host(&kept.bytes) });
         }
     }
 }

@@ -7,6 +7,7 @@
 use crate::engine::requests::Outcome;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::scratch::Scratch;
+use crate::layout::View;
 use crate::memory::KeepAlive;
 use crate::os::Span;
 use crate::protocol::{GpuId, Ticket, UnexpectedKey};
@@ -18,7 +19,7 @@ pub(super) struct Kept {
     /// `None` while the bytes are on their way. The next receive is told of an error in place of the message.
     pub result: Option<Result<()>>,
     /// As much of the message as fits its buffer.
-    pub bytes: Span,
+    pub bytes: View,
     pub gpu: Option<GpuId>,
     pub memory: Option<KeepAlive>,
     /// Its place among the waiting messages, unless a receive or a claim has taken it from there.
@@ -31,8 +32,14 @@ pub(super) struct Kept {
 
 impl Kept {
     /// A message that is on its way into `buffer`.
-    pub fn new(report: Transfer, arrival: Ticket, buffer: Span, gpu: Option<GpuId>, memory: Option<KeepAlive>) -> Self {
-        let bytes = buffer.part(0, buffer.len.min(report.len()));
+    pub fn new(
+        report: Transfer,
+        arrival: Ticket,
+        buffer: &View,
+        gpu: Option<GpuId>,
+        memory: Option<KeepAlive>,
+    ) -> Self {
+        let bytes = buffer.up_to(report.len());
         Self { report, arrival, result: None, bytes, gpu, memory, place: None, is_paid: false, was_cut_off: false }
     }
 
@@ -42,7 +49,7 @@ impl Kept {
         let error = outcome.error.clone().filter(|error| error.kind() != ErrorKind::Truncated);
         self.result = Some(error.map_or(Ok(()), Err));
         if let Some(bounced) = bounced.filter(|_| self.has_bytes()) {
-            let source = bounced.part(0, self.bytes.len);
+            let source = bounced.part(0, self.bytes.len());
             // SAFETY: both are host memory, and the request still has its bounce buffer.
             self.move_to(Scratch::on_host(source.len).inspect(|copy| unsafe { copy.span().copy_from(source) }));
         }
@@ -56,7 +63,7 @@ impl Kept {
     pub fn move_to(&mut self, copy: Result<Scratch>) {
         match copy {
             Ok(copy) => {
-                self.bytes = copy.span();
+                self.bytes = copy.span().into();
                 self.gpu = None;
                 self.memory = Some(KeepAlive::new(Box::new(copy)));
             }

@@ -18,6 +18,7 @@ use crate::engine::peer::{GAVE_UP, MessagePort, Open, Peer, Place};
 use crate::engine::peers::context_closed;
 use crate::engine::requests::{KeptId, RequestId, Stage};
 use crate::error::{Error, ErrorKind, Result};
+use crate::layout::Layout;
 use crate::link::Received;
 use crate::memory::Located;
 use crate::os::Span;
@@ -45,6 +46,8 @@ pub(super) struct Receive {
 pub(super) struct Announced {
     pub state: RecvState<Error>,
     pub source: RemoteBuffer,
+    /// The layout of what is exposed with the envelope.
+    pub layout: Option<Layout>,
 }
 
 impl Announced {
@@ -236,7 +239,7 @@ impl Receives {
     #[inline(always)]
     fn keep_buffer(&mut self, env: &mut Env, id: RequestId, buffer: Located) {
         if let Some(gpu) = buffer.gpu() {
-            env.resources.gpus[gpu].note_posted(buffer.span.len);
+            env.resources.gpus[gpu].note_posted(buffer.len());
         }
         self.buffers.insert(id, || buffer);
     }
@@ -251,7 +254,7 @@ impl Receives {
             None => self.buffers.take(id).expect("it has a buffer"),
         };
         if let Some(gpu) = buffer.gpu() {
-            env.resources.gpus[gpu].note_unposted(buffer.span.len);
+            env.resources.gpus[gpu].note_unposted(buffer.len());
         }
         Receive { id, buffer, posting }
     }
@@ -303,6 +306,9 @@ impl Receives {
         });
         recv.transfer.message = Some(message);
         recv.transfer.remote = announced.source;
+        if let Some(layout) = announced.layout {
+            recv.transfer.note_announced(layout);
+        }
         let (len, in_flight) = (recv.transfer.cursor.len(), Some(&mut recv.transfer.in_flight));
         recv.state.attach(
             len,

@@ -203,7 +203,7 @@ impl Recv {
         let transfer = &mut *staging.transfer;
         transfer.route = kept.report.route;
         transfer.copier = kept.report.copier;
-        transfer.cursor.truncate(kept.bytes.len);
+        transfer.cursor.truncate(kept.bytes.len());
         // A message that was kept on the GPU because staging is forbidden must not reach host memory by this detour.
         let is_download =
             Capabilities::of(transfer.link).is_local && kept.gpu.is_some() && !transfer.buffer.is_on_device();
@@ -213,7 +213,7 @@ impl Recv {
             staging.forbid()
         } else {
             staging.copy_within_process(
-                kept.bytes,
+                &kept.bytes,
                 kept.gpu,
                 kept.memory.as_ref().expect("its bytes have their memory"),
             )

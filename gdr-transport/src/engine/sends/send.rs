@@ -114,7 +114,7 @@ impl Send {
     #[inline(always)]
     pub fn can_leave(&self, peer: &mut Peer) -> bool {
         let TransferState { buffer, in_flight, envelope: Envelope { len, .. }, .. } = &self.transfer;
-        let goes_inline = matches!(self.state, SendState::Eager) && buffer.gpu().is_none() && *len <= INLINE_LIMIT;
+        let goes_inline = matches!(self.state, SendState::Eager) && buffer.can_go_inline() && *len <= INLINE_LIMIT;
         !in_flight.is_copying() && peer.takes_send(if goes_inline { *len } else { 0 }, *len)
     }
 
@@ -139,7 +139,11 @@ impl Send {
         } else {
             Exposed::No
         };
-        cx.connection.send(Frame::Announce { id, tag, word, len, gpu, exportable, bounced, urgency, exposed });
+        let frame = Frame::Announce { id, tag, word, len, gpu, exportable, bounced, urgency, exposed };
+        match &cx.transfer.buffer.layout {
+            None => cx.connection.send(frame),
+            Some(layout) => cx.connection.send_with(frame, &path::announce_layout(cx.connection, layout, exposed)),
+        }
         self.state.on_announced();
     }
 
@@ -165,6 +169,7 @@ impl Send {
                 }
                 self.machine(env, |state, port| state.on_closed(ending, port))?;
             }
+            Frame::RecvLayout { .. } => path::on_layout_part(&mut self.transfer, payload)?,
             Frame::Matched { .. } => self.machine(env, |state, port| state.on_matched(port)),
             Frame::Unmatched { .. } => self.machine(env, |state, port| state.on_unmatched(port)),
             _ => {

@@ -72,7 +72,7 @@ impl Sends {
         };
         env.peers.poll_set.activate(to);
         let id = env.requests.insert(Some(Role::Send), |_| Stage::Moving);
-        let envelope = Envelope { peer: to, tag: params.tag, word: params.word, len: buffer.span.len };
+        let envelope = Envelope { peer: to, tag: params.tag, word: params.word, len: buffer.len() };
         let send = self.all.insert(id, || Send {
             state: SendState::Eager,
             transfer: TransferState::new(id, Role::Send, envelope, link, buffer),

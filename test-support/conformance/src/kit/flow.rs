@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use gdr_transport::{Channel, Context, Endpoint, Error, RawBuffer, Request, Result};
+use gdr_transport::{Channel, Context, Endpoint, Error, Layout, RawBuffer, Request, Result};
 use gpu_kit::{Gpu, Graph, Stream};
 
 use super::{Block, Mem, UNTOUCHED, Way, on};
@@ -29,16 +29,29 @@ pub enum Calls {
 pub struct Traffic {
     pub way: Way,
     pub calls: Calls,
+    /// Whether both ends have a layout. It is the same, so the bytes end up where they would with none.
+    has_layouts: bool,
 }
 
 impl Traffic {
     pub const fn ordinary(way: Way) -> Self {
-        Self { way, calls: Calls::Ordinary }
+        Self { way, calls: Calls::Ordinary, has_layouts: false }
     }
 
     /// Between buffers of plain device memory.
     pub const fn by(calls: Calls, name: &'static str) -> Self {
-        Self { way: Way::new(name, &[], Mem::Device, Mem::Device), calls }
+        Self { way: Way::new(name, &[], Mem::Device, Mem::Device), calls, has_layouts: false }
+    }
+
+    const fn with_layouts(calls: Calls, name: &'static str) -> Self {
+        Self { has_layouts: true, ..Self::by(calls, name) }
+    }
+
+    /// All of `len` bytes, in pieces from the last to the first. A long message has more than a link's queue takes at once.
+    fn layout(self, len: usize) -> Option<Layout> {
+        let piece = (len / 5000).max(24);
+        let ranges = (0..len).step_by(piece).rev().map(|start| start..len.min(start + piece));
+        self.has_layouts.then(|| Layout::ranges(ranges).unwrap())
     }
 
     /// Every path and method that the link under test has, and the calls in stream order.
@@ -50,7 +63,12 @@ impl Traffic {
             Self::by(Calls::Channel, "channel"),
             Self::by(Calls::Graph, "graph"),
         ];
-        ways.map(Self::ordinary).chain(in_stream_order)
+        let with_layouts = [
+            Self::with_layouts(Calls::Ordinary, "layouts"),
+            Self::with_layouts(Calls::Relayed, "relayed_layouts"),
+            Self::with_layouts(Calls::Channel, "channel_layouts"),
+        ];
+        ways.map(Self::ordinary).chain(in_stream_order).chain(with_layouts)
     }
 
     pub fn needs_gpu(self) -> bool {
@@ -107,7 +125,8 @@ impl Flow {
     /// Waits for the other end of the channel, if the flow has one.
     pub fn open(&mut self, peer: &Endpoint) {
         if self.traffic.uses_a_channel() {
-            let (options, buffer) = (peer.options(), self.block.whole());
+            let layout = self.traffic.layout(self.block.len());
+            let (options, buffer) = (layout.as_ref().map_or(peer.options(), |it| peer.layout(it)), self.block.whole());
             let channel = if self.sends { options.send_channel(buffer) } else { options.recv_channel(buffer) };
             // After a failure, the other end may be waiting for a match that will not come.
             self.channel = Some(channel.matched().map(|_| channel).inspect_err(|_| _ = peer.close()));
@@ -132,6 +151,8 @@ impl Flow {
 
     fn start_message(&self, peer: &Endpoint, index: usize) -> Request<RawBuffer> {
         let (mut options, part) = (peer.tag(index as u64), self.block.part(self.parts[index].clone()));
+        let layout = self.traffic.layout(self.parts[index].len());
+        options = layout.as_ref().map_or(options, |layout| options.layout(layout));
         // Not the first, whose set-up would outlast the stream's work.
         if matches!(self.traffic.calls, Calls::AfterABusyStream | Calls::Relayed) && index > 0 {
             self.streams[0].delay(BUSY_FOR);

@@ -9,6 +9,7 @@ mod holdings;
 mod machine;
 mod ordered;
 mod pair;
+mod picked;
 pub mod verbs;
 mod way;
 
@@ -21,6 +22,7 @@ pub use holdings::{Holdings, library_threads};
 pub use machine::{Fabric, cut, shell, unshare};
 pub use ordered::{By, End, Exchange, Payload, on, while_both_wait};
 pub use pair::{MARGIN, Pair};
+pub use picked::Picked;
 pub use way::{
     GDR_ONLY, IMPATIENT, IPC_ONLY, NO_CROSS_MEMORY, STAGED_ONLY, TINY_CHUNKS, Way, on_device_ways, on_every_way,
 };

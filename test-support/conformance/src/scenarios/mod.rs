@@ -36,6 +36,7 @@ mod persistent;
 mod rails;
 mod requests;
 mod routing;
+mod scattered;
 mod secrets;
 mod services;
 mod settings;
@@ -70,6 +71,7 @@ pub fn all() -> Vec<Scenario> {
         buffers::scenarios,
         in_place::scenarios,
         pairings::scenarios,
+        scattered::scenarios,
         short_sends::scenarios,
         routing::scenarios,
         shared_gpu::scenarios,

@@ -133,8 +133,12 @@ impl Span {
     }
 
     pub fn read(&self, len: usize) -> Vec<u8> {
+        self.read_at(0, len)
+    }
+
+    pub fn read_at(&self, offset: usize, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
-        Self::host(bytes.as_mut_ptr(), len).copy_from(0, self, 0, len);
+        Self::host(bytes.as_mut_ptr(), len).copy_from(0, self, offset, len);
         bytes
     }
 

@@ -19,6 +19,7 @@ pub const TWINS: &[(&str, Twin)] = &[
     ("spin", spin),
     ("relay", relay),
     ("jacobi_step", jacobi_step),
+    ("stencil_step", stencil_step),
 ];
 
 fn delayed_fill(driver: &Driver, launch: &Launch) -> Result<Work> {
@@ -110,6 +111,26 @@ fn jacobi_step(driver: &Driver, launch: &Launch) -> Result<Work> {
             let inner: Vec<[u8; 8]> =
                 (start + 1..start + columns.max(1) - 1).map(|at| mean(at).to_ne_bytes()).collect();
             next.write(8 * (start + 1), inner.as_flattened());
+        }
+    }))
+}
+
+/// The twin of `examples/kernels/stencil.cu`.
+fn stencil_step(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [next, current, sizes @ ..] = launch.words::<5>()?;
+    let len = sizes.iter().fold(8u64, |len, size| len.saturating_mul(size.saturating_add(2)));
+    let next = operand(driver, next, len, Access::Write)?;
+    let current = operand(driver, current, len, Access::Read)?;
+    let [nx, ny, nz] = sizes.map(|size| size as usize);
+    let (row, plane) = (nz + 2, (ny + 2) * (nz + 2));
+    Ok(Box::new(move || {
+        let bytes = current.read(len as usize);
+        let value = |at: usize| f64::from_ne_bytes(bytes.as_chunks().0[at]);
+        let sum =
+            |at| [at, at, at - plane, at + plane, at - row, at + row, at - 1, at + 1].map(value).iter().sum::<f64>();
+        for start in (1..=nx).flat_map(|x| (1..=ny).map(move |y| x * plane + y * row + 1)) {
+            let values: Vec<f64> = (start..start + nz).map(|at| sum(at) / 8.0).collect();
+            next.write(8 * start, values.as_bytes());
         }
     }))
 }

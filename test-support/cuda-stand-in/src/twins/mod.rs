@@ -1,6 +1,7 @@
 //! The native twin of each known kernel. One thread does the work of the whole grid.
 
 mod application;
+mod layouts;
 mod library;
 
 use crate::abi::In;
@@ -22,7 +23,12 @@ pub struct Launch {
 }
 
 pub fn named(name: &str) -> Option<Twin> {
-    application::TWINS.iter().chain(library::TWINS).find(|(known, _)| *known == name).map(|(_, twin)| *twin)
+    application::TWINS
+        .iter()
+        .chain(library::TWINS)
+        .chain(layouts::TWINS)
+        .find(|(known, _)| *known == name)
+        .map(|(_, twin)| *twin)
 }
 
 impl Launch {

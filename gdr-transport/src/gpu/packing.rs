@@ -1,0 +1,116 @@
+//! Copies on a GPU of which one side or both have a layout: by one kernel where that can run, else by the driver.
+
+use std::sync::Arc;
+
+use super::scratch::{Scratch, ScratchPool};
+use super::trial::TrialBuffer;
+use super::{CopyKind, Device};
+use crate::cuda::{CudaResult, Gpu, LayoutCopy, Queue, copy_piecewise};
+use crate::error::Result;
+use crate::layout::{Layout, View};
+use crate::os::Span;
+
+/// Enough blocks to fill any GPU.
+pub(crate) const MOST_BLOCKS: usize = 4096;
+/// Enough blocks to fill PCIe. More would only keep the program's kernels waiting.
+const MOST_BLOCKS_TO_HOST: usize = 128;
+
+/// The tables of a transfer's layouts, in device memory. They must be kept until its copies have ended.
+#[derive(Default)]
+pub(crate) struct Tables(Vec<Table>);
+
+struct Table {
+    /// It is also the source of the upload.
+    layout: Layout,
+    /// Only the stream that has uploaded a table is sure to see it.
+    stream: usize,
+    memory: Scratch,
+}
+
+impl Tables {
+    /// The arguments for a copy on `queue`. It puts the upload of each table there, if this is its first use.
+    ///
+    /// # Safety
+    /// The queue must be of `gpu`, and this be kept until the stream has passed the uploads, after an error too.
+    pub unsafe fn prepare(
+        &mut self,
+        (gpu, queue): (&Arc<Gpu>, &Queue),
+        pool: &ScratchPool,
+        target: &View,
+        source: &View,
+    ) -> Result<LayoutCopy> {
+        let mut address_for = |view: &View| -> Result<usize> {
+            let Some(layout) = view.layout().filter(|it| !it.pieces().table().is_empty()) else { return Ok(0) };
+            if let Some(table) = self.0.iter().find(|it| it.layout.is_same(layout) && it.stream == queue.handle()) {
+                return Ok(table.memory.span().address);
+            }
+            let bytes = Span::of(layout.pieces().table());
+            let memory = pool.take(gpu, bytes.len)?;
+            let on_device = memory.span();
+            // SAFETY: the table keeps both. A call that fails has queued nothing.
+            unsafe { copy_piecewise(queue, &on_device.into(), &bytes.into()) }?;
+            self.0.push(Table { layout: layout.clone(), stream: queue.handle(), memory });
+            Ok(on_device.address)
+        };
+        Ok(LayoutCopy::new((target, address_for(target)?), (source, address_for(source)?)))
+    }
+}
+
+/// A copy with a layout on one side or both. A side in host memory has none, unless the driver is to copy.
+pub(crate) struct Packing<'a> {
+    pub target: View,
+    pub source: View,
+    pub kind: CopyKind,
+    /// What the kernel needs, if it has access to both sides.
+    pub for_kernel: Option<(&'a mut Tables, &'a ScratchPool)>,
+}
+
+impl Packing<'_> {
+    /// Puts the copy on the device's stream for its kind. Returns false if the driver does it, piece by piece.
+    ///
+    /// # Safety
+    /// Both views must stay mapped, and the tables be kept, until `token` comes back from the device.
+    pub unsafe fn start<A>(mut self, device: &mut Device<A>, token: A) -> bool {
+        device.persistent.iter_mut().for_each(|it| it.note_other_copy(self.kind));
+        let kernels = device.kernels();
+        let arrivals = device.trial.as_ref().map(TrialBuffer::arrivals_area);
+        let (stream, most_blocks) = match self.kind {
+            CopyKind::ToHost => (&mut device.to_host, MOST_BLOCKS_TO_HOST),
+            CopyKind::FromHost => (&mut device.from_host, MOST_BLOCKS_TO_HOST),
+            _ => (&mut device.on_device, MOST_BLOCKS),
+        };
+        // The kernel's own report comes sooner than the stream's, and is enough for bytes that stay on this GPU.
+        let arrivals = arrivals.filter(|_| self.kind == CopyKind::WithinGpu);
+        let mut is_by_kernel = false;
+        let issue = |queue: &Queue, flag, ticket| -> CudaResult<bool> {
+            // SAFETY: passed on to the caller. Only this stream's kernels count in `arrivals`.
+            unsafe {
+                let Some((kernels, mut copy)) = kernels.and_then(|it| Some((it, self.prepare(&device.gpu, queue)?)))
+                else {
+                    return copy_piecewise(queue, &self.target, &self.source).map(|()| false);
+                };
+                is_by_kernel = true;
+                arrivals.inspect(|arrivals| copy.report(*arrivals, flag, ticket));
+                copy.launch(&kernels, queue, most_blocks).map(|()| arrivals.is_some())
+            }
+        };
+        stream.issue(issue, token);
+        is_by_kernel
+    }
+
+    /// `None` if the kernel cannot do the copy, as when the GPU has no room for a table.
+    ///
+    /// # Safety
+    /// As for [`Tables::prepare`].
+    unsafe fn prepare(&mut self, gpu: &Arc<Gpu>, queue: &Queue) -> Option<LayoutCopy> {
+        let (tables, pool) = self.for_kernel.as_mut()?;
+        let as_mapped = |view: &View, is_pinned: bool| match is_pinned {
+            true => Some(Span { address: gpu.device_address(view.base()).ok()?, len: view.len() }.into()),
+            false => Some(view.clone()),
+        };
+        let target = as_mapped(&self.target, self.kind == CopyKind::ToHost)?;
+        let source = as_mapped(&self.source, self.kind == CopyKind::FromHost)?;
+        // SAFETY: passed on to the caller.
+        unsafe { tables.prepare((gpu, queue), pool, &target, &source) }.ok()
+    }
+}
