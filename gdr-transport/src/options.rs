@@ -138,8 +138,12 @@ impl<'a, P: Party> Options<'a, P> {
     /// Receives the earliest matching message. On return its bytes are visible to the CPU and to every stream.
     pub fn recv<B: RecvBuffer + ?Sized>(self, buffer: &mut B) -> Result<Transfer> {
         let (engine, timeout) = (self.party.context().engine(), self.params.timeout);
-        // SAFETY: `buffer` stays borrowed during the call.
-        buffer.describe_mut(|it| unsafe { engine.recv_and_wait(self.filter(), &self.target(it)?, timeout) })
+        buffer.describe_mut(|it| {
+            let mut it = it.after(self.stream);
+            it.pick(self.recv_layout, Role::Recv)?;
+            // SAFETY: `buffer` stays borrowed during the call.
+            unsafe { engine.recv_and_wait(self.filter(), &it, timeout) }
+        })
     }
 
     /// Starts a receive into a borrowed buffer. See [`Context::scope`].
@@ -149,16 +153,14 @@ impl<'a, P: Party> Options<'a, P> {
         buffer: &'scope mut B,
     ) -> Pending<'scope> {
         // SAFETY: the scope waits for the operation before the borrow ends.
-        scope.adopt(|| self.party.owner(), buffer.describe_mut(|it| unsafe { self.post_recv(self.target(it)?) }).into())
+        scope.adopt(|| self.party.owner(), buffer.describe_mut(|it| unsafe { self.post_recv(it) }).into())
     }
 
     /// Starts a receive into an owned buffer, which the request gives back.
     #[inline(always)]
     pub fn recv_owned<B: RecvBuffer + 'static>(self, buffer: B) -> Request<B> {
         // SAFETY: the request keeps the buffer in place until the operation has ended.
-        Request::receiving(self.party.owner(), buffer, self.recv_layout, |it| unsafe {
-            self.post_recv(it.after(self.stream))
-        })
+        Request::receiving(self.party.owner(), buffer, self.recv_layout, |it| unsafe { self.post_recv(it) })
     }
 
     /// Puts a receive into device memory on `stream`, and returns. Later work there runs once the message is in.
@@ -241,7 +243,8 @@ impl<'a, P: Party> Options<'a, P> {
     /// The buffer's bytes must stay in place, and otherwise unused, until the operation has ended.
     #[inline]
     unsafe fn post_recv(&self, buffer: BufferRef) -> Result<RequestId> {
-        let engine = self.party.context().engine();
+        let (engine, mut buffer) = (self.party.context().engine(), buffer.after(self.stream));
+        buffer.pick(self.recv_layout, Role::Recv)?;
         // SAFETY: passed on to the caller.
         unsafe { engine.recv(self.filter(), &buffer, self.params.timeout) }
     }
@@ -298,8 +301,12 @@ impl Options<'_, Endpoint> {
     /// first should use [`sendrecv`](Self::sendrecv).
     pub fn send<B: SendBuffer + ?Sized>(self, buffer: &B) -> Result<Transfer> {
         let engine = self.party.context().engine();
-        // SAFETY: `buffer` stays borrowed during the call.
-        buffer.describe(|it| unsafe { engine.send_and_wait(self.party.id(), &self.source(it)?, &self.params) })
+        buffer.describe(|it| {
+            let mut it = it.after(self.stream);
+            it.pick(self.send_layout, Role::Send)?;
+            // SAFETY: `buffer` stays borrowed during the call.
+            unsafe { engine.send_and_wait(self.party.id(), &it, &self.params) }
+        })
     }
 
     /// Starts a send from a borrowed buffer. See [`Context::scope`].
@@ -368,7 +375,7 @@ impl Options<'_, Endpoint> {
         let engine = self.party.context().engine();
         let copy = self.copy_if_in_place(outgoing, incoming, &mut self.params.timeout)?;
         // SAFETY: `incoming` stays borrowed until `Running` has seen the operation end, on every way out.
-        let recv = Running(engine, incoming.describe_mut(|it| unsafe { self.post_recv(self.target(it)?) })?);
+        let recv = Running(engine, incoming.describe_mut(|it| unsafe { self.post_recv(it) })?);
         match copy.map_or_else(|| self.send(outgoing), |copy| Self { send_layout: None, ..self }.send(&copy)) {
             Ok(_) => recv.wait(),
             Err(error) => {
@@ -407,10 +414,10 @@ impl Options<'_, Endpoint> {
     /// The buffer's bytes must stay in place, and unchanged, until the operation has ended.
     #[inline]
     unsafe fn post_send(&self, buffer: BufferRef) -> Started {
-        let engine = self.party.context().engine();
-        match self.source(buffer) {
+        let (engine, mut buffer) = (self.party.context().engine(), buffer.after(self.stream));
+        match buffer.pick(self.send_layout, Role::Send) {
             // SAFETY: passed on to the caller.
-            Ok(buffer) => unsafe { engine.send(self.party.id(), &buffer, &self.params) },
+            Ok(()) => unsafe { engine.send(self.party.id(), &buffer, &self.params) },
             Err(error) => Started::Over(Err(error)),
         }
     }

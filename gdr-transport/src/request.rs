@@ -102,7 +102,7 @@ impl<B: 'static> Request<B> {
         Self { owner, started, buffer, keep, target: None, layout: None, may_be_known_finished: AtomicBool::new(false) }
     }
 
-    /// As [`start`](Self::start), for a receive whose message a drop must not lose.
+    /// As [`start`](Self::start), for a receive whose message a drop must not lose. `post` applies `layout` too.
     #[inline(always)]
     pub(crate) fn receiving(
         owner: Owner,
@@ -113,19 +113,36 @@ impl<B: 'static> Request<B> {
     where
         B: Target,
     {
-        let (mut target, mut picked_by) = (None, None);
-        let mut request = Self::start(owner, buffer, |buffer| {
-            buffer.describe_mut(|it| {
-                let post = |it: BufferRef| {
-                    (target, picked_by) = (Some(it.span), it.layout.cloned());
-                    post(it)
-                };
-                it.picked_by(layout, Role::Recv).and_then(post).into()
-            })
-        });
-        (request.target, request.layout) = (target, picked_by);
+        let (mut target, mut target_layout) = (None, None);
+        let mut request = Self::start(
+            owner,
+            buffer,
+            #[inline(always)]
+            |buffer| {
+                buffer.describe_mut(
+                    #[inline(always)]
+                    |it| {
+                        target = Some(it.span);
+                        if layout.is_some() || it.members.is_some() {
+                            (target, target_layout) = picked_target(&it, layout);
+                        }
+                        post(it).into()
+                    },
+                )
+            },
+        );
+        request.target = target;
+        if target_layout.is_some() {
+            request.layout = target_layout;
+        }
         request
     }
+}
+
+/// The extent and the layout of a receive buffer, unless the receive is going to refuse them.
+#[cold]
+fn picked_target(buffer: &BufferRef, layout: Option<&Layout>) -> (Option<Span>, Option<Layout>) {
+    buffer.picked_by(layout, Role::Recv).map_or((None, None), |it| (Some(it.span), it.layout.cloned()))
 }
 
 impl<B> Request<B> {

@@ -14,12 +14,14 @@ impl<T> Ownership for [T] {
 }
 
 impl<T: IntoBytes + Immutable> Source for [T] {
+    #[inline(always)]
     fn describe<R>(&self, with: impl FnOnce(BufferRef) -> R) -> R {
         with(BufferRef::host(self.as_ptr().expose_provenance(), size_of_val(self)))
     }
 }
 
 impl<T: FromBytes + IntoBytes> Target for [T] {
+    #[inline(always)]
     fn describe_mut<R>(&mut self, with: impl FnOnce(BufferRef) -> R) -> R {
         let len = size_of_val(self);
         with(BufferRef::host(self.as_mut_ptr().expose_provenance(), len))
@@ -37,7 +39,8 @@ macro_rules! ownership_as_slice {
 macro_rules! source_as_slice {
     ($([$($generics:tt)*] $container:ty => $element:ty),*) => {$(
         impl<$($generics)*> Source for $container {
-            fn describe<R>(&self, with: impl FnOnce(BufferRef) -> R) -> R {
+            #[inline(always)]
+    fn describe<R>(&self, with: impl FnOnce(BufferRef) -> R) -> R {
                 <[$element]>::describe(self.as_ref(), with)
             }
         }
@@ -47,7 +50,8 @@ macro_rules! source_as_slice {
 macro_rules! target_as_slice {
     ($([$($generics:tt)*] $container:ty => $element:ty),*) => {$(
         impl<$($generics)*> Target for $container {
-            fn describe_mut<R>(&mut self, with: impl FnOnce(BufferRef) -> R) -> R {
+            #[inline(always)]
+    fn describe_mut<R>(&mut self, with: impl FnOnce(BufferRef) -> R) -> R {
                 <[$element]>::describe_mut(self.as_mut(), with)
             }
         }
@@ -85,13 +89,15 @@ macro_rules! scalars {
         }
 
         impl Source for $scalar {
-            fn describe<R>(&self, with: impl FnOnce(BufferRef) -> R) -> R {
+            #[inline(always)]
+    fn describe<R>(&self, with: impl FnOnce(BufferRef) -> R) -> R {
                 std::slice::from_ref(self).describe(with)
             }
         }
 
         impl Target for $scalar {
-            fn describe_mut<R>(&mut self, with: impl FnOnce(BufferRef) -> R) -> R {
+            #[inline(always)]
+    fn describe_mut<R>(&mut self, with: impl FnOnce(BufferRef) -> R) -> R {
                 std::slice::from_mut(self).describe_mut(with)
             }
         }

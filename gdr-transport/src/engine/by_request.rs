@@ -46,7 +46,13 @@ impl<T> ByRequest<T> {
     /// Drops the value of a request that has one.
     #[inline]
     pub fn remove(&mut self, id: RequestId) {
-        self.0[position(id)] = None;
+        let slot = std::ptr::from_mut(&mut self.0[position(id)]);
+        // An assignment would copy all of a `None` into place, which is as long as a value.
+        // SAFETY: the slot is ours, and is written again after its drop even if that panics.
+        unsafe {
+            let _vacate = scopeguard::guard((), |()| slot.write(None));
+            slot.drop_in_place();
+        }
     }
 
     #[inline]

@@ -62,11 +62,20 @@ impl<'a> BufferRef<'a> {
     /// pass through here.
     #[inline(always)]
     pub(crate) fn picked_by(mut self, layout: Option<&'a Layout>, role: Role) -> Result<Self> {
-        if layout.is_some() || self.members.is_some() {
-            self.known_host &= self.members.is_some() || !layout.is_some_and(Layout::is_list);
-            (self.span, self.layout) = pick(self.span, self.members, layout, role)?;
-        }
-        Ok(self)
+        self.pick(layout, role).map(|()| self)
+    }
+
+    /// As [`picked_by`](Self::picked_by), without the move, which a short message would feel.
+    #[inline(always)]
+    pub(crate) fn pick(&mut self, layout: Option<&'a Layout>, role: Role) -> Result<()> {
+        if layout.is_none() && self.members.is_none() { Ok(()) } else { self.pick_pieces(layout, role) }
+    }
+
+    #[cold]
+    fn pick_pieces(&mut self, layout: Option<&'a Layout>, role: Role) -> Result<()> {
+        self.known_host &= self.members.is_some() || !layout.is_some_and(Layout::is_list);
+        (self.span, self.layout) = pick(self.span, self.members, layout, role)?;
+        Ok(())
     }
 
     /// A buffer that has not been picked, for stream-ordered use.
@@ -91,7 +100,6 @@ impl<'a> BufferRef<'a> {
 }
 
 /// Checks a layout against its buffer. Returns its extent, and itself unless that is all one piece.
-#[inline(never)]
 fn pick<'a>(
     buffer: Span,
     members: Option<&'a Members>,
@@ -224,7 +232,7 @@ impl Located {
     }
 
     /// A cursor at the start of its first `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn cursor(&self, len: usize) -> Cursor {
         Cursor::new(if self.layout.is_some() { Span { address: 0, len } } else { self.span }, len)
     }

@@ -57,7 +57,9 @@ impl Message {
     fn start<B: RecvBuffer + 'static>(mut self, buffer: B, stream: Option<Stream<'_>>) -> Request<B> {
         let layout = self.layout.take();
         // SAFETY: the request keeps the buffer in place until the operation has ended.
-        Request::receiving(self.owner.clone(), buffer, layout.as_ref(), |it| unsafe { self.post(it.after(stream)) })
+        Request::receiving(self.owner.clone(), buffer, layout.as_ref(), |it| unsafe {
+            self.post(it.after(stream).picked_by(layout.as_ref(), Role::Recv)?)
+        })
     }
 
     /// # Safety

@@ -96,7 +96,14 @@ impl Exposing {
     }
 
     /// `None` if there is nothing to send.
+    #[inline]
     pub fn step(&mut self, cx: &mut Cx) -> Option<Progress> {
+        self.0.as_ref()?;
+        self.tell(cx)
+    }
+
+    #[cold]
+    fn tell(&mut self, cx: &mut Cx) -> Option<Progress> {
         if !self.0.as_mut()?.0.step(cx) {
             return Some(Progress::NoRoom);
         }

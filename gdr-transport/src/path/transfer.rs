@@ -100,7 +100,7 @@ pub(crate) struct TransferState {
 }
 
 impl TransferState {
-    #[inline]
+    #[inline(always)]
     pub fn new(id: TransferId, role: Role, envelope: Envelope, link: Link, buffer: Located) -> Self {
         Self {
             id,

@@ -300,10 +300,14 @@ impl Receives {
         };
         let (message, is_ready) = (announced.id(), buffer.is_ready());
         peer.inbox.place(message, Place::Matched(id));
-        let recv = self.matched.insert(id, || {
-            let transfer = TransferState::new(id, Role::Recv, envelope, peer.connection.link, buffer);
-            Recv::new(announced.state, transfer, Source::Peer, posting)
-        });
+        let recv = self.matched.insert(
+            id,
+            #[inline(always)]
+            || {
+                let transfer = TransferState::new(id, Role::Recv, envelope, peer.connection.link, buffer);
+                Recv::new(announced.state, transfer, Source::Peer, posting)
+            },
+        );
         recv.transfer.message = Some(message);
         recv.transfer.remote = announced.source;
         if let Some(layout) = announced.layout {
