@@ -64,7 +64,11 @@ impl Opened {
             self.control.mark_sender_gone();
         }
         // After a miss or a refusal, steps count as passed that will yet touch the control.
-        if end.is_proxied() && end.steps(&end.state.lock()).is_ok() {
+        if end.steps(&end.state.lock()).is_err() {
+            return;
+        }
+        self.layout.iter().for_each(StepLayout::allow_reuse);
+        if end.is_proxied() {
             self.pinned.allow_reuse();
             if let Some(DeviceRoom::Registered(memory)) = &self.device_room {
                 memory.allow_reuse();
@@ -228,8 +232,7 @@ impl Negotiation<'_> {
         let host_payload_len = if device_room.is_some() { 0 } else { end.len };
         let mut pinned = self.host_memory(Control::LEN + host_payload_len)?;
         let on_gpu = pinned.map(&cuda.gpu)?;
-        let (buffer, scratch) = (&self.opening.buffer, endpoint.context().engine().scratch());
-        let layout = end.has_layout.then(|| StepLayout::new(&cuda.gpu, scratch, buffer.view())).transpose()?;
+        let layout = end.has_layout.then(|| StepLayout::new(&cuda.gpu, self.opening.buffer.view())).transpose()?;
         // Neither end is usable unless both are.
         self.swap(0u8)?;
         for dependency in dependencies {

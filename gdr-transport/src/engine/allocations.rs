@@ -14,7 +14,7 @@ use crate::cuda::{CudaResult, DeviceMemory, FreeGuard, Gpu, Queue, RawStream, Tr
 use crate::error::{Error, ErrorKind, Result};
 use crate::gdr::RegisteredMemory;
 use crate::gpu::bounce::{Bounce, ContextState, Dependencies};
-use crate::gpu::scratch::{Scratch, ScratchPool};
+use crate::gpu::scratch::Scratch;
 use crate::gpu::{AwaitedStep, DriverGuard};
 use crate::link::rdma::Nics;
 use crate::memory::{self, BufferRef, KeepAlive, Located, Placed, query};
@@ -124,10 +124,6 @@ impl Engine {
             _ => {}
         }
         Ok(())
-    }
-
-    pub fn scratch(&self) -> &ScratchPool {
-        &self.scratch
     }
 
     pub fn nics(&self) -> &Arc<Nics> {

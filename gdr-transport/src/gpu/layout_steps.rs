@@ -6,30 +6,36 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::mailbox::{Side, Stepper};
-use super::scratch::{Scratch, ScratchPool};
-use crate::cuda::{CudaResult, Gpu, LayoutStep, Queue, Step, copy_now};
+use crate::cuda::{CudaResult, DeviceMemory, Gpu, LayoutStep, Queue, Step, copy_now};
 use crate::error::Result;
 use crate::layout::{View, are_apart};
 use crate::os::Span;
 
 type Few<T> = SmallVec<[T; Step::MOST_TOGETHER]>;
 
-/// A buffer with a layout whose table, if it has one, is in device memory.
+/// Where the table begins in a [`StepLayout`]'s memory. A word for the kernels comes first.
+const TABLE: usize = 16;
+
+/// A buffer with a layout, and the device memory that its steps need.
 pub(crate) struct StepLayout {
     view: View,
-    table: Option<Scratch>,
+    /// Not from a pool: after a miss, steps count as passed that will yet use it, and only a free waits for those.
+    memory: DeviceMemory,
 }
 
 impl StepLayout {
-    /// It waits for the upload of the table.
-    pub fn new(gpu: &Arc<Gpu>, pool: &ScratchPool, view: View) -> Result<Self> {
-        let bytes = Span::of(view.layout().map_or(&[], |layout| layout.pieces().table()));
-        let table = (bytes.len > 0).then(|| pool.take(gpu, bytes.len)).transpose()?;
-        if let Some(table) = &table {
-            // SAFETY: the view keeps its layout, and the memory is new.
-            unsafe { copy_now(&table.span().into(), &bytes.into()) }?;
-        }
-        Ok(Self { view, table })
+    /// It waits for the upload of the layout's table.
+    pub fn new(gpu: &Arc<Gpu>, view: View) -> Result<Self> {
+        let table = Span::of(view.layout().map_or(&[], |layout| layout.pieces().table()));
+        let memory = DeviceMemory::new_or_spare(gpu, TABLE + table.len)?;
+        // SAFETY: the view keeps its layout, and the memory is new.
+        unsafe { copy_now(&memory.span().part(TABLE, table.len).into(), &table.into()) }?;
+        Ok(Self { view, memory })
+    }
+
+    /// Lets its memory serve as a spare block. All of its steps must have run.
+    pub fn allow_reuse(&self) {
+        self.memory.allow_reuse(|| true);
     }
 }
 
@@ -38,41 +44,48 @@ impl StepLayout {
 pub(crate) struct LayoutStepper<'a>(pub &'a Stepper, pub Option<&'a StepLayout>);
 
 impl LayoutStepper<'_> {
-    /// As [`Stepper::enqueue`].
+    /// As [`Stepper::enqueue`]. Steps with a layout share no launch with those that have none.
     ///
     /// # Safety
     /// As for that. Each layout must be kept until its step has passed.
-    pub unsafe fn enqueue(mut all: &[Self], queue: &Queue, has_ticket: bool) -> CudaResult<()> {
-        if all.iter().all(|it| it.1.is_none()) {
-            // SAFETY: passed on to the caller.
-            return unsafe { Stepper::enqueue(&all.iter().map(|it| *it.0).collect::<Few<_>>(), queue, has_ticket) };
-        }
-        while let Some(Self(first, _)) = all.first() {
-            let most = all.len().min(Step::MOST_TOGETHER);
-            let can_join = |next: &usize| all[..*next].iter().all(|it| it.can_share_launch(&all[*next]));
-            let together;
-            (together, all) = all.split_at((1..most).find(|next| !can_join(next)).unwrap_or(most));
-            let steps: Few<_> = together.iter().map(|it| it.step(has_ticket)).collect();
+    pub unsafe fn enqueue(all: &[Self], queue: &Queue, has_ticket: bool) -> CudaResult<()> {
+        for alike in all.chunk_by(|a, b| a.1.is_some() == b.1.is_some()) {
+            let with_layouts: Few<_> = alike.iter().filter_map(|it| Some((it.0, it.1?))).collect();
+            let without: Few<_> = alike.iter().filter(|it| it.1.is_none()).map(|it| *it.0).collect();
             // SAFETY: passed on to the caller.
             unsafe {
-                together.iter().try_for_each(|it| it.0.enqueue_wait(queue))?;
-                LayoutStep::launch(&steps, &first.kernels, queue)?;
+                enqueue_with_layouts(&with_layouts, queue, has_ticket)?;
+                Stepper::enqueue(&without, queue, has_ticket)?;
             }
         }
         Ok(())
     }
+}
 
-    fn view(&self) -> View {
-        self.1.map_or_else(|| self.0.buffer.into(), |layout| layout.view.clone())
-    }
+type WithLayout<'a> = (&'a Stepper, &'a StepLayout);
 
-    /// A send never joins a receive, whose wait would hold it up.
-    fn can_share_launch(&self, other: &Self) -> bool {
-        self.0.side == other.0.side && (self.0.side == Side::Sending || are_apart(&self.view(), &other.view()))
+/// # Safety
+/// As for [`LayoutStepper::enqueue`].
+unsafe fn enqueue_with_layouts(mut all: &[WithLayout], queue: &Queue, has_ticket: bool) -> CudaResult<()> {
+    let step = |(stepper, StepLayout { view, memory }): &WithLayout| {
+        let own = memory.span().address;
+        LayoutStep::new(stepper.step(has_ticket), (view, own + TABLE), stepper.payload, own)
+    };
+    while let Some((first, _)) = all.first() {
+        let most = all.len().min(Step::MOST_TOGETHER);
+        let can_join = |next: &usize| all[..*next].iter().all(|it| can_share_launch(*it, all[*next]));
+        let together;
+        (together, all) = all.split_at((1..most).find(|next| !can_join(next)).unwrap_or(most));
+        // SAFETY: passed on to the caller.
+        unsafe {
+            together.iter().try_for_each(|(stepper, _)| stepper.enqueue_wait(queue))?;
+            LayoutStep::launch(&together.iter().map(step).collect::<Few<_>>(), &first.kernels, queue)?;
+        }
     }
+    Ok(())
+}
 
-    fn step(&self, has_ticket: bool) -> LayoutStep {
-        let table = self.1.and_then(|layout| layout.table.as_ref()).map_or(0, |table| table.span().address);
-        LayoutStep::new(self.0.step(has_ticket), (&self.view(), table), self.0.payload)
-    }
+/// A send never joins a receive, whose wait would hold it up.
+fn can_share_launch((a, of_a): WithLayout, (b, of_b): WithLayout) -> bool {
+    a.side == b.side && (a.side == Side::Sending || are_apart(&of_a.view, &of_b.view))
 }

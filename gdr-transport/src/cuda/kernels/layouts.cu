@@ -149,22 +149,31 @@ extern "C" __global__ void __launch_bounds__(256, 5) gdrt_copy_layout(const __gr
 
 enum : u32 { EMPTY = 1, FULL = 2 };
 
-struct LayoutMoves {
+struct LayoutSteps {
     struct Row {
         ViewCopy copy;
-        // The first word of a mailbox's Control in kernels.cu: its state, and in the last two bytes who has missed.
-        const volatile u64 *control;
-        u64 is_sending;
+        // A mailbox's Control in kernels.cu. Its first word has the state, whether it is released, and who has missed.
+        volatile unsigned char *control;
+        // In device memory. Reads of one line of host memory take their turns, so only one thread looks at the control.
+        u32 *is_admitted;
+        u32 is_sending, spins;
     } rows[8];
 };
 
-// The MOVE phase of gdrt_step, for buffers with layouts. A row of the grid for each step.
-extern "C" __global__ void __launch_bounds__(256, 4) gdrt_move_layouts(const __grid_constant__ LayoutMoves all) {
-    const LayoutMoves::Row &row = all.rows[blockIdx.y];
-    bool admitted = false;
-    if (threadIdx.x == 0) {
-        u64 head = *row.control;
-        admitted = head & (row.is_sending ? EMPTY : FULL) && !(head >> (48 + 8 * row.is_sending) & 0xff);
-    }
-    if (__syncthreads_or(admitted)) copy_by_row(row.copy);
+// The ADMIT phase of gdrt_step, for buffers with layouts. A row of the grid for each step.
+extern "C" __global__ void gdrt_admit_layouts(const __grid_constant__ LayoutSteps all) {
+    const LayoutSteps::Row &row = all.rows[blockIdx.y];
+    if (threadIdx.x) return;
+    u64 head, turn = row.is_sending ? EMPTY : FULL;
+    do head = *(volatile u64 *)row.control;
+    while (row.spins && !(head & turn) && !(head >> 32 & 0xff));
+    bool is_admitted = head & turn && !(head >> (48 + 8 * row.is_sending) & 0xff);
+    if (!is_admitted) row.control[6 + row.is_sending] = 1;
+    *row.is_admitted = is_admitted;
+}
+
+// The MOVE phase.
+extern "C" __global__ void __launch_bounds__(256, 4) gdrt_move_layouts(const __grid_constant__ LayoutSteps all) {
+    const LayoutSteps::Row &row = all.rows[blockIdx.y];
+    if (*row.is_admitted) copy_by_row(row.copy);
 }

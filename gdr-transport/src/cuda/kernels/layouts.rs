@@ -1,6 +1,6 @@
 //! Launching the kernels that copy from one layout to another. The structs mirror those of `layouts.cu`.
 
-use super::{ADMIT, Kernels, MAX_BLOCKS, Move, PUBLISH, Step, StepBatch, THREADS, launch};
+use super::{Kernels, MAX_BLOCKS, Move, PUBLISH, Step, StepBatch, THREADS, launch};
 use crate::cuda::{CudaResult, Queue};
 use crate::layout::{Dimension, MAX_DIMENSIONS, Pieces, View};
 use crate::os::Span;
@@ -117,10 +117,12 @@ impl LayoutCopy {
 struct LayoutMove {
     copy: ViewCopy,
     control: usize,
-    is_sending: usize,
+    is_admitted: usize,
+    is_sending: u32,
+    spins: u32,
 }
 
-/// A step whose message `gdrt_move_layouts` moves, between two launches of `gdrt_step` that admit and publish it.
+/// A step that `gdrt_admit_layouts` admits, `gdrt_move_layouts` moves, and `gdrt_step` publishes.
 pub(crate) struct LayoutStep {
     step: Step,
     message: LayoutMove,
@@ -128,12 +130,18 @@ pub(crate) struct LayoutStep {
 
 impl LayoutStep {
     /// `buffer` comes with its table, as for a [`LayoutCopy`], and takes the place of the step's own. The mailbox's
-    /// messages must all have its length.
-    pub fn new(step: Step, buffer: (&View, usize), room: usize) -> Self {
+    /// messages must all have its length. `is_admitted` is a word of device memory that only this side's steps use.
+    pub fn new(step: Step, buffer: (&View, usize), room: usize, is_admitted: usize) -> Self {
         let (room, is_sending) =
             (View::from(Span { address: room, len: buffer.0.len() }), step.flags & Step::SENDING != 0);
         let copy = if is_sending { ViewCopy::new((&room, 0), buffer) } else { ViewCopy::new(buffer, (&room, 0)) };
-        let message = LayoutMove { copy, control: step.control, is_sending: is_sending.into() };
+        let message = LayoutMove {
+            copy,
+            control: step.control,
+            is_admitted,
+            is_sending: is_sending.into(),
+            spins: (step.flags & Step::SPIN != 0).into(),
+        };
         Self { step: Step { message: Move { len: 0, ..step.message }, ..step }, message }
     }
 
@@ -145,7 +153,7 @@ impl LayoutStep {
         let blocks = messages.iter().map(|it| it.copy.blocks()).max().unwrap_or(1).min(MAX_BLOCKS / steps.len());
         // SAFETY: passed on to the caller.
         unsafe {
-            launch(kernels.step, [1, steps.len()], queue.stream, &StepBatch { rows, phases: ADMIT })?;
+            launch(kernels.admit_layouts, [1, steps.len()], queue.stream, &messages)?;
             queue.has_launched.set(true);
             launch(kernels.move_layouts, [blocks, steps.len()], queue.stream, &messages)?;
             launch(kernels.step, [1, steps.len()], queue.stream, &StepBatch { rows, phases: PUBLISH })

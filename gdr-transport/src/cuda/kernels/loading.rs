@@ -45,6 +45,7 @@ impl Kernels {
             gate: function(c"gdrt_gate")?,
             persistent: function(c"gdrt_persistent")?,
             copy_layout: function_of(layouts, c"gdrt_copy_layout")?,
+            admit_layouts: function_of(layouts, c"gdrt_admit_layouts")?,
             move_layouts: function_of(layouts, c"gdrt_move_layouts")?,
         };
         sanitizer::take_first_launch(module);

@@ -129,6 +129,7 @@ pub(crate) struct Kernels {
     gate: Handle,
     persistent: Handle,
     copy_layout: Handle,
+    admit_layouts: Handle,
     move_layouts: Handle,
 }
 

@@ -7,8 +7,10 @@ use crate::context;
 use crate::driver::{self, Driver};
 use crate::error::{Error, Result, ensure, fatal};
 use crate::memory::{Access, Span};
+use crate::value::poll;
 
-pub const TWINS: &[(&str, Twin)] = &[("gdrt_copy_layout", copy_layout), ("gdrt_move_layouts", move_layouts)];
+pub const TWINS: &[(&str, Twin)] =
+    &[("gdrt_copy_layout", copy_layout), ("gdrt_admit_layouts", admit_layouts), ("gdrt_move_layouts", move_layouts)];
 
 const CONTIGUOUS: u32 = 0;
 const STRIDED: u32 = 1;
@@ -38,22 +40,56 @@ fn copy_layout(driver: &Driver, launch: &Launch) -> Result<Work> {
     }))
 }
 
-fn move_layouts(driver: &Driver, launch: &Launch) -> Result<Work> {
-    let rows: [u64; MOST_STEPS * (COPY_WORDS + 2)] = launch.structure()?;
-    let rows = rows.as_chunks::<{ COPY_WORDS + 2 }>().0.get(..launch.rows).ok_or(Error::ILLEGAL_ADDRESS)?;
-    let row = |&[arguments @ .., control, side]: &[u64; COPY_WORDS + 2]| {
-        Ok((arguments, operand(driver, control, 8, Access::Read)?, side))
+struct Step {
+    copy: [u64; COPY_WORDS],
+    head: Span,
+    missed: Span,
+    is_admitted: Span,
+    side: u64,
+    spins: bool,
+}
+
+/// The rows of a launch, backwards, since they run in no order.
+fn steps(driver: &Driver, launch: &Launch) -> Result<Vec<Step>> {
+    let rows: [u64; MOST_STEPS * (COPY_WORDS + 3)] = launch.structure()?;
+    let rows = rows.as_chunks::<{ COPY_WORDS + 3 }>().0.get(..launch.rows).ok_or(Error::ILLEGAL_ADDRESS)?;
+    let step = |&[copy @ .., control, is_admitted, flags]: &[u64; COPY_WORDS + 3]| {
+        let (side, field) = (flags & 1, |address, len| operand(driver, address, len, Access::Write));
+        let (head, missed, is_admitted) = (field(control, 8)?, field(control + 6 + side, 1)?, field(is_admitted, 4)?);
+        Ok(Step { copy, head, missed, is_admitted, side, spins: flags >> 32 != 0 })
     };
-    let (rows, launched_in) = (rows.iter().map(row).collect::<Result<Vec<_>>>()?, driver.current()?);
+    rows.iter().rev().map(step).collect()
+}
+
+fn admit_layouts(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let steps = steps(driver, launch)?;
+    let is_spinning = |step: &&Step| {
+        let head = step.head.word64().load(Acquire);
+        let (is_our_turn, byte) = (head & [FULL, EMPTY][step.side as usize] != 0, |at: u64| head >> (8 * at) & 0xff);
+        if step.spins && !is_our_turn && byte(4) == 0 {
+            return true;
+        }
+        let is_admitted = is_our_turn && byte(6 + step.side) == 0;
+        if !is_admitted {
+            step.missed.fill(1);
+        }
+        step.is_admitted.word32().store(is_admitted.into(), Release);
+        false
+    };
+    Ok(Box::new(move || {
+        let mut waiting: Vec<_> = steps.iter().collect();
+        poll(|| {
+            waiting.retain(is_spinning);
+            waiting.is_empty()
+        });
+    }))
+}
+
+fn move_layouts(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let (steps, launched_in) = (steps(driver, launch)?, driver.current()?);
     Ok(Box::new(move || {
         context::adopt(launched_in);
-        // Backwards, since the rows of a grid run in no order.
-        for (arguments, control, side) in rows.iter().rev() {
-            let head = control.word64().load(Acquire);
-            if head & [FULL, EMPTY][*side as usize] != 0 && head >> (48 + 8 * side) & 0xff == 0 {
-                copy(*arguments);
-            }
-        }
+        steps.iter().filter(|step| step.is_admitted.word32().load(Acquire) != 0).for_each(|step| drop(copy(step.copy)));
     }))
 }
 
