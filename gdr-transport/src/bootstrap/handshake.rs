@@ -37,7 +37,7 @@ use crate::route::{Allowed, Link};
 
 const MAGIC: [u8; 8] = *b"gdrtrans";
 /// Peers must agree on this. What can be added compatibly gets a feature bit instead.
-const WIRE_VERSION: u16 = 3;
+const WIRE_VERSION: u16 = 2;
 const PREAMBLE: Preamble = Preamble { magic: MAGIC, version: U16::new(WIRE_VERSION) };
 const STRANGER: &str = "what is at the other end is not gdr-transport";
 /// How often a caller that has yet to be accepted asks whether its call is still wanted.

@@ -21,6 +21,7 @@ const OUT_OF_MEMORY: c_int = 2;
 const OPERATING_SYSTEM: c_int = 304;
 pub(super) const INVALID_VALUE: c_int = 1;
 pub(super) const NOT_READY: c_int = 600;
+pub(super) const STREAM_CAPTURE_UNSUPPORTED: c_int = 900;
 pub(super) const STREAM_CAPTURE_IMPLICIT: c_int = 906;
 pub(super) const CAPTURED_EVENT: c_int = 907;
 

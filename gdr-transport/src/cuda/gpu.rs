@@ -59,6 +59,16 @@ fn start_driver() -> CudaResult<()> {
 }
 
 /// The calling thread's current context, or 0 if it has none.
+pub(super) fn is_context_alive(context: Handle, id: u64) -> bool {
+    // SAFETY: the driver validates the handle.
+    match output(|now| unsafe { cuCtxGetId(context, now) }) {
+        Ok(now) => now == id,
+        // A context that has only failed still holds what we made.
+        Err(CudaError::Call(_, code)) => !NO_SUCH_CONTEXT.contains(&code),
+        Err(_) => false,
+    }
+}
+
 pub(super) fn current_context() -> CudaResult<Handle> {
     // SAFETY: a plain query.
     output(|context| unsafe { cuCtxGetCurrent(context) })
@@ -150,13 +160,7 @@ impl Gpu {
 
     /// False once the context has been reset or destroyed, and with it everything that we made in it.
     pub fn is_alive(&self) -> bool {
-        // SAFETY: the driver validates the handle.
-        match output(|id| unsafe { cuCtxGetId(self.context, id) }) {
-            Ok(id) => id == self.context_id,
-            // A context that has only failed still holds what we made.
-            Err(CudaError::Call(_, code)) => !NO_SUCH_CONTEXT.contains(&code),
-            Err(_) => false,
-        }
+        is_context_alive(self.context, self.context_id)
     }
 
     /// The ordinal and the context that are current on this thread.

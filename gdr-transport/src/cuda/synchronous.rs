@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 use super::driver::*;
-use super::gpu::current_context;
+use super::gpu::{current_context, is_context_alive};
 use super::queue::Capture;
 use super::{Current, Dependency, Gpu};
 use crate::error::{Error, ErrorKind, Result};
@@ -121,9 +121,13 @@ fn set_flag_or_check_fence(context: Handle) -> Result<Option<Dependency>> {
 }
 
 fn no_flag(error: CudaError) -> Error {
-    let (cause, remedy) = match error {
-        CudaError::NoSymbol(name) => (format!("the driver has no {name}"), "install a driver for CUDA 12.1 or later"),
-        other => (other.to_string(), "call warm_up before any graph is captured"),
+    let cause = match error {
+        CudaError::NoSymbol(name) => format!("the driver has no {name}"),
+        other => other.to_string(),
+    };
+    let remedy = match error {
+        CudaError::Call(_, STREAM_CAPTURE_UNSUPPORTED) => "call warm_up before the capture begins",
+        _ => "install a driver for CUDA 12.1 or later",
     };
     let text = format_args!(
         "a device buffer with no stream needs the flag CU_CTX_SYNC_MEMOPS to come after cudaMemcpy, but {cause}; \
@@ -141,8 +145,7 @@ pub(crate) fn forget_fired_fences() {
 
 fn forget_fired(fences: &mut Vec<(u64, Arc<Dependency>)>) {
     fences.retain(|(id, fence)| {
-        // SAFETY: the driver validates the handle.
-        if output(|now| unsafe { cuCtxGetId(fence.context, now) }).is_ok_and(|now| now == *id) {
+        if is_context_alive(fence.context, *id) {
             return fence.is_open() != Ok(true);
         }
         // The event went with its context, and its handle may be another's by now.

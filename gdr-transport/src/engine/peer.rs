@@ -68,6 +68,8 @@ pub(super) struct SendQueue {
     pub sends: VecDeque<RequestId>,
     /// The newest of them that has to complete whatever the peer is doing.
     pub last_short: Option<RequestId>,
+    /// Short sends that have been announced for lack of credit, oldest first. Some may have ended.
+    pub without_credit: VecDeque<RequestId>,
     /// Whether none has left since the last check for silence.
     pub is_stalled: bool,
     /// What the link has been given since it last had room, in the units of credit.

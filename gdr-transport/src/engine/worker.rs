@@ -246,6 +246,11 @@ impl Worker {
             (Some((Role::Recv, id)), _) => receives.on_frame(env, (from, id), frame, payload)?,
             (None, Frame::Ping { warm, gpu }) => on_ping(env, from, warm, gpu)?,
             (None, Frame::Pong { gpu, ipc }) => on_pong(env, from, gpu, ipc)?,
+            (None, Frame::Credit { bytes }) => {
+                payload.into_control()?;
+                env.peers[from].connection.credit.refill(bytes)?;
+                sends.on_credit(env, from);
+            }
             (None, Frame::Proxy) => on_proxy(env, from, &payload.into_control()?)?,
             (None, _) => env.peers[from].connection.on_frame(&mut env.resources, frame, &payload.into_control()?)?,
         }

@@ -109,10 +109,9 @@ impl Connection {
         self.check_ipc(resources, Some(gpus))
     }
 
-    /// Acts on a frame that is about the connection's GPUs, memory or credit, and about no one message.
+    /// Acts on a frame that is about the connection's GPUs or memory, and about no one message.
     pub fn on_frame(&mut self, resources: &mut Resources, frame: Frame, payload: &[u8]) -> Result<(), Violation> {
         match frame {
-            Frame::Credit { bytes } => self.credit.refill(bytes)?,
             Frame::Gpu { gpu, uuid, mps, trial_seed: seed, trial_slot: slot } => {
                 let trial = payload.try_into().ok().map(|handle| TrialOffer { handle, seed, slot });
                 self.gpus.add(gpu, PeerGpu { uuid, mps, trial })?;

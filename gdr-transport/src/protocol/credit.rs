@@ -7,6 +7,16 @@ pub(crate) const MAX_EAGER_LIMIT: usize = 256 << 10;
 /// Stands for the bookkeeping of a waiting message, so that empty ones are bounded too.
 pub(crate) const COST_PER_MESSAGE: usize = 256;
 
+/// Credit is returned in batches of this size.
+fn batch(limit: usize) -> usize {
+    limit / 4
+}
+
+/// How much a sender may have spent. A batch that is not full yet must not count against the limit.
+fn window(limit: usize) -> usize {
+    limit.saturating_add(batch(limit))
+}
+
 /// The sender's half. Without credit a message is announced instead, so running out never blocks.
 #[derive(Debug)]
 pub(crate) struct SendCredit {
@@ -16,7 +26,7 @@ pub(crate) struct SendCredit {
 
 impl SendCredit {
     pub fn new(limit: usize) -> Self {
-        Self { available: limit, limit }
+        Self { available: window(limit), limit: window(limit) }
     }
 
     #[inline]
@@ -63,14 +73,14 @@ impl CreditOwed {
             return Err(Violation("an eager message is over the limit"));
         }
         self.spent += len + COST_PER_MESSAGE;
-        if self.spent > self.limit { Err(Violation("an eager message came without credit")) } else { Ok(()) }
+        if self.spent > window(self.limit) { Err(Violation("an eager message came without credit")) } else { Ok(()) }
     }
 
-    /// Notes that a message has been matched. Returns credit to send back, in batches of a quarter of the limit.
+    /// Notes that a message has been matched. Returns credit to send back, once there is a batch of it.
     #[inline]
     pub fn matched(&mut self, len: usize) -> Option<usize> {
         self.returnable += len + COST_PER_MESSAGE;
-        (self.returnable >= self.limit / 4).then(|| {
+        (self.returnable >= batch(self.limit)).then(|| {
             self.spent -= self.returnable;
             std::mem::take(&mut self.returnable)
         })

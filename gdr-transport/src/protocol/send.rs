@@ -158,6 +158,13 @@ impl<E> SendState<E> {
         }
     }
 
+    /// Credit has come for a short send that was announced for lack of it.
+    pub fn on_credit(&mut self) {
+        if let Self::Queued { short, .. } | Self::Announced { short, .. } = self {
+            *short = Short::Overdue;
+        }
+    }
+
     /// Takes the buffer back for a send that wants to follow. Returns false if the receiver has matched it first.
     pub fn follow(&mut self, port: &mut impl Port<E>) -> bool {
         let (Self::Announced { id, short } | Self::Matched { id, short }) = *self else { return false };

@@ -86,7 +86,7 @@ reasons! {
         Some("check \"ulimit -l\" and the size of the GPU's BAR1");
     NoCopier, "no-copier", "none of the copiers that GDRT_COPIERS allows can do the copy",
         Some("add copy-engine there; see \"gdrt doctor\"");
-    StreamOrdered, "stream-ordered", "the transfer is in stream order, or a stream was waiting for one, and then no CUDA call may be left to make",
+    StreamOrdered, "stream-ordered", "a one-shot call, or an ordinary one while a stream waits for a message, goes through bounce buffers",
         Some("use a channel; keep ordinary device transfers apart from waiting streams");
     NicLost, "nic-lost", "the network cards nearest to the GPU no longer reach this peer",
         Some("check those cards and their cables, which \"explain\" names, and connect again");

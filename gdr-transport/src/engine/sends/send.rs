@@ -91,7 +91,11 @@ impl Send {
             self.mover(env, |mover, cx| mover.load_eager(cx, route));
             return true;
         }
-        let is_short = !is_synchronous && len <= cx.resources.model.eager_limit && cx.connection.credit.covers(len);
+        let is_within_limit = !is_synchronous && len <= cx.resources.model.eager_limit;
+        let is_short = is_within_limit && cx.connection.credit.covers(len);
+        if is_within_limit && !is_short {
+            self.await_credit(env);
+        }
         let Peer { outbox, is_silent, name, .. } = &mut env.peers[peer];
         let short = match (is_short, is_silent) {
             (false, _) => Short::No,
@@ -108,6 +112,15 @@ impl Send {
             }
         }
         is_short
+    }
+
+    #[cold]
+    fn await_credit(&mut self, env: &mut Env) {
+        let waiting = &mut env.peers[self.transfer.envelope.peer].queue.without_credit;
+        if waiting.len() > 2 * env.requests.unfinished() {
+            waiting.retain(|id| env.requests.get_mut(*id).is_some_and(|request| !request.is_done()));
+        }
+        waiting.push_back(self.transfer.id);
     }
 
     /// Whether a queued send is loaded, and the link takes it now.
@@ -134,7 +147,7 @@ impl Send {
         cx.connection.introduce(cx.resources, gpu);
         let exposed = if cx.connection.capabilities.is_local {
             path::expose_with_envelope(cx, exportable)
-        } else if short == Short::No && !self.is_cancellable {
+        } else if short == Short::No && !self.is_cancellable && len > cx.resources.model.eager_limit {
             self.mover.expose_by_key(cx)
         } else {
             Exposed::No
@@ -242,7 +255,11 @@ impl Send {
                 cx.connection.send(Frame::Keep { id, len });
                 self.state.wait_for_receiver();
             }
-            _ => self.state.wait_for_receiver(),
+            WithoutReceive::Wait => self.state.wait_for_receiver(),
+            WithoutReceive::Follow(_) | WithoutReceive::Keep => {
+                self.state.wait_for_receiver();
+                self.await_credit(env);
+            }
         }
         true
     }

@@ -258,6 +258,18 @@ impl Sends {
         });
     }
 
+    /// Lets the short sends that lacked credit go on without their receives, as far as it now reaches.
+    pub fn on_credit(&mut self, env: &mut Env, to: PeerId) {
+        while let Some(&id) = env.peers[to].queue.without_credit.front() {
+            let peer = &mut env.peers[to];
+            if self.transfer(id).is_some_and(|send| !peer.connection.credit.covers(send.envelope.len)) {
+                return;
+            }
+            peer.queue.without_credit.pop_front();
+            self.update(env, id, |send, _| send.state.on_credit());
+        }
+    }
+
     pub fn on_peer_quiesced(&mut self, env: &mut Env, id: RequestId) {
         self.update(env, id, |send, _| send.transfer.in_flight.end_exposure());
     }

@@ -14,7 +14,7 @@ use super::pool::{BounceBuffer, BouncePool};
 use crate::config::Size;
 use crate::cuda::{CudaError, Gpu, Kernels, Pinnable, Queue, Stream, StreamPool};
 use crate::error::{Error, ErrorKind, Result};
-use crate::gpu::mailbox::{Control, Stepper};
+use crate::gpu::mailbox::{Control, Side, Stepper};
 use crate::os::{self, Mapping, Ranges};
 
 /// How often the context's health is checked while a step is awaited. One that has failed runs no more steps.
@@ -26,8 +26,9 @@ type Task = Box<dyn FnOnce() + Send>;
 pub(crate) struct ContextState {
     pub gpu: Arc<Gpu>,
     pub kernels: Kernels,
-    /// The pools are apart, so that ordinary transfers never make an enqueued call fail.
-    enqueued_pool: BouncePool,
+    /// The pools are apart, so that ordinary transfers never make an enqueued call fail, nor a send the receive that
+    /// the peer's send waits for. These are indexed by [`Side`].
+    enqueued_pools: [BouncePool; 2],
     ordinary_pool: BouncePool,
     pub(super) device_pool: Arc<DevicePool>,
     /// The buffers of bounces that have ended, until they are reusable. No driver call is made under this lock.
@@ -77,7 +78,7 @@ impl ContextState {
             streams: StreamPool::new(&gpu),
             gpu,
             kernels,
-            enqueued_pool: BouncePool::new(pool_limit),
+            enqueued_pools: [(); 2].map(|()| BouncePool::new(pool_limit)),
             ordinary_pool: BouncePool::new(pool_limit),
             device_pool,
             retiring: Mutex::default(),
@@ -89,14 +90,15 @@ impl ContextState {
         })
     }
 
-    pub(super) fn buffer_for_enqueued(&self, len: usize) -> Result<BounceBuffer> {
-        self.take(&self.enqueued_pool, len)?.ok_or_else(|| {
+    pub(super) fn buffer_for_enqueued(&self, side: Side, len: usize) -> Result<BounceBuffer> {
+        let pool = &self.enqueued_pools[side as usize];
+        self.take(pool, len)?.ok_or_else(|| {
             let text = format!(
                 "no room for an enqueued transfer's bounce buffer of {}: those in use take {} of GDRT_LANDING_LIMIT, \
                  which is {}; raise the limit, let earlier transfers finish, or use a channel or an ordinary call",
                 Size(len),
-                Size(self.enqueued_pool.in_use()),
-                Size(self.enqueued_pool.limit)
+                Size(pool.in_use()),
+                Size(pool.limit)
             );
             Error::new(ErrorKind::Limit, text)
         })

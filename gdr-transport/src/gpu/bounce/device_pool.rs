@@ -19,7 +19,7 @@ const ARENA_LEN: usize = 16 << 20;
 
 pub(crate) struct DevicePool {
     arenas: Mutex<Vec<Arc<Arena>>>,
-    /// How much each GPU may have in arenas.
+    /// A GPU that has this much in arenas gets no more. The last may take it past that, since none is ever freed.
     limit: usize,
     has_readers: AtomicBool,
 }
@@ -70,11 +70,10 @@ impl DevicePool {
         if let Some(bounce) = arenas.iter().find_map(|arena| DeviceBounce::within(arena, len)) {
             return Some(bounce);
         }
-        let spare = self.limit.saturating_sub(arenas.iter().map(|arena| arena.quota).sum());
-        let quota = len.max(ARENA_LEN).checked_next_power_of_two()?.min(spare);
-        if quota < len {
+        if len > self.limit || arenas.iter().map(|arena| arena.quota).sum::<usize>() >= self.limit {
             return None;
         }
+        let quota = len.max(ARENA_LEN).checked_next_power_of_two()?.min(self.limit);
         // The lock is not held meanwhile, since the engine takes it and the driver may block.
         let arena = match Arena::new(gpu, quota) {
             Ok(arena) => arena,

@@ -87,13 +87,13 @@ enum Phase {
 impl Bounce {
     /// A bounce for an enqueued send, to be started by [`send_on`](Self::send_on).
     pub fn enqueued_send(cuda: Arc<ContextState>, buffer: Span) -> Result<Self> {
-        Ok(Self::sending(cuda.buffer_for_enqueued(buffer.len)?, cuda, buffer))
+        Ok(Self::sending(cuda.buffer_for_enqueued(Side::Sending, buffer.len)?, cuda, buffer))
     }
 
     /// A bounce for an enqueued receive, to be started by its [`launch`](Self::launch). The step waits on its stream
     /// until [`end`](Self::end).
     pub fn enqueued_recv(cuda: Arc<ContextState>, buffer: Span) -> Result<Self> {
-        let bounce = cuda.buffer_for_enqueued(buffer.len)?;
+        let bounce = cuda.buffer_for_enqueued(Side::Receiving, buffer.len)?;
         // Every block of a longer step would spin, and could keep the sender's kernels off the GPU.
         let spins = cuda.gpu.mps && buffer.len <= Step::ONE_BLOCK_LIMIT;
         let waiting = if spins { StepWait::Spinning } else { StepWait::InStream };

@@ -274,6 +274,10 @@ fn landing_buffers_stay_within_their_limit(rank: &Rank) {
             block.check(seed, 0..LEN);
         }
     }
+    // Were a send to take the room of the receive, neither rank's send would ever end.
+    let send = options.enqueue_send(on(&stream), block.part(0..LEN));
+    options.enqueue_recv(on(&stream), block.part(LEN..2 * LEN)).wait().0.unwrap();
+    send.wait().0.unwrap();
 }
 
 fn a_capturing_stream_is_refused(rank: &Rank) {

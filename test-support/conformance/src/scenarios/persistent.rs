@@ -79,7 +79,7 @@ fn a_late_message_finds_the_kernel_waiting(rank: &Rank) {
 }
 
 fn a_waiting_kernel_lets_the_device_synchronise(rank: &Rank) {
-    let pair = Pair::with(rank, &[("GDRT_RESIDENT_TIME", "2 ms"), ("GDRT_SPIN_TIME", "1000 s")]);
+    let pair = Pair::with(rank, &[("GDRT_RESIDENT_TIME", "100 ms"), ("GDRT_SPIN_TIME", "1000 s")]);
     let (block, gpu) = (pair.alloc(Mem::Device, MIB), rank.gpu());
     pair.peer.warm_up(Memory::Device(0)).unwrap();
     for len in [SMALL, MIB] {
@@ -94,10 +94,8 @@ fn a_waiting_kernel_lets_the_device_synchronise(rank: &Rank) {
         let request = pair.peer.options().recv_owned(block.part(0..len));
         thread::scope(|scope| {
             let waiting = scope.spawn(|| finish(request).unwrap());
-            for _ in 0..10 {
-                thread::sleep(Duration::from_millis(1));
-                gpu.synchronize();
-            }
+            thread::sleep(GAP);
+            gpu.synchronize();
             rank.meet();
             waiting.join().unwrap();
         });

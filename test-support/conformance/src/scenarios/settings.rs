@@ -72,6 +72,7 @@ fn a_bare_number_in_doubt_is_refused_with_the_likely_spelling(_: &Rank) {
         if let Some((number, unit)) = setting.value().split_once(' ')
             && setting.is_default()
             && !setting.name().ends_with("_TIMEOUT")
+            && setting.name() != "GDRT_SPIN_TIME"
         {
             assert_refused(setting.name(), number, &format!("{number}{unit}"));
         }
@@ -82,6 +83,7 @@ fn a_bare_number_in_doubt_is_refused_with_the_likely_spelling(_: &Rank) {
     assert_refused("GDRT_CONNECT_TIMEOUT", "1500", "1500ms");
     assert_refused("GDRT_CONNECT_TIMEOUT", "120000", "120000ms");
     assert_refused("GDRT_SPIN_TIME", "0.5", "500us");
+    assert_refused("GDRT_SPIN_TIME", "500", "500us");
     assert_refused("GDRT_RESIDENT_TIME", "0.04", "40us");
     assert_refused("GDRT_STAGING_RATE", "25000", "25000MiB");
     assert_refused("GDRT_CHUNK_SIZE", "512", "512KiB");

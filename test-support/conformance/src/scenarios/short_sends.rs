@@ -38,8 +38,45 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(a_confirmed_one_waits_for_the_peers_answer).stops_a_rank().on_one_host(),
         Scenario::new(a_confirmed_one_fails_if_the_peer_dies_first).ranks(1).victims(1).on_one_host(),
         Scenario::new(the_credit_bounds_them_and_comes_back).gpu(),
+        Scenario::new(every_round_may_spend_the_whole_credit),
+        Scenario::new(one_that_lacked_credit_leaves_when_that_returns),
         Scenario::new(a_posted_receive_keeps_the_direct_path).gpu().shm_only(),
     ]
+}
+
+const SIXTEEN_MESSAGES: Settings = &[("GDRT_EAGER_CREDIT", "20 KiB")];
+
+fn every_round_may_spend_the_whole_credit(rank: &Rank) {
+    let pair = Pair::with(rank, SIXTEEN_MESSAGES);
+    // The short rounds leave credit that is too little to be worth returning.
+    for count in [16, 3, 16, 2, 16, 16] {
+        (0..count).for_each(|index| _ = finish(pair.peer.options().send_owned(vec![index; KIB])).unwrap());
+        for index in 0..count {
+            let mut got = [0u8; KIB];
+            pair.peer.recv(&mut got).unwrap();
+            assert_eq!(got, [index; KIB]);
+        }
+    }
+}
+
+fn one_that_lacked_credit_leaves_when_that_returns(rank: &Rank) {
+    let pair = Pair::with(rank, SIXTEEN_MESSAGES);
+    let mut got = [0u8; KIB];
+    if rank.leads() {
+        let sends: Vec<_> = (0..30u8).map(|index| pair.peer.options().send_owned(vec![index; KIB])).collect();
+        assert!(!sends[29].is_finished());
+        rank.meet();
+        sends.into_iter().for_each(|send| _ = finish(send).unwrap());
+        return rank.meet();
+    }
+    for index in 0..30 {
+        // All sends finish while the credit covers those that are left.
+        if index == 0 || index == 15 {
+            rank.meet();
+        }
+        pair.peer.recv(&mut got).unwrap();
+        assert_eq!(got, [index; KIB]);
+    }
 }
 
 /// Both ranks finish all their sends before either receives, and then receive the last one first.
