@@ -398,15 +398,15 @@ impl Options<'_, Endpoint> {
         S: SendBuffer + ?Sized,
         R: RecvBuffer + ?Sized,
     {
-        // A buffer that owns its bytes shares them with no other.
-        if S::CAN_BE_KEPT && R::CAN_BE_KEPT {
+        if S::CAN_BE_KEPT && R::CAN_BE_KEPT && !R::MAY_SHARE_BYTES {
             return Ok(None::<Scratch>);
         }
-        let engine = self.party.context().engine();
+        let (engine, has_layout) = (self.party.context().engine(), self.send_layout.or(self.recv_layout).is_some());
         incoming.describe_mut(|incoming| {
             // SAFETY: `outgoing` stays borrowed during the call.
-            outgoing
-                .describe(|it| unsafe { engine.copy_if_in_place(self.source(it)?, self.target(incoming)?, timeout) })
+            outgoing.describe(|it| unsafe {
+                engine.copy_if_in_place(self.source(it)?, self.target(incoming)?, has_layout, timeout)
+            })
         })
     }
 

@@ -57,6 +57,7 @@ impl<B> DerefMut for BufferList<B> {
 
 impl<B: Ownership> Ownership for BufferList<B> {
     const CAN_BE_KEPT: bool = B::CAN_BE_KEPT;
+    const MAY_SHARE_BYTES: bool = B::MAY_SHARE_BYTES;
 
     fn freeing_streams(&self) -> Vec<RawStream> {
         self.iter().flat_map(B::freeing_streams).collect()

@@ -51,6 +51,8 @@ pub(crate) mod sealed {
         /// request has been dropped.
         #[doc(hidden)]
         const CAN_BE_KEPT: bool = false;
+        /// Whether another buffer may have the same bytes, although both can be kept.
+        const MAY_SHARE_BYTES: bool = false;
 
         /// The streams on which cudarc would free memory, if the value were dropped. It makes no CUDA call.
         #[doc(hidden)]
@@ -92,6 +94,7 @@ impl BufferRef<'_> {
 
 impl<B: sealed::Ownership + ?Sized> sealed::Ownership for Box<B> {
     const CAN_BE_KEPT: bool = B::CAN_BE_KEPT;
+    const MAY_SHARE_BYTES: bool = B::MAY_SHARE_BYTES;
 
     fn freeing_streams(&self) -> Vec<RawStream> {
         B::freeing_streams(self)
@@ -120,6 +123,7 @@ impl<B: sealed::Target + ?Sized> sealed::Target for Box<B> {
 
 impl<B: sealed::Ownership + ?Sized> sealed::Ownership for Arc<B> {
     const CAN_BE_KEPT: bool = B::CAN_BE_KEPT;
+    const MAY_SHARE_BYTES: bool = B::MAY_SHARE_BYTES;
 
     fn freeing_streams(&self) -> Vec<RawStream> {
         B::freeing_streams(self)
@@ -134,6 +138,7 @@ impl<B: sealed::Source + ?Sized> sealed::Source for Arc<B> {
 
 impl<B: sealed::Ownership + ?Sized> sealed::Ownership for &B {
     const CAN_BE_KEPT: bool = B::CAN_BE_KEPT;
+    const MAY_SHARE_BYTES: bool = B::MAY_SHARE_BYTES;
 }
 
 impl<B: sealed::Source + ?Sized> sealed::Source for &B {
@@ -144,6 +149,7 @@ impl<B: sealed::Source + ?Sized> sealed::Source for &B {
 
 impl<B: sealed::Ownership + ?Sized> sealed::Ownership for &mut B {
     const CAN_BE_KEPT: bool = B::CAN_BE_KEPT;
+    const MAY_SHARE_BYTES: bool = B::MAY_SHARE_BYTES;
 }
 
 impl<B: sealed::Target + ?Sized> sealed::Target for &mut B {

@@ -151,6 +151,7 @@ unsafe fn detach<T>(view: CudaViewMut<'_, T>) -> MaybeUninit<CudaViewMut<'static
 
 impl<T> Ownership for SharedSlice<T> {
     const CAN_BE_KEPT: bool = true;
+    const MAY_SHARE_BYTES: bool = true;
 
     fn freeing_streams(&self) -> Vec<RawStream> {
         self.owner.freeing_streams()

@@ -149,11 +149,14 @@ impl Engine {
         &self,
         outgoing: BufferRef,
         incoming: BufferRef,
+        names_layout: bool,
         timeout: &mut Option<Duration>,
     ) -> Result<Option<Scratch>> {
         self.check_process()?;
         // SAFETY: passed on to the caller.
-        unsafe { memory::copy_if_in_place(outgoing, incoming, timeout, &self.scratch, self.settings.spin_time) }
+        unsafe {
+            memory::copy_if_in_place(outgoing, incoming, names_layout, timeout, &self.scratch, self.settings.spin_time)
+        }
     }
 
     /// Checks a buffer for stream-ordered use, on `stream` if that is known.

@@ -6,6 +6,7 @@ use crate::error::{Error, ErrorKind};
 use crate::layout::View;
 use crate::memory::KeepAlive;
 use crate::protocol::{Filter, Role};
+use crate::route::Method;
 
 /// What a dropped request leaves with the engine.
 pub(crate) struct Remains {
@@ -84,7 +85,11 @@ impl Worker {
             return Dropped::Removed;
         }
         // The engine can read a message only from a bounce buffer that is still there, or with the driver's help.
-        let is_in_buffer = matches!(request.stage, Stage::Done(_) | Stage::Finishing(_, None));
+        let is_in_buffer = match &request.stage {
+            // A message that has come straight from the sender's GPU has left the bounce buffer unwritten.
+            Stage::Finishing(outcome, Some(_)) => outcome.report.is_some_and(|it| it.method() == Method::DeviceRing),
+            stage => matches!(stage, Stage::Done(_) | Stage::Finishing(..)),
+        };
         let is_guarded = request.delivery.gpu.is_some() && self.env.resources.gpus.guards.is_guarded();
         if message.is_some() && is_in_buffer && (request.delivery.is_bounced || is_guarded) {
             return Dropped::NeedsCopy;

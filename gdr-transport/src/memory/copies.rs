@@ -24,7 +24,7 @@ pub(crate) unsafe fn copy_to_host(source: &View) -> Result<Scratch> {
 }
 
 /// A copy of `outgoing` to send in its place, if `incoming` is the same buffer. Any other overlap is an error,
-/// unless a layout may keep the two apart.
+/// unless a layout may keep the two apart. A buffer has none left of a layout that is all one piece, hence `names_layout`.
 /// The wait for the buffer's streams is taken off `timeout`, since no match can be made meanwhile.
 ///
 /// # Safety
@@ -32,6 +32,7 @@ pub(crate) unsafe fn copy_to_host(source: &View) -> Result<Scratch> {
 pub(crate) unsafe fn copy_if_in_place(
     outgoing: BufferRef,
     incoming: BufferRef,
+    names_layout: bool,
     timeout: &mut Option<Duration>,
     scratch: &ScratchPool,
     spin_time: Duration,
@@ -42,7 +43,7 @@ pub(crate) unsafe fn copy_if_in_place(
     if source.len == 0 || target.len == 0 || distance >= lower.len {
         return Ok(None);
     }
-    let (has_layout, bytes) = (outgoing.layout.or(incoming.layout).is_some(), outgoing.view());
+    let (has_layout, bytes) = (names_layout || outgoing.layout.or(incoming.layout).is_some(), outgoing.view());
     if has_layout && are_apart(&bytes, &incoming.view()) {
         return Ok(None);
     }

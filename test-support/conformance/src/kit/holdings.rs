@@ -71,6 +71,10 @@ impl Holdings {
 }
 
 pub fn library_threads() -> usize {
+    threads_named("gdrt")
+}
+
+pub fn threads_named(prefix: &str) -> usize {
     let names = fs::read_dir("/proc/self/task").unwrap().flatten().map(|it| fs::read(it.path().join("comm")));
-    names.flatten().filter(|name| name.starts_with(b"gdrt")).count()
+    names.flatten().filter(|name| name.starts_with(prefix.as_bytes())).count()
 }

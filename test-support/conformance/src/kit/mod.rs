@@ -18,7 +18,7 @@ pub use checks::{assert_mentions, eventually, fails_with, finish, within};
 pub use connect::{Settings, connect_all, connect_by_port, connect_pair, connect_with, context_with, try_context_with};
 pub use expected::Facts;
 pub use flow::{Calls, Flow, Traffic};
-pub use holdings::{Holdings, library_threads};
+pub use holdings::{Holdings, library_threads, threads_named};
 pub use machine::{Fabric, cut, shell, unshare};
 pub use ordered::{By, End, Exchange, Payload, on, while_both_wait};
 pub use pair::{MARGIN, Pair};

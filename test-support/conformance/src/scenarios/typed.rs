@@ -6,7 +6,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, CudaView, DevicePtr, sys};
-use gdr_transport::{Channel, ErrorKind, Memory, Method, Path, SharedSlice};
+use gdr_transport::{Channel, ErrorKind, Layout, Memory, Method, Path, SharedSlice};
 use gpu_kit::{StandIn, Stream, pattern};
 
 use crate::harness::{Rank, Scenario};
@@ -31,8 +31,52 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(channels_own_ranges_on_a_stream_and_in_a_graph).gpu(),
         Scenario::new(an_unordered_range_waits_for_its_stream_only_once).gpu(),
         Scenario::new(the_last_range_frees_the_slice_outside_a_capture).gpu(),
+        Scenario::new(ranges_that_overlap_may_go_both_ways).gpu(),
+        Scenario::new(a_receive_dropped_while_it_unpacks_keeps_its_message).gpu().shm_only(),
         Scenario::new(untracked_ranges_cost_no_more_calls_than_raw_buffers).stand_in(),
     ]
+}
+
+fn ranges_that_overlap_may_go_both_ways(rank: &Rank) {
+    let (pair, [stream]) = (Pair::new(rank), new_streams());
+    let [ours, theirs] = [rank.index, 1 - rank.index].map(|seed| pattern::bytes(seed as u64, 3 * ROW));
+    for (from, to) in [([0, 1], [0, 1]), ([0, 1], [1, 2]), ([2, 0], [0, 2])] {
+        let mut grid = SharedSlice::new(stream.clone_htod(&ours).unwrap());
+        let [outgoing, incoming] = [from, to].map(|rows| Layout::blocks(ROW, &rows).unwrap());
+        // The late rank finds the message waiting, so its receive starts before its send.
+        if rank.leads() {
+            pair.peer.options().probe().unwrap();
+        }
+        let options = pair.peer.options().send_layout(&outgoing).recv_layout(&incoming);
+        options.sendrecv(&grid.slice(..).unwrap(), &mut grid).unwrap();
+        let found = read(&stream, grid.view());
+        for (from, to) in from.into_iter().zip::<[usize; 2]>(to) {
+            assert!(found[to * ROW..][..ROW] == theirs[from * ROW..][..ROW], "row {from} to row {to}");
+        }
+    }
+}
+
+/// Beside a step, the message goes from the sender's GPU to packed memory, and is unpacked after its send has finished.
+fn a_receive_dropped_while_it_unpacks_keeps_its_message(rank: &Rank) {
+    const LEN: usize = 8 * MIB;
+    let (pair, [stream]) = (Pair::new(rank), new_streams());
+    let backwards = Layout::blocks(64, &Vec::from_iter((0..LEN / 64).rev())).unwrap();
+    for seed in 0..4 {
+        let (message, mut found) = (pattern::bytes(seed, LEN), vec![0u8; LEN]);
+        let slice = SharedSlice::new(stream.clone_htod(&message).unwrap()).unordered().unwrap();
+        while_both_wait(&pair, By::Channel, || {
+            let options = pair.peer.tag(9);
+            if rank.leads() {
+                options.send(&slice).unwrap();
+                return rank.meet();
+            }
+            let receive = options.layout(&backwards).recv_owned(slice.slice(..).unwrap());
+            rank.meet();
+            drop(receive);
+            options.recv(&mut found).unwrap();
+            assert!(found == message);
+        });
+    }
 }
 
 fn new_streams<const N: usize>() -> [Arc<CudaStream>; N] {

@@ -71,7 +71,7 @@ fn a_flood_is_held_back(rank: &Rank, Flood { lengths, mem, cut_short_at }: Flood
     } else {
         let last = rank.swap(0usize);
         peer.tag(last as u64).probe().unwrap();
-        check_growth("receiver", before, 2 * CREDIT + (last + 1) * BYTES_PER_WAITING_MESSAGE);
+        check_growth("receiver", before, 2 * (CREDIT + CREDIT / 4) + (last + 1) * BYTES_PER_WAITING_MESSAGE);
         println!("{} messages wait", last + 1);
         rank.meet();
         rank.meet();

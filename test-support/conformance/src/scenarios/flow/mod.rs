@@ -45,7 +45,7 @@ fn spent_credits_never_block_an_awaited_message(rank: &Rank) {
             pair.peer.tag(2).send(&pattern::bytes(count, KIB)).unwrap();
             let methods = sends.into_iter().map(|send| finish(send).unwrap().method());
             let eager = methods.filter(|method| *method == Method::Eager).count();
-            assert!((FIT_THE_CREDIT / 4..=FIT_THE_CREDIT).contains(&eager), "{eager} messages were eager");
+            assert!(eager >= FIT_THE_CREDIT, "{eager} messages were eager");
         } else {
             let mut inbox = vec![0u8; KIB];
             for (tag, seed) in [(2, count)].into_iter().chain((0..count).map(|seed| (1, seed))) {

@@ -21,6 +21,8 @@ pub fn landing_memory_goes_with_its_cuda_context(rank: &Rank) {
         };
         call.wait().0.unwrap();
         // The landing memory of a CUDA context and its thread have one owner, and only the thread can be counted.
+        // A new thread takes its name only once it runs.
+        eventually("the launch thread has run", || threads_named("gdrt-launch") > 0);
         let at_first = *threads_at_first.get_or_insert_with(library_threads);
         eventually("the last CUDA context's thread ends", || library_threads() <= at_first);
         drop((block, stream));
