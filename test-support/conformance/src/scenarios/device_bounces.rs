@@ -19,7 +19,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let all = [
         Scenario::new(long_messages_stay_on_the_gpu).gpu(),
         on_two_gpus(Scenario::new(long_messages_stay_on_the_gpu).labelled("two_gpus")),
-        Scenario::new(when_the_receiver_cannot_copy_at_once).gpu(),
+        Scenario::new(when_the_receiver_cannot_copy_at_once).env("CUDA_DEVICE_MAX_CONNECTIONS", "8").gpu(),
         unusable("no_peer_access").env("CUDA_STAND_IN_PEER_ACCESS", "off"),
         unusable("copies_dropped").env("CUDA_STAND_IN_PEER_COPIES", "drop"),
     ];
@@ -98,17 +98,19 @@ fn when_the_receiver_cannot_copy_at_once(rank: &Rank) {
     rank.part(a_finished_send_leaves_room_for_the_next);
 }
 
+/// The receive takes little of each message, so that it is over while the copy to the host is still running.
 fn a_finished_send_leaves_room_for_the_next(rank: &Rank) {
     let pair = Pair::with(rank, &[("GDRT_LANDING_LIMIT", "12 MiB")]);
     let (block, stream) = (pair.alloc(Mem::Device, LONG), rank.gpu().stream());
     for _ in 0..50 {
-        let (options, buffer) = (pair.peer.options(), block.whole());
-        let call = if rank.leads() {
-            options.enqueue_send(on(&stream), buffer)
+        if rank.leads() {
+            pair.peer.options().enqueue_send(on(&stream), block.whole()).wait().0.unwrap();
         } else {
-            options.enqueue_recv(on(&stream), buffer)
-        };
-        call.wait().0.unwrap();
+            fails_with(
+                ErrorKind::Truncated,
+                pair.peer.options().enqueue_recv(on(&stream), block.part(0..MIB)).wait().0,
+            );
+        }
     }
 }
 
