@@ -15,6 +15,7 @@ mod peer_arenas;
 mod pool;
 
 use std::sync::Arc;
+use std::time::Instant;
 use std::{fmt, mem};
 
 pub(crate) use context_state::{ContextState, HealthWatch};
@@ -48,6 +49,8 @@ pub(crate) struct Bounce {
 /// How the message may keep off the host.
 enum Shortcut {
     Untried,
+    /// An enqueued receive, whose step was launched after this time, may be redirected.
+    Redirectable(Instant),
     /// A send's step copies to a bounce buffer on the GPU.
     Sending {
         on_device: Arc<DeviceBounce>,
@@ -97,8 +100,12 @@ impl Bounce {
         // Every block of a longer step would spin, and could keep the sender's kernels off the GPU.
         let spins = cuda.gpu.mps && buffer.len <= Step::ONE_BLOCK_LIMIT;
         let waiting = if spins { StepWait::Spinning } else { StepWait::InStream };
-        let kind = if buffer.len < CostModel::DEVICE_BOUNCE_MIN { StepKind::Single } else { StepKind::Redirectable };
-        Ok(Self::with_buffer(Launch::new(cuda, Side::Receiving, buffer, waiting, kind), bounce))
+        let (kind, shortcut) = if buffer.len < CostModel::DEVICE_BOUNCE_MIN {
+            (StepKind::Single, Shortcut::Untried)
+        } else {
+            (StepKind::Redirectable, Shortcut::Redirectable(Instant::now()))
+        };
+        Ok(Self { shortcut, ..Self::with_buffer(Launch::new(cuda, Side::Receiving, buffer, waiting, kind), bounce) })
     }
 
     /// A bounce of any length for an ordinary transfer, to be started by [`start_apart`](Self::start_apart).
@@ -230,14 +237,16 @@ impl Bounce {
                 self.shortcut = Shortcut::Early(unsafe { EarlyCopy::start(launch, mem::take(dependencies)) });
                 FromDevice::Pending
             }
-            // A step that is behind other work could keep the sender waiting for a message that it has yet to send.
-            _ => {
+            // compute-sanitizer ends a kernel that reads memory which was mapped after its launch.
+            (&Shortcut::Redirectable(launched), _) if arena.was_mapped_before(launched) => {
+                // A step that is behind other work could keep the sender waiting for a message that it has yet to send.
                 let Some(control) = self.launch.waiting_control() else { return FromDevice::Pending };
                 self.launch.keep(arena.clone());
                 control.redirect(source);
                 self.shortcut = Shortcut::Redirected;
                 FromDevice::Running
             }
+            _ => FromDevice::Failed,
         }
     }
 
@@ -256,7 +265,7 @@ impl Bounce {
     /// Lets a receive's step run: with the first `delivered` bytes, or else to miss.
     pub fn end(&mut self, delivered: Option<usize>) {
         let early = match &self.shortcut {
-            Shortcut::Untried => None,
+            Shortcut::Untried | Shortcut::Redirectable(_) => None,
             Shortcut::Sending { standby, .. } => return standby.stop(),
             Shortcut::Redirected => {
                 self.phase = Phase::Issued;

@@ -1,6 +1,7 @@
 //! The arenas of one peer's [device pool](super::device_pool) that we have mapped.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use super::{ContextState, Whereabouts};
 use crate::cuda::{CudaResult, Gpu, Imported, Stream};
@@ -17,8 +18,8 @@ pub(crate) struct PeerArena {
     mark: u64,
     /// The CUDA context that it is mapped for.
     context: u64,
-    /// It is set once the attempt to map it is over.
-    imported: OnceLock<Option<Imported>>,
+    /// It is set once the attempt to map it is over, with the time of that.
+    imported: OnceLock<(Option<Imported>, Instant)>,
 }
 
 /// For which CUDA context an arena is mapped, and by which thread.
@@ -47,7 +48,7 @@ impl PeerArenas {
                     log::debug!(%error, "cannot map a peer's bounce buffer");
                     None
                 });
-                _ = arena.imported.set(imported);
+                _ = arena.imported.set((imported, Instant::now()));
             }
         };
         match mapper {
@@ -61,7 +62,11 @@ impl PeerArenas {
 impl PeerArena {
     /// `None` while it is being mapped, and then its memory if that has worked.
     pub fn mapping(&self) -> Option<Option<Span>> {
-        self.imported.get().map(|imported| imported.as_ref().map(Imported::span))
+        self.imported.get().map(|(imported, _)| imported.as_ref().map(Imported::span))
+    }
+
+    pub(super) fn was_mapped_before(&self, time: Instant) -> bool {
+        self.imported.get().is_some_and(|(_, mapped)| *mapped < time)
     }
 }
 

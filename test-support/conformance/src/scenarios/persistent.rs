@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use gdr_transport::{Copier, ErrorKind, Memory, Path, Transfer};
 use gpu_kit::{Graph, StandIn, Stream, sys};
 
-use crate::harness::{Rank, Scenario, mps_enabled};
+use crate::harness::{RIG, Rank, Scenario, mps_enabled};
 use crate::kit::*;
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -130,7 +130,7 @@ fn memory_with_no_access_fails_only_its_message(rank: &Rank) {
 fn a_transfer_loads_no_kernels_beside_a_long_one(rank: &Rank) {
     let pair = Pair::new(rank);
     let (block, [stream, idle]) = (pair.alloc(Mem::Pool, SMALL), [(); 2].map(|()| rank.gpu().stream()));
-    stream.delay(Duration::from_secs(3));
+    stream.delay(RIG.allow(Duration::from_secs(3)));
     rank.meet();
     let began = Instant::now();
     while rank.gather(began.elapsed() < Duration::from_millis(250))[0] {

@@ -140,7 +140,8 @@ fn long_bounced_messages_stay_on_the_gpu(rank: &Rank) {
             rank.gather((transfer.path(), transfer.reason()) == (Path::CudaIpc, Some(Reason::StreamOrdered)))
                 == [true; 2]
         };
-        assert!((0..50).any(stays_on_gpu), "{bounces:?}");
+        // Under a tool that slows kernels down, it always is.
+        assert!((0..50).any(stays_on_gpu) || RIG.allow(MOMENT) > MOMENT, "{bounces:?}");
     }
 }
 
