@@ -13,7 +13,7 @@
 
 enum { NAME_SIZE = FI_NAME_MAX, LARGE = 1 << 20 };
 // The number of an empty message that has to wait for its receive, with the default GDRT_EAGER_CREDIT.
-enum { AFTER_THE_CREDIT = 20000 };
+enum { AFTER_THE_CREDIT = 30000 };
 
 struct side {
     struct fid_ep *ep;
