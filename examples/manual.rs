@@ -14,6 +14,9 @@ mod jobs {}
 #[doc = include_str!("../docs/layouts.md")]
 mod layouts {}
 
+#[doc = include_str!("../docs/regions.md")]
+mod regions {}
+
 #[doc = include_str!("../docs/services.md")]
 mod services {}
 

@@ -47,6 +47,26 @@ fn ping_pong_reports_each_size() {
 }
 
 #[test]
+fn the_cache_outlives_a_decoder_that_dies() {
+    if !has_gpu() {
+        return writeln!(io::stderr(), "skipped kv_cache: no GPU").unwrap();
+    }
+    let stdout = stdout_of("kv_cache", &[]);
+    let count = |words| stdout.lines().filter(|line| line.contains(words)).count();
+    assert_eq!(["has all its pages", "was fetched", "was lost"].map(count), [2, 2, 1], "{stdout}");
+    assert!(stdout.ends_with("64 of 64 pages are free\n"), "{stdout}");
+}
+
+#[test]
+fn pages_reports_gets_and_puts() {
+    if !has_gpu() {
+        return writeln!(io::stderr(), "skipped pages: no GPU").unwrap();
+    }
+    let stdout = stdout_of("pages", &["1", "16"]);
+    assert_eq!(stdout.lines().filter(|line| line.contains("65536 bytes by ")).count(), 2, "{stdout}");
+}
+
+#[test]
 fn layouts_reports_each_shape() {
     let stdout = stdout_of("layouts", &["1", "16"]);
     let lines: Vec<_> = stdout.lines().skip(1).collect();

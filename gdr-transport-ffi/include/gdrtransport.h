@@ -62,6 +62,12 @@
 #define GDRT_OPTION_SYNCHRONOUS 8
 
 /**
+ * A get or a put has the region's owner receive an empty message, with `gdrt_options.notify_tag` and `word`, once the
+ * bytes have been read or are in place.
+ */
+#define GDRT_OPTION_NOTIFY 16
+
+/**
  * Host memory, where a call takes a CUDA device ordinal.
  */
 #define GDRT_HOST -1
@@ -98,6 +104,11 @@ typedef struct gdrt_listener gdrt_listener;
  * Hands out the outcomes of many requests, in the order in which they end.
  */
 typedef struct gdrt_queue gdrt_queue;
+
+/**
+ * Memory that any peer with its key can get from, or put into too, with no call of its owner's.
+ */
+typedef struct gdrt_region gdrt_region;
 
 /**
  * The ranks of a job, with an endpoint for each.
@@ -173,9 +184,9 @@ typedef struct gdrt_buffer {
 } gdrt_buffer;
 
 /**
- * Options for one send, receive or probe, which uses those that concern it.
+ * Options for one send, receive, probe, get or put, which uses those that concern it.
  *
- * Zero means something for the mask, the time-out and the stream, so each has a flag. Setting one without its flag
+ * Zero means something for the mask, the time-out, the stream and the tag, so each has a flag. Setting one without its flag
  * is an error.
  */
 typedef struct gdrt_options {
@@ -212,6 +223,10 @@ typedef struct gdrt_options {
      * The same for a receive.
      */
     const struct gdrt_layout *recv_layout;
+    /**
+     * The tag of a get's or a put's notification.
+     */
+    uint64_t notify_tag;
 } gdrt_options;
 
 /**
@@ -295,6 +310,16 @@ typedef uint64_t gdrt_message;
  * The test or wait that sees it end, well or badly, frees it and sets the caller's variable to `GDRT_REQUEST_NULL`.
  */
 typedef uint64_t gdrt_request;
+
+/**
+ * What a peer needs to use a region. Hand it over by any means. It cannot be guessed, so don't log it. Its size is fixed.
+ */
+typedef struct gdrt_key {
+    /**
+     * Opaque.
+     */
+    uint8_t bytes[32];
+} gdrt_key;
 
 /**
  * One end of a channel: a device buffer that is matched once with one of the peer's, and then moved any number of
@@ -402,6 +427,10 @@ typedef struct gdrt_counters {
      * Sends and receives that succeeded with a layout of several pieces on this side.
      */
     struct gdrt_traffic with_layout;
+    /**
+     * Gets and puts of peers that succeeded in this context's regions.
+     */
+    struct gdrt_traffic served;
 } gdrt_counters;
 
 /**
@@ -1224,6 +1253,75 @@ gdrt_status gdrt_wait_all(gdrt_request *requests, size_t count, struct gdrt_tran
  * to its end regardless, so look at its outcome.
  */
 gdrt_status gdrt_cancel(gdrt_request request);
+
+/**
+ * Lets peers get from a buffer, and if it is `writable`, put into it. It sets `key`, which they need for that.
+ *
+ * The buffer must stay allocated until `gdrt_region_destroy`. Gets and puts do not wait for your kernels, so tell a peer of
+ * new contents only once they are there. It loads the library's kernels, for which the driver may wait for running ones.
+ */
+gdrt_status gdrt_expose(struct gdrt_context *context,
+                        void *buf,
+                        size_t len,
+                        bool writable,
+                        struct gdrt_key *key,
+                        struct gdrt_region **out);
+
+/**
+ * Refuses new gets and puts, and waits for those whose bytes are moving. From its return on, no peer reads or writes
+ * the buffer. NULL is ignored.
+ */
+void gdrt_region_destroy(struct gdrt_region *region);
+
+/**
+ * Fills a buffer from the peer's region that has `key`, from `offset` bytes into that on.
+ *
+ * Of the options, `send_layout` picks the region's bytes, counted from `offset`, and `recv_layout` the buffer's. Both
+ * sides must have as many. A wrong, stale or read-only key, and bytes outside the region, give
+ * `GDRT_ERROR_INVALID_ARGUMENT` before any byte moves.
+ */
+gdrt_status gdrt_get(struct gdrt_endpoint *endpoint,
+                     const struct gdrt_key *key,
+                     size_t offset,
+                     void *buf,
+                     size_t len,
+                     const struct gdrt_options *options,
+                     struct gdrt_transfer *transfer);
+
+/**
+ * Writes a buffer into the peer's region that has `key`. On return the bytes are in place.
+ *
+ * It is like `gdrt_get`, but `send_layout` picks the buffer's bytes, and `recv_layout` the region's.
+ */
+gdrt_status gdrt_put(struct gdrt_endpoint *endpoint,
+                     const struct gdrt_key *key,
+                     size_t offset,
+                     const void *buf,
+                     size_t len,
+                     const struct gdrt_options *options,
+                     struct gdrt_transfer *transfer);
+
+/**
+ * Starts a `gdrt_get`. The buffer must stay allocated and unused until the request has ended.
+ */
+gdrt_status gdrt_iget(struct gdrt_endpoint *endpoint,
+                      const struct gdrt_key *key,
+                      size_t offset,
+                      void *buf,
+                      size_t len,
+                      const struct gdrt_options *options,
+                      gdrt_request *out);
+
+/**
+ * Starts a `gdrt_put`. The buffer must stay unchanged until the request has ended.
+ */
+gdrt_status gdrt_iput(struct gdrt_endpoint *endpoint,
+                      const struct gdrt_key *key,
+                      size_t offset,
+                      const void *buf,
+                      size_t len,
+                      const struct gdrt_options *options,
+                      gdrt_request *out);
 
 /**
  * Opens the sending end of a channel, and returns at once. It matches the peer's `gdrt_recv_channel` with the same

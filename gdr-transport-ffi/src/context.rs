@@ -51,7 +51,7 @@ pub(crate) struct Home {
     pub spare_queues: Mutex<Vec<CompletionQueue>>,
     /// The long arrays that `gdrt_wait_any` remembers, oldest first.
     pub wait_sets: Mutex<Vec<Arc<WaitSet>>>,
-    /// Listeners, queues and worlds, by address.
+    /// Listeners, queues, regions and worlds, by address.
     children: Mutex<FxHashMap<usize, Arc<dyn Any + Send + Sync>>>,
 }
 

@@ -25,6 +25,8 @@ mod probe;
 mod queue;
 mod request;
 
+mod region;
+
 mod channel;
 mod enqueued;
 

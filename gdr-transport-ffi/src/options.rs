@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::time::Duration;
 
-use gdr_transport::{Endpoint, Layout, Options, Stream};
+use gdr_transport::{Endpoint, Layout, Options, RemoteOptions, Stream};
 
 use crate::arguments::timeout;
 use crate::boundary::{Failure, Result};
@@ -22,12 +22,16 @@ pub const GDRT_OPTION_TIMEOUT: u64 = 2;
 pub const GDRT_OPTION_STREAM: u64 = 4;
 /// A send completes only once a receive has matched it.
 pub const GDRT_OPTION_SYNCHRONOUS: u64 = 8;
+/// A get or a put has the region's owner receive an empty message, with `gdrt_options.notify_tag` and `word`, once the
+/// bytes have been read or are in place.
+pub const GDRT_OPTION_NOTIFY: u64 = 16;
 
-const KNOWN_FLAGS: u64 = GDRT_OPTION_MASK | GDRT_OPTION_TIMEOUT | GDRT_OPTION_STREAM | GDRT_OPTION_SYNCHRONOUS;
+const KNOWN_FLAGS: u64 =
+    GDRT_OPTION_NOTIFY | GDRT_OPTION_MASK | GDRT_OPTION_TIMEOUT | GDRT_OPTION_STREAM | GDRT_OPTION_SYNCHRONOUS;
 
-/// Options for one send, receive or probe, which uses those that concern it.
+/// Options for one send, receive, probe, get or put, which uses those that concern it.
 ///
-/// Zero means something for the mask, the time-out and the stream, so each has a flag. Setting one without its flag
+/// Zero means something for the mask, the time-out, the stream and the tag, so each has a flag. Setting one without its flag
 /// is an error.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -49,9 +53,11 @@ pub struct gdrt_options {
     pub send_layout: *const gdrt_layout,
     /// The same for a receive.
     pub recv_layout: *const gdrt_layout,
+    /// The tag of a get's or a put's notification.
+    pub notify_tag: u64,
 }
 
-// SAFETY: eight words.
+// SAFETY: nine words.
 unsafe impl Growable for gdrt_options {
     const NAME: &str = "gdrt_options";
     const FIRST_SIZE: usize = 48;
@@ -66,6 +72,7 @@ pub(crate) struct Terms<'a> {
     pub recv_layout: Option<&'a Layout>,
     word: u64,
     synchronous: bool,
+    notify_tag: Option<u64>,
 }
 
 impl<'a> Terms<'a> {
@@ -82,6 +89,7 @@ impl<'a> Terms<'a> {
                 recv_layout: None,
                 word: 0,
                 synchronous: false,
+                notify_tag: None,
             });
         }
         // SAFETY: passed on to the caller.
@@ -92,7 +100,7 @@ impl<'a> Terms<'a> {
     /// As for [`read`](Self::read).
     unsafe fn read_given(options: *const gdrt_options) -> Result<Self> {
         // SAFETY: passed on to the caller.
-        let gdrt_options { flags, mask, timeout_ns, stream, word, send_layout, recv_layout, .. } =
+        let gdrt_options { flags, mask, timeout_ns, stream, word, send_layout, recv_layout, notify_tag, .. } =
             unsafe { growable::read(options) }?;
         if flags & !KNOWN_FLAGS != 0 {
             let text = format_args!("options->flags has the unknown bits {:#x}", flags & !KNOWN_FLAGS);
@@ -107,6 +115,7 @@ impl<'a> Terms<'a> {
         let has_mask = applies(GDRT_OPTION_MASK, "GDRT_OPTION_MASK", "mask", mask != 0)?;
         let has_timeout = applies(GDRT_OPTION_TIMEOUT, "GDRT_OPTION_TIMEOUT", "timeout_ns", timeout_ns != 0)?;
         let has_stream = applies(GDRT_OPTION_STREAM, "GDRT_OPTION_STREAM", "stream", !stream.is_null())?;
+        let notifies = applies(GDRT_OPTION_NOTIFY, "GDRT_OPTION_NOTIFY", "notify_tag", notify_tag != 0)?;
         // SAFETY: passed on to the caller.
         let [send_layout, recv_layout] = [send_layout, recv_layout].map(|it| unsafe { it.as_ref() }.map(|it| &it.0));
         Ok(Self {
@@ -118,6 +127,7 @@ impl<'a> Terms<'a> {
             recv_layout,
             word,
             synchronous: flags & GDRT_OPTION_SYNCHRONOUS != 0,
+            notify_tag: notifies.then_some(notify_tag),
         })
     }
 
@@ -126,6 +136,17 @@ impl<'a> Terms<'a> {
         let options = apply!(self, to.tag(tag).word(self.word));
         let options = self.send_layout.map_or(options, |layout| options.send_layout(layout));
         if self.synchronous { options.synchronous() } else { options }
+    }
+
+    /// The send layout is that of the side which the bytes come from.
+    pub fn accessing(&self, options: RemoteOptions<'a>, is_put: bool) -> RemoteOptions<'a> {
+        let (ours, theirs) =
+            if is_put { (self.send_layout, self.recv_layout) } else { (self.recv_layout, self.send_layout) };
+        let options = theirs.map_or(options, |layout| options.layout(layout));
+        let options = ours.map_or(options, |layout| options.local_layout(layout));
+        let options = self.notify_tag.map_or(options, |tag| options.notify(tag).word(self.word));
+        let options = self.timeout.map_or(options, |timeout| options.timeout(timeout));
+        self.stream.map_or(options, |stream| options.stream(stream))
     }
 }
 

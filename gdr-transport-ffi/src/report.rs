@@ -78,6 +78,8 @@ pub struct gdrt_counters {
     pub mappings_closed: u64,
     /// Sends and receives that succeeded with a layout of several pieces on this side.
     pub with_layout: gdrt_traffic,
+    /// Gets and puts of peers that succeeded in this context's regions.
+    pub served: gdrt_traffic,
 }
 
 // SAFETY: words only.
@@ -164,6 +166,7 @@ pub unsafe extern "C" fn gdrt_context_counters(context: Option<&gdrt_context>, o
             mappings_opened: counters.mappings_opened(),
             mappings_closed: counters.mappings_closed(),
             with_layout: counters.with_layout().into(),
+            served: counters.served().into(),
         });
         Ok(())
     })

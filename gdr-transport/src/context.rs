@@ -321,7 +321,7 @@ impl Context {
         self.0.close_channels(Some(peer))
     }
 
-    pub(crate) fn engine(&self) -> &Engine {
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
         &self.0.engine
     }
 }

@@ -23,6 +23,7 @@
 //! | overlap, with borrowed buffers | [`Context::scope`] |
 //! | overlap or `await`, with owned buffers | [`Options::send_owned`], [`Options::recv_owned`] |
 //! | leave it to a CUDA stream or graph | [`Channel`], [`Options::enqueue_send`], [`Options::enqueue_recv`] |
+//! | let peers read or write memory on their own | [`Context::expose`], [`Endpoint::attach`] |
 //! | wait for any of many | [`CompletionQueue`] |
 //! | look before receiving | [`Options::probe`], [`Options::claim`] |
 //! | serve peers that come and go | [`Listener::accept_async`], [`Context::peer_events`], [`Options::ignore_losses`] |
@@ -46,6 +47,7 @@ mod offload;
 mod options;
 mod peer_events;
 mod queue;
+mod region;
 mod report;
 mod request;
 mod scope;
@@ -93,6 +95,7 @@ pub use os::write_log;
 pub use peer_events::PeerEvents;
 pub use protocol::{Envelope, PeerId};
 pub use queue::CompletionQueue;
+pub use region::{Access, Region, Remote, RemoteOptions};
 pub use report::{Counters, Explanation, Traffic, Transfer};
 pub use request::Request;
 pub use route::{Copier, Link, Method, Path, Reason};

@@ -185,6 +185,7 @@ pub struct Counters {
     pub(crate) received: [Traffic; Path::ALL.len()],
     pub(crate) copied: [Traffic; Copier::ALL.len()],
     pub(crate) with_layout: Traffic,
+    pub(crate) served: Traffic,
     pub(crate) staged_bytes: u64,
     pub(crate) fallbacks: u64,
     pub(crate) mappings_opened: u64,
@@ -210,6 +211,12 @@ impl Counters {
     /// Sends and receives that succeeded with a [`Layout`](crate::Layout) of several pieces on this side.
     pub fn with_layout(&self) -> Traffic {
         self.with_layout
+    }
+
+    /// Gets and puts of peers that succeeded in this context's regions. On both sides, the bytes of each also count as a
+    /// send or a receive.
+    pub fn served(&self) -> Traffic {
+        self.served
     }
 
     /// Bytes that this context copied between a GPU and a staging buffer in host memory.

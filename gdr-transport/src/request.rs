@@ -216,6 +216,14 @@ impl<B> Request<B> {
         unsafe { self.buffer.pointer().as_ref() }
     }
 
+    /// # Safety
+    /// As for [`buffer`](Self::buffer), and the memory that the operation uses must stay where it is.
+    #[cfg(feature = "cudarc-0-19")]
+    pub(crate) unsafe fn buffer_mut(&mut self) -> &mut B {
+        // SAFETY: passed on to the caller.
+        unsafe { self.buffer.pointer().as_mut() }
+    }
+
     pub(crate) fn note_reported(&self) {
         self.may_be_known_finished.store(true, Relaxed);
     }

@@ -35,6 +35,7 @@ void test_arguments(void);
 void test_released(void);
 void test_messages(void);
 void test_layouts(void);
+void test_regions(void);
 void test_requests(void);
 void test_contexts(void);
 void test_device(void);

@@ -49,6 +49,7 @@ int main(int argc, char **argv) {
         test_released();
         test_messages();
         test_layouts();
+        test_regions();
         test_requests();
     } else if (argc == 2 && strcmp(argv[1], "device") == 0) {
         test_device();

@@ -33,7 +33,10 @@ impl ProgressThread {
         let stop = Arc::new(AtomicBool::new(false));
         let thread = os::spawn("gdrt-progress", {
             let (engine, stop) = (Arc::clone(&engine), Arc::clone(&stop));
-            move || Background { lock: &engine.worker, seen_activity: 0, last_work: Instant::now() }.run(&stop)
+            move || {
+                Background { lock: &engine.worker, seen_activity: 0, last_work: Instant::now(), last_access: None }
+                    .run(&stop)
+            }
         });
         Ok(Self { engine, stop, thread: Some(thread.map_err(Error::system("start the progress thread"))?) })
     }
@@ -58,6 +61,7 @@ struct Background<'a> {
     lock: &'a WorkerLock,
     seen_activity: u64,
     last_work: Instant,
+    last_access: Option<Instant>,
 }
 
 impl Background<'_> {
@@ -109,7 +113,12 @@ impl Background<'_> {
                 return Some(Duration::ZERO);
             }
             let spin_time = worker.env.resources.settings.background_spin_time();
-            let keep_going = worked || idle < if needs_polling { spin_time } else { LINGER.min(spin_time) };
+            // A peer that gets or puts would wait for this thread to wake, and mostly goes on to another.
+            if worker.regions.take_activity() {
+                self.last_access = Some(now);
+            }
+            let expects_more = needs_polling || self.last_access.is_some_and(|last| now - last < spin_time);
+            let keep_going = worked || idle < if expects_more { spin_time } else { LINGER.min(spin_time) };
             if !keep_going
                 && worker.env.peers.iter_mut().all(|peer| peer.has_ended() || peer.connection.transport.arm())
             {

@@ -121,7 +121,7 @@ impl Engine {
     /// # Safety
     /// The buffer must stay valid until its request has finished, and the result must be posted or refused.
     #[inline(always)]
-    unsafe fn lock_and_locate(&self, buffer: BufferRef, role: Role) -> Result<(Locked<'_>, Located)> {
+    pub(super) unsafe fn lock_and_locate(&self, buffer: BufferRef, role: Role) -> Result<(Locked<'_>, Located)> {
         if !buffer.known_host
             && (is_backlog_due_for_transfers() || has_dropped_slices() || is_backlog_due_beside_graphs())
         {

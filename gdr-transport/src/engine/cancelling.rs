@@ -38,16 +38,20 @@ impl Worker {
             (None, &mut Stage::Probing(key)) => {
                 self.receives.probes.finish(&mut self.env.requests, key, Outcome { report: None, error: Some(error) });
             }
+            (None, Stage::Exposing) => self.regions.close(&mut self.env, &mut self.sends, id),
             (None, _) => {}
         }
     }
 
     #[cold]
     pub fn expire(&mut self, id: RequestId) {
+        let not_served = |owner| format!("{owner} did not begin to serve the get or put in time; it may be stopped");
         let text = match (self.sends.transfer(id), &self.env.requests[id].stage) {
             (Some(send), _) if self.sends.is_cancelling(id) => {
                 return self.sends.give_up_cancellations(&mut self.env, send.envelope.peer);
             }
+            (Some(send), _) if self.sends.is_put(id) => not_served(self.env.peers.name(send.envelope.peer)),
+            (_, &Stage::Getting(owner)) => not_served(self.env.peers.name(owner)),
             (Some(send), _) => {
                 format!(
                     "no receive at {} matched tag {} in time",

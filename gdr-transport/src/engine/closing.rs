@@ -11,9 +11,11 @@ use std::collections::BTreeSet;
 use std::mem;
 use std::time::Instant;
 
+use super::accesses::Addressee;
 use super::patience::{Wait, lost_unconfirmed, timed_out};
 use super::peer::{Closing, Peer};
 use super::peers::{closed, context_closed};
+use super::regions::asking;
 use super::requests::{Orphan, RequestId};
 use super::subscriptions::PeerEvent;
 use super::worker::Worker;
@@ -194,6 +196,10 @@ impl Worker {
         }
         let requests = self.requests_with(id);
         let Self { env, sends, receives, .. } = self;
+        asking::on_peer_end(env, receives, id, &error);
+        if let Some(Addressee::Put(admitted)) = env.peers[id].addressee.take() {
+            env.peers[id].incoming_accesses.on_served(&admitted);
+        }
         env.peers[id].connection.shut();
         env.peers.records.entry(id).and_modify(|record| record.ended = Some(error.clone()));
         receives.fail_posted(env, Some(id), &error);
@@ -258,6 +264,10 @@ impl Worker {
         for request in exposed {
             sends.on_peer_quiesced(env, request);
             receives.on_peer_quiesced(env, request);
+        }
+        // A put may still be on its way from a bounce buffer into its region.
+        if !env.peers[id].incoming_accesses.is_idle() {
+            return false;
         }
         env.peers.remove(id).connection.depart(&mut env.resources);
         receives.forget_if_unreachable(env, id);

@@ -11,8 +11,10 @@ mod connections;
 mod exit;
 mod lock;
 mod poller;
+mod region_calls;
 
 // The worker, and the parts that own its state.
+mod accesses;
 mod by_request;
 mod cancelling;
 mod closed_batch;
@@ -25,6 +27,7 @@ mod peer;
 mod peers;
 mod poll_set;
 mod receives;
+mod regions;
 mod requests;
 mod sends;
 mod subscriptions;
@@ -41,6 +44,7 @@ pub(crate) use names::{PeerName, ProcessName};
 pub(crate) use patience::{Wait, timed_out};
 pub(crate) use peer::{Attachment, PeerSettings};
 pub(crate) use peers::context_closed;
+pub(crate) use region_calls::{expose, start_access};
 pub(crate) use requests::RequestId;
 pub(crate) use sends::Params;
 pub use subscriptions::PeerEvent;

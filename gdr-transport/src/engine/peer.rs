@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use super::accesses::{Addressee, Incoming, Outgoing};
 use super::names::{PeerName, ProcessName};
 use super::patience::Wait;
 use super::requests::RequestId;
@@ -90,6 +91,9 @@ pub(super) struct Peer {
     pub outbox: Outbox<RequestId>,
     pub inbox: Inbox<Place>,
     pub owed: CreditOwed,
+    pub outgoing_accesses: Outgoing,
+    pub incoming_accesses: Incoming,
+    pub addressee: Option<Addressee>,
     /// Kept only over a network.
     pub history: MatchHistory,
     /// In the order of their answers, each with the GPU of ours that it is about.
@@ -115,6 +119,9 @@ impl Peer {
             outbox: Outbox::new(),
             inbox: Inbox::new(),
             owed: CreditOwed::new(our_credit),
+            outgoing_accesses: Outgoing::default(),
+            incoming_accesses: Incoming::default(),
+            addressee: None,
             history: MatchHistory::default(),
             pings: VecDeque::new(),
             is_silent: false,
@@ -161,7 +168,8 @@ impl Peer {
     #[inline]
     pub fn is_flushed(&mut self) -> bool {
         let Connection { transport, turns, pieces, .. } = &mut self.connection;
-        transport.flush() && self.queue.sends.is_empty() && turns.is_empty() && pieces.is_empty()
+        let has_queued = !self.queue.sends.is_empty() || !self.outgoing_accesses.queue.is_empty();
+        transport.flush() && !has_queued && turns.is_empty() && pieces.is_empty()
     }
 
     /// Returns the credit of a message of `len` bytes that no longer waits.

@@ -13,7 +13,7 @@ use crate::cuda::drop_in_background;
 use crate::error::{Error, ErrorKind, Result, with_remedy};
 use crate::memory::{Bounced, KeepAlive};
 use crate::os;
-use crate::protocol::{GpuId, PostedKey, Role, Ticket};
+use crate::protocol::{GpuId, PeerId, PostedKey, Role, Ticket};
 use crate::report::Transfer;
 
 /// The most heap that a request takes, with its send or receive, while their tables grow.
@@ -51,6 +51,10 @@ pub(super) enum Stage {
     Probing(PostedKey),
     /// A message that a matched probe has taken, and that has no buffer yet.
     Claimed,
+    /// A get that waits for this peer's reply.
+    Getting(PeerId),
+    /// A region, until it has been closed and no peer is using it.
+    Exposing,
     /// A send, or a receive that has its message.
     Moving,
     /// The message has ended. The request waits for its pings, and for the step of its bounce buffer.
@@ -77,7 +81,7 @@ pub(super) struct Orphan {
 }
 
 pub(super) struct Request {
-    /// `None` for a probe, and for a request that only waits for pings.
+    /// `None` for a probe, for a region, and for a request that only waits for pings.
     pub role: Option<Role>,
     pub stage: Stage,
     /// How many pings have not been answered.
@@ -255,7 +259,8 @@ impl Requests {
 
     /// Whether memory that the program has dropped is still waiting for peers to unmap it.
     pub fn has_pending_frees(&self) -> bool {
-        self.has_finished_orphans() || self.all.iter().any(|(id, request)| request.role.is_none() && self.is_orphan(id))
+        let is_free = |request: &Request| request.role.is_none() && !matches!(request.stage, Stage::Exposing);
+        self.has_finished_orphans() || self.all.iter().any(|(id, request)| is_free(request) && self.is_orphan(id))
     }
 
     /// Sets or replaces the deadline of a request that is not done.

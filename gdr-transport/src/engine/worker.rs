@@ -4,9 +4,11 @@ use std::ops::ControlFlow;
 use std::time::Instant;
 use std::{iter, mem};
 
+use super::accesses::Addressee;
 use super::env::Env;
 use super::peer::Peer;
-use super::receives::{Blocked, Receives};
+use super::receives::{Addressed, Blocked, Receives};
+use super::regions::{Regions, asking};
 use super::requests::RequestId;
 use super::sends::Sends;
 use super::subscriptions::Subscriptions;
@@ -30,6 +32,7 @@ pub(super) struct Worker {
     pub env: Env,
     pub sends: Sends,
     pub receives: Receives,
+    pub regions: Regions,
     pub subscriptions: Subscriptions,
     /// Why messages may not have reached a peer, until the call that closes it has returned that.
     pub undelivered: Vec<Error>,
@@ -41,6 +44,7 @@ impl Worker {
         Self {
             sends: Sends::default(),
             receives: Receives::new(resources.settings.eager_credit.0),
+            regions: Regions::default(),
             subscriptions: Subscriptions::new(resources.settings.max_peers),
             env: Env::new(resources),
             undelivered: Vec::new(),
@@ -125,6 +129,7 @@ impl Worker {
         if has_more {
             worked |= self.sends.take_back_pieces(&mut self.env, id);
             worked |= self.sends.send_queued(&mut self.env, id);
+            worked |= asking::send_queued(&mut self.env, &mut self.sends, id);
             worked |= self.take_turn(id);
         }
         if is_closing {
@@ -219,7 +224,11 @@ impl Worker {
                 self.receives.on_eager(&mut self.env, envelope, Route::eager(on_device, staged), payload)?;
             }
             Frame::Announce { .. } if matches!(payload, Received::Inline(_)) => {
-                self.receives.on_announce(&mut self.env, from, &frame, payload)?
+                if self.env.peers[from].addressee.is_some() {
+                    self.on_addressed(from, &frame, payload)?;
+                } else {
+                    self.receives.on_announce(&mut self.env, from, &frame, payload)?;
+                }
             }
             Frame::Goodbye => {
                 self.on_goodbye(from);
@@ -230,9 +239,29 @@ impl Worker {
         Ok(ControlFlow::Continue(()))
     }
 
+    /// Acts on the announcement of a get's or a put's message.
+    #[inline(never)]
+    fn on_addressed(&mut self, from: PeerId, frame: &Frame, payload: Received) -> Result<()> {
+        let Self { env, sends, receives, regions, .. } = self;
+        let peer = &mut env.peers[from];
+        let (known_layout, len) = match peer.addressee.as_ref().expect("it is addressed") {
+            Addressee::Get(id) => (peer.outgoing_accesses.get_mut(*id)?.layout.clone(), None),
+            Addressee::Put(admitted) => (None, Some(admitted.access.len)),
+        };
+        let message = Addressed::read(env, from, frame, payload, known_layout)?;
+        if len.is_some_and(|len| len != message.envelope.len) {
+            return Err(Violation("the message of a put has the wrong length").into());
+        }
+        match env.peers[from].addressee.take().expect("it is addressed") {
+            Addressee::Get(id) => asking::on_reply(env, receives, id, message)?,
+            Addressee::Put(admitted) => regions.on_access((env, sends, receives), from, *admitted, Some(message)),
+        }
+        Ok(())
+    }
+
     #[inline(never)]
     fn dispatch_other(&mut self, from: PeerId, frame: Frame, payload: Received) -> Result<()> {
-        let Self { env, sends, receives, .. } = self;
+        let Self { env, sends, receives, regions, .. } = self;
         if !frame.has_message_bytes() && !matches!(payload, Received::Inline(_)) {
             return Err(Violation::STRAY_BYTES.into());
         }
@@ -252,7 +281,27 @@ impl Worker {
                 sends.on_credit(env, from);
             }
             (None, Frame::Proxy) => on_proxy(env, from, &payload.into_control()?)?,
+            (None, Frame::Access { .. } | Frame::Reply { .. }) if env.peers[from].addressee.is_some() => {
+                return Err(Violation("the message of a get or put is missing").into());
+            }
+            (None, Frame::AccessLayout { offset }) => {
+                env.peers[from].incoming_accesses.on_layout_part(offset, &payload.into_control()?)?;
+            }
+            (None, Frame::Access { id, access, layout_len }) => {
+                let admitted = env.peers[from].incoming_accesses.admit(id, access, layout_len)?;
+                if access.is_put {
+                    env.peers[from].addressee = Some(Addressee::Put(Box::new(admitted)));
+                } else {
+                    regions.on_access((env, sends, receives), from, admitted, None);
+                }
+            }
+            (None, Frame::Reply { id }) => env.peers[from].addressee = Some(Addressee::Get(id)),
+            (None, Frame::Served { id, refusal }) => asking::on_served((env, sends, receives), from, id, refusal)?,
             (None, _) => env.peers[from].connection.on_frame(&mut env.resources, frame, &payload.into_control()?)?,
+        }
+        // A notification has to come before the peer's next message, and before its goodbye.
+        if self.regions.is_serving() {
+            self.remove_finished_orphans();
         }
         Ok(())
     }
@@ -309,7 +358,8 @@ impl Worker {
 
     pub fn remove_finished_orphans(&mut self) {
         while let Some(id) = self.env.requests.next_finished_orphan() {
-            self.take_result(id);
+            let error = self.take_result(id).and_then(Result::err);
+            self.regions.on_finished(&mut self.env, &mut self.receives, id, error);
             self.env.requests.has_news = true;
         }
     }

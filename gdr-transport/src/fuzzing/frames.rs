@@ -3,7 +3,7 @@
 use zerocopy::IntoBytes;
 
 use super::{Parser, assert_plain};
-use crate::protocol::{Ending, Exposed, Frame, HandleKind, MAX_WINDOWS, MessageId, Outbox, Window};
+use crate::protocol::{Access, Ending, Exposed, Frame, HandleKind, MAX_WINDOWS, MessageId, Outbox, Refusal, Window};
 use crate::route::{Reason, Route};
 
 pub(crate) const HEADER: Parser = Parser {
@@ -27,6 +27,7 @@ pub(crate) fn conversation() -> Vec<(Frame, Vec<u8>)> {
         urgency: crate::protocol::Urgency::Alone,
         exposed,
     };
+    let access = Access { secret: [3; _], is_put: true, offset: 8, len, notifies: true, tag: 7, word: 9 };
     let with_payload = [
         (Frame::Eager { tag: 7, word: 9, on_device: true, staged: Some(reason) }, vec![1; 20]),
         (Frame::Accept { id, len, route, gpu, bounced: false }, windows.clone()),
@@ -38,6 +39,7 @@ pub(crate) fn conversation() -> Vec<(Frame, Vec<u8>)> {
         (Frame::Export { export, kind: HandleKind::CudaLegacy, len, gpu }, vec![6; 64]),
         (Frame::SendLayout { id }, vec![8; 24]),
         (Frame::RecvLayout { id }, vec![9; 24]),
+        (Frame::AccessLayout { offset: 0 }, vec![10; 24]),
         (Frame::Proxy, vec![7; 16]),
     ];
     let bare = [
@@ -67,6 +69,9 @@ pub(crate) fn conversation() -> Vec<(Frame, Vec<u8>)> {
         Frame::Owning { priority: 1, gpu: 1, is_uncontended: true },
         Frame::Help { id, len, address: 4096 },
         Frame::Helped { id, len },
+        Frame::Access { id: 1, access, layout_len: 24 },
+        Frame::Reply { id: 1 },
+        Frame::Served { id: 1, refusal: Some(Refusal::ReadOnly) },
         Frame::Goodbye,
     ];
     with_payload.into_iter().chain(bare.map(|frame| (frame, Vec::new()))).collect()

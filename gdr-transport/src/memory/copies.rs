@@ -1,11 +1,13 @@
-//! Copies of a caller's buffer, for when it is about to be overwritten or to go away.
+//! Copies of a caller's buffer, for when it is about to be overwritten or to go away, and the waits that come before them.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::located::{BufferRef, cannot_order, dependencies};
-use crate::cuda::{Dependency, Gpu, after_synchronous_calls, copy_now};
+use crate::cuda::{Dependency, Gpu, Kernels, after_synchronous_calls, copy_now, set_flag_ahead};
 use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::bounce::Dependencies;
 use crate::gpu::scratch::{Scratch, ScratchPool};
 use crate::layout::{View, are_apart};
 use crate::os::poll_until;
@@ -55,16 +57,47 @@ pub(crate) unsafe fn copy_if_in_place(
         );
         return Err(Error::new(ErrorKind::InvalidArgument, text));
     }
-    let gpu = outgoing.query()?.map(|pointer| Gpu::open(pointer.ordinal, pointer.context)).transpose()?;
-    let mut dependencies = dependencies(outgoing.all_streams(), |it| Dependency::after(it, gpu.as_deref()))?;
-    if let Some(gpu) = gpu.as_ref().filter(|_| !outgoing.has_stream()) {
-        after_synchronous_calls(gpu, |dependency| dependencies.push(dependency))?;
-    }
+    let (gpu, dependencies) = find_dependencies(outgoing)?;
     let copy = gpu.map_or_else(|| Scratch::on_host(bytes.len()), |gpu| scratch.take(&gpu, bytes.len()))?;
     wait_for(&dependencies, spin_time, timeout)?;
     // SAFETY: the source is valid by the caller's promise, and ready; the copy is ours.
     unsafe { copy_now(&copy.span().into(), &bytes) }?;
     Ok(Some(copy))
+}
+
+/// Copies between two buffers of one length, after the work that each has to wait for.
+///
+/// # Safety
+/// Both must be valid during the call, and `target` writable.
+pub(crate) unsafe fn copy_when_ready(target: BufferRef, source: BufferRef) -> Result<()> {
+    for buffer in [target, source] {
+        wait_for(&find_dependencies(buffer)?.1, Duration::ZERO, &mut None)?;
+    }
+    // SAFETY: passed on to the caller.
+    Ok(unsafe { copy_now(&target.view(), &source.view()) }?)
+}
+
+/// Makes the calls that may wait before a buffer becomes a region, so that no get or put has to. Returns true if the
+/// buffer is in host memory.
+pub(crate) fn prepare_region(buffer: BufferRef) -> Result<bool> {
+    let (gpu, dependencies) = find_dependencies(buffer)?;
+    wait_for(&dependencies, Duration::ZERO, &mut None)?;
+    if let Some(gpu) = &gpu {
+        set_flag_ahead(gpu);
+        Kernels::preload(gpu);
+    }
+    Ok(gpu.is_none())
+}
+
+/// The GPU that a buffer is on, if any, and the events that it has to wait for.
+fn find_dependencies(buffer: BufferRef) -> Result<(Option<Arc<Gpu>>, Dependencies)> {
+    let pointer = if buffer.known_host || buffer.span.len == 0 { None } else { buffer.query()? };
+    let gpu = pointer.map(|pointer| Gpu::open(pointer.ordinal, pointer.context)).transpose()?;
+    let mut dependencies = dependencies(buffer.all_streams(), |it| Dependency::after(it, gpu.as_deref()))?;
+    if let Some(gpu) = gpu.as_ref().filter(|_| !buffer.has_stream()) {
+        after_synchronous_calls(gpu, |dependency| dependencies.push(dependency))?;
+    }
+    Ok((gpu, dependencies))
 }
 
 /// Polls the events for `spin_time`, and then sleeps between looks. It takes its time off `timeout`.

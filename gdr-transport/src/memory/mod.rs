@@ -11,7 +11,7 @@ mod members;
 
 pub(crate) use bounced::Bounced;
 pub(crate) use bouncing::{CudaContexts, Placed};
-pub(crate) use copies::{copy_if_in_place, copy_to_host};
+pub(crate) use copies::{copy_if_in_place, copy_to_host, copy_when_ready, prepare_region};
 pub(crate) use cursor::Cursor;
 pub(crate) use in_flight::InFlight;
 pub(crate) use keep_alive::KeepAlive;

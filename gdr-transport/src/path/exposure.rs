@@ -23,9 +23,12 @@ type Windows = SmallVec<[Window; 1]>;
 
 /// Exposes a send buffer with its envelope, which saves a round trip, if that costs no export.
 #[inline(always)]
-pub(crate) fn expose_with_envelope(cx: &mut Cx, is_exportable: bool) -> Exposed {
+pub(crate) fn expose_with_envelope(cx: &mut Cx, is_exportable: bool, peer_knows_layout: bool) -> Exposed {
     let buffer = &cx.transfer.buffer;
-    if buffer.span.len == 0 || !buffer.is_ready() || !buffer.layout.as_ref().is_none_or(fits_envelope) {
+    if buffer.span.len == 0
+        || !buffer.is_ready()
+        || !(buffer.layout.as_ref().is_none_or(fits_envelope) || peer_knows_layout)
+    {
         return Exposed::No;
     }
     if is_exportable || (cx.connection.is_same_process && buffer.gpu().is_some()) {

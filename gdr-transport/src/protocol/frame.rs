@@ -4,7 +4,7 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::wire::{Field, Header, MAX_HEADER_LEN, wire_enum};
-use super::{MessageId, Role, Violation};
+use super::{Access, AccessId, MessageId, Refusal, Role, Violation};
 use crate::route::{Plan, Reason, Route};
 
 /// A context's own number for a GPU that it has used, introduced by [`Frame::Gpu`].
@@ -161,6 +161,14 @@ wire_enum! {
         31 SendLayout { id: MessageId },
         /// R. The same for an `Accept`.
         32 RecvLayout { id: MessageId },
+        /// A part of the next `Access`'s layout, as payload.
+        33 AccessLayout { offset: usize },
+        /// Asks for a get. For a put, the next frame announces its message.
+        34 Access { id: AccessId, access: Access, layout_len: usize },
+        /// The next frame announces the message of that get.
+        35 Reply { id: AccessId },
+        /// The owner is done with that access, and has delivered its notification unless it refuses.
+        36 Served { id: AccessId, refusal: Option<Refusal> },
     }
 }
 
@@ -207,6 +215,7 @@ impl Frame {
             }
             Eager { .. } | Credit { .. } | Gpu { .. } | Owning { .. } | Ping { .. } | Pong { .. } | Proxy => None,
             Export { .. } | Unmappable { .. } | Revoke { .. } | RingFree { .. } | Goodbye => None,
+            AccessLayout { .. } | Access { .. } | Reply { .. } | Served { .. } => None,
         }
     }
 
@@ -261,7 +270,7 @@ mod tests {
 
         #[test]
         fn any_bytes_are_refused_or_survive_a_round_trip(
-            kind in 0u8..34,
+            kind in 0u8..38,
             fields in prop::collection::vec(prop_oneof![4 => 0u8..3, 1 => any::<u8>()], 0..63),
         ) {
             if let Ok(frame) = Frame::decode(&[&[kind], &fields[..]].concat()) {

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod access;
 mod buckets;
 mod credit;
 mod fifo;
@@ -25,6 +26,7 @@ mod shape;
 pub(crate) mod simulation;
 mod wire;
 
+pub(crate) use access::{Access, AccessId, AccessWindow, Refusal, RegionSecret};
 pub(crate) use credit::{COST_PER_MESSAGE, CreditOwed, MAX_EAGER_LIMIT, SendCredit};
 pub(crate) use fifo::Ticket;
 pub(crate) use frame::{

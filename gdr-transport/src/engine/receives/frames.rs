@@ -11,7 +11,7 @@ use crate::engine::requests::{RequestId, Stage};
 use crate::error::{Error, Result};
 use crate::link::Received;
 use crate::os::Span;
-use crate::path::{self, AnyMover, Held, RemoteBuffer, TransferState};
+use crate::path::{self, AnyMover, Held, TransferState};
 use crate::protocol::{Envelope, Fate, Frame, PeerId, RecvState, Role, Urgency};
 use crate::report::Transfer;
 use crate::route::{Path, Route};
@@ -130,18 +130,8 @@ impl Receives {
 
     #[inline(never)]
     pub fn on_announce(&mut self, env: &mut Env, from: PeerId, frame: &Frame, payload: Received) -> Result<()> {
-        let &Frame::Announce { id, tag, word, len, gpu, exportable, bounced, urgency, exposed } = frame else {
-            unreachable!()
-        };
-        let (peer, envelope) = (&mut env.peers[from], Envelope { peer: from, tag, word, len });
-        peer.connection.note_gpu(gpu)?;
-        peer.inbox.admit(id)?;
-        let source = RemoteBuffer::new(gpu, exportable, bounced);
-        let mut message = Announced { state: RecvState::announced(id, exposed), source, layout: None };
-        if payload.span().len > 0 {
-            message.source.has_layout = true;
-            message.layout = path::announced_layout(&payload.into_control()?, exposed)?;
-        }
+        let &Frame::Announce { id, urgency, .. } = frame else { unreachable!() };
+        let (envelope, mut message) = Announced::read(env, from, frame, payload, None)?;
         self.post_blocked(env);
         let Some(key) = self.matcher.find_receive(&envelope) else {
             let key = self.matcher.add_message(envelope, Arrival::Announced(message));

@@ -22,8 +22,8 @@ use crate::layout::Layout;
 use crate::link::Received;
 use crate::memory::Located;
 use crate::os::Span;
-use crate::path::{RemoteBuffer, TransferState};
-use crate::protocol::{Envelope, Fate, Filter, Matcher, MessageId, PeerId, PostedKey, RecvState, Role, Ticket};
+use crate::path::{RemoteBuffer, TransferState, announced_layout};
+use crate::protocol::{Envelope, Fate, Filter, Frame, Matcher, MessageId, PeerId, PostedKey, RecvState, Role, Ticket};
 use crate::report::Transfer;
 use crate::route::{Allowed, Link, Path, Route};
 
@@ -51,6 +51,30 @@ pub(super) struct Announced {
 }
 
 impl Announced {
+    /// Checks an `Announce` frame. The sender's layout is `known` if the message is for a get.
+    #[inline(always)]
+    pub fn read(
+        env: &mut Env,
+        from: PeerId,
+        frame: &Frame,
+        payload: Received,
+        known: Option<Layout>,
+    ) -> Result<(Envelope, Self)> {
+        let &Frame::Announce { id, tag, word, len, gpu, exportable, bounced, exposed, .. } = frame else {
+            unreachable!()
+        };
+        let peer = &mut env.peers[from];
+        peer.connection.note_gpu(gpu)?;
+        peer.inbox.admit(id)?;
+        let source = RemoteBuffer::new(gpu, exportable, bounced);
+        let mut message = Self { state: RecvState::announced(id, exposed), source, layout: None };
+        if payload.span().len > 0 {
+            message.source.has_layout = true;
+            message.layout = announced_layout(&payload.into_control()?, exposed, known)?;
+        }
+        Ok((Envelope { peer: from, tag, word, len }, message))
+    }
+
     pub fn id(&self) -> MessageId {
         self.state.id().expect("a message with no buffer is open")
     }
@@ -67,6 +91,10 @@ pub(super) enum Arrival {
     },
     Announced(Announced),
     Kept(KeptId),
+    /// The empty message that a get or a put has left. It takes no credit.
+    Notification {
+        link: Link,
+    },
 }
 
 /// A message that has left the waiting ones, or never waited.
@@ -207,6 +235,7 @@ impl Receives {
                     Fate::Withdrawn => continue,
                 },
                 Arrival::Eager { .. } => true,
+                Arrival::Notification { .. } => false,
                 Arrival::Kept(id) => {
                     self.kept[*id].place = None;
                     mem::take(&mut self.kept[*id].is_paid)
@@ -237,7 +266,7 @@ impl Receives {
 
     /// Keeps the buffer of a posted receive.
     #[inline(always)]
-    fn keep_buffer(&mut self, env: &mut Env, id: RequestId, buffer: Located) {
+    pub(super) fn keep_buffer(&mut self, env: &mut Env, id: RequestId, buffer: Located) {
         if let Some(gpu) = buffer.gpu() {
             env.resources.gpus[gpu].note_posted(buffer.len());
         }
@@ -251,12 +280,18 @@ impl Receives {
         let Posted { id, host } = self.matcher.take_receive(key);
         let buffer = match host {
             Some(span) => span.into(),
-            None => self.buffers.take(id).expect("it has a buffer"),
+            None => self.take_buffer(env, id),
         };
+        Receive { id, buffer, posting }
+    }
+
+    #[inline(always)]
+    pub(super) fn take_buffer(&mut self, env: &mut Env, id: RequestId) -> Located {
+        let buffer = self.buffers.take(id).expect("it has a buffer");
         if let Some(gpu) = buffer.gpu() {
             env.resources.gpus[gpu].note_unposted(buffer.len());
         }
-        Receive { id, buffer, posting }
+        buffer
     }
 
     /// Gives a receive its message.
@@ -276,6 +311,10 @@ impl Receives {
                     None => self.receive_eager(env, transfer(link, buffer), route, Received::Inline(source)),
                 }
                 return self.spares.recycle(bytes);
+            }
+            Arrival::Notification { link } => {
+                let nothing = Received::Inline(Span::of(&[]));
+                return self.receive_eager(env, transfer(link, buffer), Route::EAGER_HOST, nothing);
             }
             Arrival::Announced(announced) => {
                 return self.attach(env, Receive { id, buffer, posting }, envelope, announced);
@@ -402,6 +441,10 @@ impl Receives {
         match env.requests[id].stage {
             Stage::Posted(key) => {
                 let buffer = self.unpost(env, key).buffer;
+                env.fail(id, buffer, error);
+            }
+            Stage::Getting(_) => {
+                let buffer = self.take_buffer(env, id);
                 env.fail(id, buffer, error);
             }
             Stage::Claimed => {

@@ -1,5 +1,6 @@
 //! Receives: matching, one [`Recv`](recv::Recv) for each that needs more than a `memcpy`, and the kept messages.
 
+mod addressed;
 mod blocked;
 mod frames;
 mod keeping;
@@ -9,5 +10,6 @@ mod probes;
 mod recv;
 mod spares;
 
+pub(super) use addressed::{Addressed, await_reply, notify, reject_claimed, waiting_messages};
 pub(super) use blocked::Blocked;
 pub(super) use matching::Receives;

@@ -4,4 +4,5 @@ mod send;
 mod table;
 
 pub(crate) use send::Params;
+pub(super) use send::Purpose;
 pub(super) use table::{Sends, send_at_once};

@@ -12,7 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::link::INLINE_LIMIT;
 use crate::path::{self, AnyMover, Cx, Held, Progress, TransferState, WithoutReceive};
 use crate::protocol::{
-    Ending, Envelope, Exposed, Frame, MAX_OPEN_MESSAGES, Port, Role, SendState, Short, Urgency, Violation,
+    AccessId, Ending, Envelope, Exposed, Frame, MAX_OPEN_MESSAGES, Port, Role, SendState, Short, Urgency, Violation,
 };
 
 /// What a caller can say about a send.
@@ -25,6 +25,26 @@ pub(crate) struct Params {
     pub timeout: Option<Duration>,
     /// Whether the caller waits in the call, and so has no request to cancel.
     pub is_blocking: bool,
+    pub purpose: Purpose,
+}
+
+impl Params {
+    /// The message of a get or a put is always announced, and succeeds only once its bytes have arrived.
+    pub(in crate::engine) fn for_access(purpose: Purpose) -> Self {
+        Self { synchronous: true, confirmed: true, purpose, ..Self::default() }
+    }
+}
+
+/// Whom a send is for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Whichever receive matches it.
+    #[default]
+    Message,
+    /// A peer's get.
+    Reply(AccessId),
+    /// A peer's region. It leaves from the queue of accesses, and has its id from then on.
+    Put(Option<AccessId>),
 }
 
 pub(super) struct Send {
@@ -37,6 +57,7 @@ pub(super) struct Send {
     pub is_confirmed: bool,
     /// Whether a time-out or the caller may end it before its match.
     pub is_cancellable: bool,
+    pub purpose: Purpose,
 }
 
 impl Send {
@@ -146,13 +167,16 @@ impl Send {
         let exportable = cx.connection.is_exportable(cx.resources, &cx.transfer.buffer);
         cx.connection.introduce(cx.resources, gpu);
         let exposed = if cx.connection.capabilities.is_local {
-            path::expose_with_envelope(cx, exportable)
+            path::expose_with_envelope(cx, exportable, matches!(self.purpose, Purpose::Reply(_)))
         } else if short == Short::No && !self.is_cancellable && len > cx.resources.model.eager_limit {
             self.mover.expose_by_key(cx)
         } else {
             Exposed::No
         };
         let frame = Frame::Announce { id, tag, word, len, gpu, exportable, bounced, urgency, exposed };
+        if let Purpose::Reply(id) = self.purpose {
+            cx.connection.send(Frame::Reply { id });
+        }
         match &cx.transfer.buffer.layout {
             None => cx.connection.send(frame),
             Some(layout) => cx.connection.send_with(frame, &path::announce_layout(cx.connection, layout, exposed)),
@@ -262,6 +286,21 @@ impl Send {
             }
         }
         true
+    }
+
+    /// Has a put that is ending wait for the owner's last word, unless it never began. Only that tells when its bytes
+    /// are in place, or that no more will be written.
+    #[cold]
+    pub fn await_owner(&self, env: &mut Env, access: AccessId, error: Option<&Error>) {
+        let has_begun = !error.is_some_and(|it| matches!(it.kind(), ErrorKind::Timeout | ErrorKind::Cancelled));
+        if let Some(peer) = env.peers.get_mut(self.transfer.envelope.peer)
+            && let Ok(asked) = peer.outgoing_accesses.get_mut(access)
+            && asked.request == self.transfer.id
+            && has_begun
+        {
+            asked.is_awaited = true;
+            env.requests[asked.request].pings += 1;
+        }
     }
 
     /// Whether its buffer can still be exchanged for a bounce buffer.

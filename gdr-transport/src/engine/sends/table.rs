@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::mem;
 use std::time::Instant;
 
-use super::send::{Params, Send};
+use super::send::{Params, Purpose, Send};
 use crate::engine::by_request::ByRequest;
 use crate::engine::env::Env;
 use crate::engine::peer::Open;
@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::memory::{CudaContexts, Located};
 use crate::os::Span;
 use crate::path::{AnyMover, Cx, Held, Progress, TransferState};
-use crate::protocol::{Envelope, Frame, MessageId, PeerId, Role, SendState};
+use crate::protocol::{AccessId, Envelope, Frame, MessageId, PeerId, Role, SendState};
 use crate::report::Transfer;
 use crate::route::Route;
 
@@ -80,8 +80,13 @@ impl Sends {
             is_polled: false,
             is_confirmed: params.confirmed,
             is_cancellable: !params.is_blocking || params.timeout.is_some(),
+            purpose: params.purpose,
         });
         let is_short = send.load(env, params.synchronous);
+        if matches!(params.purpose, Purpose::Put(_)) {
+            self.settle(env, id);
+            return Ok(id);
+        }
         let (peer, is_announced) = (&mut env.peers[to], send.state.id().is_some());
         let (is_gathered, is_first) = (peer.gathers_sends(), peer.queue.sends.is_empty());
         let leaves = send.state.is_queued() && is_first && !is_gathered && send.can_leave(peer);
@@ -122,6 +127,14 @@ impl Sends {
         worked
     }
 
+    /// Announces a put whose request has just left.
+    pub fn announce_put(&mut self, env: &mut Env, id: RequestId, access: AccessId) {
+        self.update(env, id, |send, env| {
+            send.purpose = Purpose::Put(Some(access));
+            send.leave(env);
+        });
+    }
+
     /// Takes a send as far as it can go after an event, and ends it if its buffer is free.
     #[inline]
     fn settle(&mut self, env: &mut Env, id: RequestId) {
@@ -134,6 +147,9 @@ impl Sends {
             && !send.awaits_confirmation()
         {
             let outcome = env.end_message(&mut send.transfer, &mut send.mover, verdict);
+            if let Purpose::Put(Some(access)) = send.purpose {
+                send.await_owner(env, access, outcome.error.as_ref());
+            }
             env.conclude(id, outcome, send.transfer.buffer.bounce.take());
             self.all.remove(id);
         }
@@ -239,6 +255,11 @@ impl Sends {
         }
     }
 
+    /// Ends a send with `error`, unless it has ended.
+    pub fn fail(&mut self, env: &mut Env, id: RequestId, error: Error) {
+        self.update(env, id, |send, _| send.state.decide(Err(error)));
+    }
+
     /// Ends every cancellation that the peer has not answered. The newest goes first, so that the receiver undoes its
     /// matches in reverse.
     pub fn give_up_cancellations(&mut self, env: &mut Env, to: PeerId) {
@@ -322,6 +343,14 @@ impl Sends {
     #[inline]
     pub fn transfer(&self, id: RequestId) -> Option<&TransferState> {
         self.all.get(id).map(|send| &send.transfer)
+    }
+
+    pub fn is_queued(&self, id: RequestId) -> bool {
+        self.all.get(id).is_some_and(|send| send.state.is_queued())
+    }
+
+    pub fn is_put(&self, id: RequestId) -> bool {
+        self.all.get(id).is_some_and(|send| matches!(send.purpose, Purpose::Put(_)))
     }
 
     pub fn is_cancelling(&self, id: RequestId) -> bool {

@@ -34,6 +34,7 @@ mod pairings;
 mod partial_failures;
 mod persistent;
 mod rails;
+mod regions;
 mod requests;
 mod routing;
 mod scattered;
@@ -72,6 +73,7 @@ pub fn all() -> Vec<Scenario> {
         in_place::scenarios,
         pairings::scenarios,
         scattered::scenarios,
+        regions::scenarios,
         short_sends::scenarios,
         routing::scenarios,
         shared_gpu::scenarios,

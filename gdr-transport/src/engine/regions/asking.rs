@@ -1,0 +1,143 @@
+//! The side that gets or puts.
+
+use std::mem;
+
+use crate::engine::accesses::Asked;
+use crate::engine::env::Env;
+use crate::engine::names::PeerName;
+use crate::engine::peer::Peer;
+use crate::engine::peers::closed;
+use crate::engine::receives::{Addressed, Receives, await_reply};
+use crate::engine::requests::{RequestId, Requests, Stage};
+use crate::engine::sends::{Params, Purpose, Sends};
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::Layout;
+use crate::memory::Located;
+use crate::protocol::{Access, AccessId, PeerId, Refusal, Role, Violation};
+
+/// Starts a get into `buffer`, or a put from it. `layout` is that in the region.
+pub fn post(
+    (env, sends, receives): (&mut Env, &mut Sends, &mut Receives),
+    owner: PeerId,
+    (access, layout): (Access, Option<&Layout>),
+    buffer: Located,
+) -> Result<RequestId> {
+    let id = if access.is_put {
+        let params = Params { tag: access.tag, word: access.word, ..Params::for_access(Purpose::Put(None)) };
+        sends.post(env, owner, buffer, &params)?
+    } else {
+        match env.peers.live(owner).and_then(|peer| peer.closing.as_ref().map_or(Ok(()), |_| Err(closed(peer.name)))) {
+            Ok(()) => await_reply(receives, env, owner, buffer),
+            Err(error) => env.refuse(Role::Recv, buffer, error)?,
+        }
+    };
+    if let Some(peer) = env.peers.get_mut(owner).filter(|_| is_queued(&mut env.requests, sends, id)) {
+        let queue = &mut peer.outgoing_accesses.queue;
+        // Those that are cancelled behind one that cannot leave never reach the front.
+        if queue.len() > 2 * env.requests.unfinished() {
+            queue.retain(|it| is_queued(&mut env.requests, sends, it.request));
+        }
+        peer.outgoing_accesses.push(id, access, layout);
+        peer.connection.transport.expect_frames();
+        env.peers.poll_set.activate(owner);
+        send_queued(env, sends, owner);
+    }
+    Ok(id)
+}
+
+fn is_queued(requests: &mut Requests, sends: &Sends, id: RequestId) -> bool {
+    sends.is_queued(id) || requests.get_mut(id).is_some_and(|request| matches!(request.stage, Stage::Getting(_)))
+}
+
+/// Sends queued requests, in order, for as long as the first can leave. Returns true if any has.
+pub fn send_queued(env: &mut Env, sends: &mut Sends, to: PeerId) -> bool {
+    let mut worked = false;
+    loop {
+        let Peer { outgoing_accesses: accesses, connection, .. } = &mut env.peers[to];
+        let Some(first) = accesses.queue.front() else { return worked };
+        let (request, is_put) = (first.request, first.access.is_put);
+        if !is_queued(&mut env.requests, sends, request) {
+            accesses.queue.pop_front();
+            continue;
+        }
+        let Some(id) = accesses.send_first(connection) else { return worked };
+        if is_put {
+            sends.announce_put(env, request, id);
+        }
+        worked = true;
+    }
+}
+
+/// Gives a get its message, unless the get has been cancelled.
+pub fn on_reply(env: &mut Env, receives: &mut Receives, id: AccessId, message: Addressed) -> Result<(), Violation> {
+    let from = message.envelope.peer;
+    let &mut Asked { request, access: Access { len, notifies, .. }, .. } =
+        env.peers[from].outgoing_accesses.get_mut(id)?;
+    if message.envelope.len != len {
+        return Err(Violation("the message of a get has the wrong length"));
+    }
+    if !env.requests.get_mut(request).is_some_and(|it| matches!(it.stage, Stage::Getting(_))) {
+        message.reject(env);
+        return Ok(());
+    }
+    // A get that has returned must not lose its notification to an exit, so it waits until the owner has that.
+    env.requests[request].pings += u32::from(notifies);
+    if message.give_to_get(receives, env, request) {
+        env.peers[from].outgoing_accesses.get_mut(id)?.is_awaited = notifies;
+    } else {
+        env.requests[request].pings -= u32::from(notifies);
+    }
+    Ok(())
+}
+
+pub fn on_served(
+    (env, sends, receives): (&mut Env, &mut Sends, &mut Receives),
+    from: PeerId,
+    id: AccessId,
+    refusal: Option<Refusal>,
+) -> Result<(), Violation> {
+    let peer = &mut env.peers[from];
+    let (Asked { request, is_awaited, .. }, name) = (peer.outgoing_accesses.on_served(id)?, peer.name);
+    match (env.requests.get_mut(request).map(|it| &mut it.stage), refusal) {
+        (Some(Stage::Getting(_)), None) => return Err(Violation("a get was served with no message")),
+        (Some(Stage::Getting(_)), Some(refusal)) => receives.cancel(env, request, refused(name, refusal)),
+        (Some(Stage::Finishing(outcome, _)), Some(refusal)) if is_awaited => {
+            outcome.error.get_or_insert_with(|| refused(name, refusal));
+        }
+        (_, Some(refusal)) => sends.fail(env, request, refused(name, refusal)),
+        (_, None) => {}
+    }
+    if is_awaited {
+        env.on_ping_answered(request);
+    }
+    Ok(())
+}
+
+/// Fails the gets that have no message yet, and lets go the requests that wait only for the peer's answer.
+pub fn on_peer_end(env: &mut Env, receives: &mut Receives, peer: PeerId, error: &Error) {
+    let accesses = mem::take(&mut env.peers[peer].outgoing_accesses);
+    let asked = accesses.asked.iter().map(|(_, it)| (it.request, it.is_awaited));
+    for (request, is_awaited) in asked.chain(accesses.queue.iter().map(|it| (it.request, false))) {
+        if is_awaited {
+            env.on_ping_answered(request);
+        } else if env.requests.get_mut(request).is_some_and(|it| matches!(it.stage, Stage::Getting(_))) {
+            receives.cancel(env, request, error.clone());
+        }
+    }
+}
+
+fn refused(owner: PeerName, refusal: Refusal) -> Error {
+    let (kind, what) = match refusal {
+        Refusal::NoRegion => (
+            ErrorKind::InvalidArgument,
+            "has no region with this key; the region has been closed, or the key is another peer's",
+        ),
+        Refusal::ReadOnly => (ErrorKind::InvalidArgument, "has exposed this region for reading only"),
+        Refusal::OutOfBounds => (ErrorKind::InvalidArgument, "has a shorter region than this get or put needs"),
+        Refusal::TooManyNotifications => {
+            (ErrorKind::Limit, "has too many messages waiting to take another notification; it has to receive them")
+        }
+        Refusal::Failed => (ErrorKind::PeerFailed, "could not serve this get or put; its log has the cause"),
+    };
+    owner.error(kind, format_args!("{owner} {what}"))
+}
