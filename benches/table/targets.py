@@ -88,7 +88,7 @@ def _host_messages() -> list[Target]:
 
 
 def _steps() -> list[Target]:
-    orders = (("stream", "channels on a stream"), ("graph", "channels in a graph"), ("enqueued", "one-shot calls"))
+    orders = (("stream", "channels on a stream"), ("graph", "channels in a graph"), ("enqueued", "enqueued calls"))
     return [
         Target(
             setup.name,
@@ -131,7 +131,7 @@ def _applications() -> list[Target]:
         ("window rate", "window_gbps"),
         ("window rate both ways", "both_ways_gbps"),
     )
-    long_messages = (("one-shot calls", "enqueued_us"), ("calls beside a waiting step", "beside_step_us"))
+    long_messages = (("enqueued calls", "enqueued_us"), ("calls beside a waiting step", "beside_step_us"))
     plain = ((64 * MIB,), (OURS,), None, "latency_us")
     there_and_back = "host to device and back under MPS"
     return [

@@ -171,7 +171,7 @@ static double solve(gdrt_world *world, struct strip *strip, gdrt_endpoint *const
 
     if (graph) CU(cuGraphExecDestroy(graph));
     for (int at = 0; at < CHANNELS; at++) {
-        // A dead peer releases the stream too, so only the channels can tell that every halo came.
+        // The stream also goes on if a peer dies, so only the channels can tell that every halo came.
         if (channels[at]) MUST(gdrt_channel_check(channels[at], NULL));
         MUST(gdrt_channel_destroy(&channels[at]));
     }

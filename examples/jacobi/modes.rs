@@ -106,7 +106,7 @@ impl<'a> Channels<'a> {
         Ok(graph?.ok_or("the capture gave no graph")?)
     }
 
-    /// Waits for the stream. A dead peer releases it too, so only the channels can tell that every halo came.
+    /// Waits for the stream. It also goes on if a peer dies, so only the channels can tell that every halo came.
     pub fn finish(&self) -> Result<Option<Transfer>> {
         self.stream.synchronize()?;
         self.of_step.iter().flatten().try_for_each(|channel| channel.check().map(drop))?;

@@ -664,7 +664,7 @@ typedef struct gdrt_counters {
 #define GDRT_COPIER_COPY_ENGINE 3
 
 /**
- * The library's resident kernel, in the copy engine's place.
+ * The library's persistent kernel, in the copy engine's place.
  */
 #define GDRT_COPIER_GPU_KERNEL 4
 
@@ -1378,7 +1378,7 @@ gdrt_status gdrt_channel_start_all(const gdrt_channel *channels, size_t count, v
 /**
  * Sets `steps`, which may be NULL, to the number of steps that have moved their message. It does not wait.
  *
- * It fails, and gives 0, once a dead peer or a close has released a step without its message. Such a step leaves the
+ * It fails, and gives 0, once a step has been skipped because of a dead peer or a close. Such a step leaves the
  * buffer as it was and the stream goes on, so call this after synchronising and before trusting the results.
  */
 gdrt_status gdrt_channel_check(gdrt_channel channel, uint64_t *steps);

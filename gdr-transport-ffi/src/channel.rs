@@ -113,7 +113,7 @@ pub unsafe extern "C" fn gdrt_channel_start_all(
 
 /// Sets `steps`, which may be NULL, to the number of steps that have moved their message. It does not wait.
 ///
-/// It fails, and gives 0, once a dead peer or a close has released a step without its message. Such a step leaves the
+/// It fails, and gives 0, once a step has been skipped because of a dead peer or a close. Such a step leaves the
 /// buffer as it was and the stream goes on, so call this after synchronising and before trusting the results.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrt_channel_check(channel: gdrt_channel, steps: Option<&mut MaybeUninit<u64>>) -> gdrt_status {

@@ -60,7 +60,7 @@ pub const GDRT_COPIER_GDRCOPY: gdrt_copier = 1;
 pub const GDRT_COPIER_LOOPBACK: gdrt_copier = 2;
 /// The GPU's copy engine.
 pub const GDRT_COPIER_COPY_ENGINE: gdrt_copier = 3;
-/// The library's resident kernel, in the copy engine's place.
+/// The library's persistent kernel, in the copy engine's place.
 pub const GDRT_COPIER_GPU_KERNEL: gdrt_copier = 4;
 
 /// Why a path was passed over: a `GDRT_REASON_*`. Later versions may add more.

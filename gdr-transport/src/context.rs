@@ -176,7 +176,7 @@ impl Context {
     ///
     /// CUDA gives the memory of a dropped slice back only when its stream is next synchronised. So this call synchronises
     /// `stream` once 256 MiB have been allocated on it, and if the GPU is out of memory, every stream that it has been given
-    /// and that is not capturing. It then waits for their kernels, but only briefly while a channel's step or a one-shot
+    /// and that is not capturing. It then waits for their kernels, but only briefly while a channel's step or an enqueued
     /// receive is outstanding. What was dropped on a stream that is gone returns when you synchronise the CUDA context.
     ///
     /// It fails with [`InvalidArgument`](crate::ErrorKind::InvalidArgument) while `stream` is being captured, and leaves the

@@ -1,4 +1,4 @@
-//! One-shot transfers in stream order.
+//! Enqueued calls: single transfers in stream order.
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -166,7 +166,7 @@ impl<'a, P: Party> Options<'a, P> {
     /// Puts a receive into device memory on `stream`, and returns. Later work there runs once the message is in.
     ///
     /// It matches any send. If it fails, is cancelled or times out, the stream goes on and the buffer is as it was.
-    /// Until then it takes as much of `GDRT_LANDING_LIMIT` as the buffer is long. It cannot be captured in a graph.
+    /// Until then its bounce buffer counts towards `GDRT_LANDING_LIMIT`. It cannot be captured in a graph.
     pub fn enqueue_recv<'s, B: RecvBuffer + 'static>(self, stream: impl Into<Stream<'s>>, buffer: B) -> Enqueued<B> {
         let (engine, stream) = (self.party.context().engine(), stream.into().raw);
         Enqueued::new(Request::start(self.party.owner(), buffer, |buffer| {
@@ -330,8 +330,8 @@ impl Options<'_, Endpoint> {
 
     /// Puts a send from device memory on `stream`, and returns. Later work there may overwrite the buffer.
     ///
-    /// It matches any receive, and the stream does not wait for that. Until it has been received, it takes as much of
-    /// `GDRT_LANDING_LIMIT` as the buffer is long. It cannot be captured in a graph.
+    /// It matches any receive, and the stream does not wait for that. Until it has been received, its bounce buffer
+    /// counts towards `GDRT_LANDING_LIMIT`. It cannot be captured in a graph.
     pub fn enqueue_send<'s, B: SendBuffer + 'static>(self, stream: impl Into<Stream<'s>>, buffer: B) -> Enqueued<B> {
         let (engine, stream) = (self.party.context().engine(), stream.into().raw);
         Enqueued::new(Request::start(self.party.owner(), buffer, |buffer| {

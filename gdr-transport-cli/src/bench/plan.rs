@@ -117,9 +117,9 @@ pub enum Figure {
     StepStream,
     /// The same through channels in a graph
     StepGraph,
-    /// The same through one-shot enqueued calls
+    /// The same through enqueued calls
     StepEnqueued,
-    /// Round trips by one-shot enqueued calls, with no kernel
+    /// Round trips by enqueued calls, with no kernel
     Enqueued,
     /// Blocking round trips while a stream of each side waits for another message
     BesideStep,

@@ -25,7 +25,7 @@ pub enum Order {
     Stream,
     /// The same, captured once and replayed.
     Graph,
-    /// One-shot enqueued calls.
+    /// Enqueued calls.
     Enqueued,
 }
 

@@ -34,7 +34,7 @@ use crate::memory::BufferRef;
 /// # Order
 ///
 /// A range is ordered as its whole slice is. A transfer starts after the work that is queued on any part of the slice,
-/// unless the range is [`unordered`](Self::unordered). Where cudarc tracks events, the steps of channels and one-shot calls
+/// unless the range is [`unordered`](Self::unordered). Where cudarc tracks events, the steps of channels and enqueued calls
 /// on all ranges, and cudarc's calls on all views, run in the order in which they were queued. So queue sends before
 /// receives, even on different streams. The steps of a range that is put in an `Arc` are not tracked.
 ///

@@ -151,7 +151,7 @@ impl<B> Channel<B> {
 
     /// How many steps have moved their message so far. Call it once the stream has been waited for.
     ///
-    /// A step that is released by the peer's death, or by a close, leaves the buffer as it was. So do all later ones,
+    /// After the peer's death or a close, a waiting step is skipped and leaves the buffer as it was. So do all later ones,
     /// and this then gives the cause. A send step counts once its buffer has been read, even if the peer never takes it.
     pub fn check(&self) -> Result<u64> {
         let Core { end, opened, .. } = &**self.core()?;

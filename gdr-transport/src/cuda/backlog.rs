@@ -1,9 +1,9 @@
-//! The list of frees that have been [put off](super::deferral), and the bound on it. It makes no CUDA call.
+//! The list of frees that have been [deferred](super::deferral), and the bound on it. It makes no CUDA call.
 
 use std::any::Any;
 use std::time::{Duration, Instant};
 
-/// How many bytes may be put off before a call of the program's frees them.
+/// How many bytes may be deferred before a call of the program's frees them.
 const BOUND: usize = 16 << 20;
 /// The fewest bytes that an item counts as, since it may hold a descriptor or a mapping.
 const LEAST_WEIGHT: usize = 1 << 20;

@@ -261,7 +261,7 @@ impl Gpu {
         }
     }
 
-    /// As `clean_up`, for a call that waits for the context's streams. It is put off while one of them waits for us.
+    /// As `clean_up`, for a call that waits for the context's streams. It is deferred while one of them waits for us.
     /// `len` is how many bytes it frees.
     pub(super) fn defer_clean_up(self: &Arc<Self>, len: usize, call: impl FnOnce() -> CudaResult<()> + Send + 'static) {
         let gpu = Arc::clone(self);

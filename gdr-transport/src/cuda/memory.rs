@@ -36,7 +36,7 @@ impl DeviceMemory {
         Ok(Self { span: Span { address, len }, gpu: Arc::clone(gpu), is_unused: OnceLock::new() })
     }
 
-    /// As [`new`](Self::new), but it first frees what has been put off, or if a step keeps it from that, takes a spare
+    /// As [`new`](Self::new), but it first frees what has been deferred, or if a step keeps it from that, takes a spare
     /// block. No lock may be held.
     pub fn new_or_spare(gpu: &Arc<Gpu>, len: usize) -> CudaResult<Self> {
         let len = Self::rounded(len);

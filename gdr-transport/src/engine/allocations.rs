@@ -311,7 +311,7 @@ impl Engine {
         let Placed { cuda, span, dependencies, .. } = self.place(buffer, Some(stream))?;
         let queue = Placed::queue(&cuda, stream)?;
         if queue.capture()?.is_some() {
-            let text = "the stream is being captured, and a one-shot transfer cannot be replayed; use a channel";
+            let text = "the stream is being captured, and an enqueued call cannot be replayed; use a channel";
             return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
         Ok((make(cuda, span)?, queue, dependencies))

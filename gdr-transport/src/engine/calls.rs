@@ -165,7 +165,7 @@ impl Engine {
         Ok((self.lock()?, located))
     }
 
-    /// Frees what has been put off or dropped, if `buffer` is device memory. A host transfer must not wait for the driver.
+    /// Frees what has been deferred or dropped, if `buffer` is device memory. A host transfer must not wait for the driver.
     #[cold]
     fn free_dropped_before(&self, buffer: Span) {
         if self.check_process().is_err() || buffer.len == 0 || !matches!(query(buffer), Ok(Some(_))) {

@@ -41,7 +41,7 @@ impl Mover for Cma {
         } else if cx.transfer.remote_exposure == Exposed::No {
             Err(Violation::BAD_ACCEPTANCE)
         } else {
-            Err(Violation("help was asked with a message that cannot be copied jointly"))
+            Err(Violation("help was asked with a message that cannot be copied from both ends"))
         }
     }
 

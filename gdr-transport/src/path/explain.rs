@@ -1,4 +1,4 @@
-//! Which route a buffer would take to one like it, by the same call that chooses for a message.
+//! Which route a buffer would take to one of the same kind, by the same call that chooses for a message.
 
 use std::sync::Arc;
 
@@ -82,7 +82,7 @@ pub(crate) fn explain(connection: &mut Connection, resources: &mut Resources, bu
         (Some(ours), None) => format!("on GPU {}, if the peer, which uses none yet, takes another GPU", ours.ordinal),
         (Some(ours), Some(theirs)) => {
             let which = if theirs.uuid == ours.uuid { "the same" } else { "another" };
-            format!("on GPU {} to a like buffer on {which} GPU", ours.ordinal)
+            format!("on GPU {} to the same kind of memory on {which} GPU", ours.ordinal)
         }
     };
     let pieces = buffer.layout.as_ref().map(|it| format!(" in {} pieces", it.pieces().count())).unwrap_or_default();

@@ -59,7 +59,7 @@ reasons! {
     NotShm, "not-shm", "the link to this peer is not shm",
         Some("run both on one host, in one network namespace, with shm in GDRT_LINKS");
     NotRdma, "not-rdma", "the link to this peer is not rdma", None;
-    SharedGpu, "shared-gpu", "both processes share one GPU that has not proved idle, and staging this much is quicker than its switch between them",
+    SharedGpu, "shared-gpu", "both processes share one GPU that may be busy, and staging this size is quicker than a context switch",
         Some("give each process a GPU, or run under MPS");
     NotExportable, "not-exportable", "neither buffer can be shared with another process",
         Some("allocate one with Context::alloc_zeros, Context::alloc, cuMemAlloc, or cuMemCreate with the POSIX file descriptor handle type");
@@ -86,7 +86,7 @@ reasons! {
         Some("check \"ulimit -l\" and the size of the GPU's BAR1");
     NoCopier, "no-copier", "none of the copiers that GDRT_COPIERS allows can do the copy",
         Some("add copy-engine there; see \"gdrt doctor\"");
-    StreamOrdered, "stream-ordered", "a one-shot call, or an ordinary one while a stream waits for a message, goes through bounce buffers",
+    StreamOrdered, "stream-ordered", "an enqueued call, or an ordinary one while a stream waits for a message, goes through bounce buffers",
         Some("use a channel; keep ordinary device transfers apart from waiting streams");
     NicLost, "nic-lost", "the network cards nearest to the GPU no longer reach this peer",
         Some("check those cards and their cables, which \"explain\" names, and connect again");

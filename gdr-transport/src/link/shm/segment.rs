@@ -39,7 +39,7 @@ pub(super) struct Apart(pub AtomicU64);
 pub(super) struct MessageWords {
     /// The last claim that was made on a message in this slot.
     pub claim: AtomicU64,
-    /// The steps of a joint copy that neither side has taken.
+    /// The steps of a CMA copy from both ends that neither side has taken.
     pub steps_left: AtomicU64,
 }
 
