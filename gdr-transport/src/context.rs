@@ -128,8 +128,13 @@ impl Context {
     /// Two contexts share one such connection, whichever of them asks first and even if both ask at once. It stays
     /// open, with or without handles, until either side closes it.
     pub fn connect_to(&self, address: &Address) -> Result<Endpoint> {
+        self.connect_while(address, &|| true)
+    }
+
+    /// [`connect_to`](Self::connect_to), which stops trying once it is no longer wanted.
+    pub(crate) fn connect_while(&self, address: &Address, is_wanted: &dyn Fn() -> bool) -> Result<Endpoint> {
         self.engine().prepare_to_connect()?;
-        Ok(Endpoint::adopt(self.clone(), self.0.bootstrap.connector.connect_to(address, &|| true)?))
+        Ok(Endpoint::adopt(self.clone(), self.0.bootstrap.connector.connect_to(address, is_wanted)?))
     }
 
     /// [`connect_to`](Self::connect_to) without blocking the executor.

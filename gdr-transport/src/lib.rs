@@ -28,6 +28,7 @@
 //! | look before receiving | [`Options::probe`], [`Options::claim`] |
 //! | serve peers that come and go | [`Listener::accept_async`], [`Context::peer_events`], [`Options::ignore_losses`] |
 //! | talk to the ranks of a job | [`World`] |
+//! | reduce, gather or broadcast among them | [`World::all_reduce`], [`Collective`] |
 //!
 //! The default feature `cudarc-0-19` lets cudarc 0.19's slices, views and streams be passed directly. It adds
 //! `Context::alloc_zeros`, for slices that a peer can map, and `SharedSlice`, for owned ranges of a slice. Without it, device
@@ -37,6 +38,7 @@
 
 mod buffer;
 mod channel;
+mod collective;
 mod config;
 mod context;
 mod diagnosis;
@@ -79,6 +81,7 @@ pub use bootstrap::Address;
 pub use buffer::SharedSlice;
 pub use buffer::{Buffer, BufferList, Memory, RawBuffer, RecvBuffer, SendBuffer, Stream};
 pub use channel::Channel;
+pub use collective::{Collective, DataType, Numbers, Op};
 pub use config::Setting;
 #[doc(hidden)]
 pub use config::log_level;

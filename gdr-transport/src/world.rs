@@ -1,27 +1,29 @@
-//! The world: the ranks of a job, and an endpoint for each.
+//! The world: the ranks of a job, an endpoint for each, and their collectives.
 
-mod tree;
+mod collectives;
 
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::ops::DerefMut;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 use std::{fmt, io};
 
-use tree::ControlTree;
-use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::bootstrap::launchers::{self, Introduction, RankInfo};
 use crate::bootstrap::{Address, ContextId, ips_in_use};
+use crate::collective::{self, Group, GroupHandle, Kind};
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::Monitor;
 use crate::protocol::PeerId;
 
-/// The ranks of a job, numbered from 0, with an endpoint for each that is connected on first use.
+/// The ranks of a job, numbered from 0, with an endpoint for each that is connected on first use, and their
+/// [collectives](crate::Collective).
 ///
-/// Clones share the world. Dropping the last leaves the job's barrier; endpoints stay open until the context closes.
+/// Clones share the world. Dropping the last leaves the job's collectives; endpoints stay open until the context closes.
 ///
 /// ```
 /// # fn main() -> gdr_transport::Result<()> {
@@ -43,9 +45,10 @@ struct Shared {
     local_rank: usize,
     members: Vec<Member>,
     ranks: Arc<HashMap<ContextId, usize>>,
-    /// Dropped before the context, whose close may wait, so that a barrier elsewhere fails promptly. A barrier takes it
+    handle: Arc<GroupHandle>,
+    /// Dropped before the context, whose close may wait, so that a barrier elsewhere fails promptly. A collective takes it
     /// out while it runs.
-    tree: Monitor<Option<ControlTree>>,
+    group: Monitor<Option<Box<Group>>>,
     context: Context,
 }
 
@@ -63,7 +66,7 @@ impl Member {
 }
 
 /// What each rank tells all the others.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 struct RankAddress {
     host: [u8; 16],
@@ -84,6 +87,7 @@ impl World {
     ///
     /// `all_gather` is called once, on this thread, with this rank's bytes and a buffer `size` times as long, which it
     /// must fill with every rank's bytes in order of rank. The bytes hold a secret, so don't log them.
+    /// A context may be in any number of worlds.
     pub fn with_all_gather(
         context: &Context,
         rank: usize,
@@ -147,14 +151,9 @@ impl World {
     /// Waits until every rank has called it, however long that takes. It fails if a rank has left or died instead,
     /// or if the context is closed, which the other ranks take as leaving.
     ///
-    /// It uses connections of its own, at most three, so no receive can match its messages. It does not wait for
-    /// transfers.
+    /// Collectives use connections of their own, so no receive can match their messages. It does not wait for transfers.
     pub fn barrier(&self) -> Result<()> {
-        let engine = self.context().engine();
-        engine.check_open()?;
-        let tree = self.0.tree.wait(None, Option::take).expect("there is no deadline");
-        // A close on this side looks to the barrier like a neighbour's leaving.
-        self.lend(tree).barrier().or_else(|error| engine.check_open().and(Err(error)))
+        self.collective().barrier()
     }
 
     /// [`barrier`](Self::barrier) without blocking the executor.
@@ -162,15 +161,44 @@ impl World {
     /// It is cancel-safe: after a drop, the next call of either form goes on with the same barrier. Other ranks may
     /// wait in it until then.
     pub async fn barrier_async(&self) -> Result<()> {
-        let engine = self.context().engine();
-        engine.check_open()?;
-        let tree = self.0.tree.wait_async(Option::take).await;
-        self.lend(tree).barrier_async().await.or_else(|error| engine.check_open().and(Err(error)))
+        self.context().engine().check_open()?;
+        let group = self.0.group.wait_async(Option::take).await;
+        self.lend(group).barrier_async().await
     }
 
-    /// Puts the tree back when the barrier that has taken it ends, or is dropped.
-    fn lend(&self, tree: ControlTree) -> impl DerefMut<Target = ControlTree> {
-        scopeguard::guard(tree, |tree| self.0.tree.update(|place| *place = Some(tree)))
+    /// The group, once no other thread's collective has it.
+    pub(crate) fn take_group(&self, deadline: Option<Instant>) -> Result<impl DerefMut<Target = Box<Group>>> {
+        self.context().engine().check_open()?;
+        let busy =
+            || Error::new(ErrorKind::Timeout, "the time-out passed while another thread's collective had the world");
+        self.0.group.wait(deadline, Option::take).map(|group| self.lend(group)).ok_or_else(busy)
+    }
+
+    /// Puts the group back when the collective that has taken it ends, or is dropped.
+    fn lend(&self, group: Box<Group>) -> impl DerefMut<Target = Box<Group>> {
+        scopeguard::guard(group, |group| self.0.group.update(|place| *place = Some(group)))
+    }
+
+    /// The ranks of each color form a job of their own, with this world as their launcher.
+    pub(crate) fn split_by(&self, color: u64, key: i64, deadline: Option<Instant>) -> Result<Self> {
+        let mut group = self.take_group(deadline)?;
+        let table = group.gather(Kind::Split, [color, key as u64].as_bytes(), deadline)?;
+        let row =
+            |rank: usize| <[u64; 2]>::read_from_prefix(&table[16 * rank..]).expect("it has a row for each rank").0;
+        let mut members: Vec<_> = (0..self.size()).filter(|rank| row(*rank)[0] == color).collect();
+        members.sort_by_key(|rank| row(*rank)[1] as i64);
+        let rank = members.iter().position(|rank| *rank == self.rank());
+        let info = rank.map(|rank| RankInfo { rank, size: members.len() });
+        let mut gathered = None;
+        let formed = Self::form(self.context(), |ours| {
+            let info = info.ok_or_else(|| Error::new(ErrorKind::Protocol, "the ranks' colors came back altered"))?;
+            let ours = ours.preferring(group.best_ips.iter().copied());
+            let table = gathered.insert(group.gather(Kind::Join, ours.as_bytes(), deadline)).clone()?;
+            let address = |rank: usize| Address::from_bytes(&table[members[rank] * Address::LEN..][..Address::LEN]);
+            let neighbours = info.neighbours().map(address).collect::<Result<_>>()?;
+            Ok(Introduction { launcher: self.0.launcher, info, neighbours, proven_ips: group.best_ips.clone() })
+        });
+        formed.map_err(|error| if gathered.is_some() { error } else { group.fail(Kind::Split, error) })
     }
 
     fn member(&self, rank: usize) -> Result<&Member> {
@@ -182,10 +210,9 @@ impl World {
     /// The launcher only introduces neighbours in a tree. Everything else travels along that tree.
     fn form(context: &Context, introduce: impl FnOnce(&Address) -> Result<Introduction>) -> Result<Self> {
         let address = context.address()?;
-        let private = tree::private_context(context)?;
-        private.close_with(context);
+        let private = collective::control_context(context)?;
         let Introduction { launcher, info, neighbours, mut proven_ips } = introduce(&private.address()?)?;
-        let mut tree = ControlTree::connect(&private, info, &neighbours)?;
+        let mut group = Box::new(Group::connect(context, private, info, &neighbours)?);
         if address.is_partial() && context.engine().settings().interfaces.0.is_empty() {
             // The tree's connections are among these now, whichever side was able to call.
             proven_ips.extend(ips_in_use());
@@ -194,19 +221,24 @@ impl World {
 
         let ours =
             RankAddress { host: this_host(), address: address.as_bytes().try_into().expect("its length is fixed") };
-        let mut table = vec![ours; info.size];
-        tree.all_gather(table.as_mut_bytes(), context.engine().settings().connect_timeout)?;
+        let deadline = collective::deadline(Some(context.engine().settings().connect_timeout));
+        let table = group.gather(Kind::Join, ours.as_bytes(), deadline).map_err(|error| match error.kind() {
+            ErrorKind::Timeout => Error::new(error.kind(), format_args!("{error} (GDRT_CONNECT_TIMEOUT)")),
+            _ => error,
+        })?;
+        let table = <[RankAddress]>::ref_from_bytes(&table).expect("it has a row for each rank");
         let local_rank = table[..info.rank].iter().filter(|row| row.host == ours.host).count();
         let member =
             |row: &RankAddress| Ok(Member { address: Address::from_bytes(&row.address)?, endpoint: OnceLock::new() });
         let mut members: Vec<Member> = table.iter().map(member).collect::<Result<_>>()?;
-        complete_addresses(&mut members, &table);
+        complete_addresses(&mut members, table);
+        group.best_ips = members[info.rank].address.hosts().collect();
         let ranks = Arc::new(index(&members)?);
         context.engine().set_ranks(&ranks)?;
 
         crate::log::debug!(rank = info.rank, size = info.size, launcher, "joined the job");
-        let (tree, context) = (Monitor::new(Some(tree)), context.clone());
-        Ok(Self(Arc::new(Shared { launcher, info, local_rank, members, ranks, tree, context })))
+        let (handle, group, context) = (Arc::clone(&group.handle), Monitor::new(Some(group)), context.clone());
+        Ok(Self(Arc::new(Shared { launcher, info, local_rank, members, ranks, handle, group, context })))
     }
 }
 

@@ -416,6 +416,33 @@ impl Engine {
         }))
     }
 
+    /// Waits until all have succeeded. False as soon as one has failed, a probe by one of `alarms` would end, the context
+    /// closes or `deadline` comes. It takes no result.
+    pub fn all_succeed_before(
+        &self,
+        ids: impl Iterator<Item = RequestId> + Clone,
+        alarms: &[Filter],
+        deadline: Option<Instant>,
+    ) -> bool {
+        let Ok(worker) = self.lock() else { return false };
+        let (mut unfinished, mut failures_seen) = (ids.clone().peekable(), None);
+        let verdict = worker.wait_until(deadline, |Worker { env, receives, .. }| {
+            let has_failed = |id: RequestId| matches!(&env.requests[id].stage, Stage::Done(it) if it.error.is_some());
+            if failures_seen.replace(env.requests.failures()) != Some(env.requests.failures())
+                && ids.clone().any(has_failed)
+            {
+                return Some(false);
+            }
+            while unfinished.next_if(|id| env.requests[*id].is_done()).is_some() {}
+            if unfinished.peek().is_none() {
+                return Some(true);
+            }
+            (env.peers.is_closed || alarms.iter().any(|it| !matches!(receives.probe(env, *it), Ok(None))))
+                .then_some(false)
+        });
+        verdict == Some(true)
+    }
+
     /// Tells whether a request has finished, after a round of progress if it had not. If not, `waker` is woken when it has.
     pub fn test(&self, id: RequestId, waker: Option<&Waker>) -> bool {
         // Cloning or dropping a waker may run anything, so neither happens under the lock.

@@ -23,11 +23,6 @@ impl RankInfo {
         }
     }
 
-    /// This rank and those below it.
-    pub fn subtree(self) -> Range<usize> {
-        self.descend().1
-    }
-
     /// The parent, which all but rank 0 have, and then the children.
     pub fn neighbours(self) -> impl Iterator<Item = usize> {
         let (parent, subtree) = self.descend();
@@ -78,7 +73,7 @@ mod tests {
             let children: Vec<_> =
                 info.neighbours().skip(usize::from(rank > 0)).map(|rank| RankInfo { rank, size }).collect();
             assert!(children.iter().all(|child| child.neighbours().next() == Some(rank)));
-            assert!(info.subtree().skip(1).eq(children.iter().flat_map(|child| child.subtree())));
+            assert!(info.descend().1.skip(1).eq(children.iter().flat_map(|child| child.descend().1)));
         }
     }
 

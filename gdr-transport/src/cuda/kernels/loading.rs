@@ -18,7 +18,11 @@ use crate::cuda::driver::*;
 use crate::cuda::{Capture, Gpu, Stream, sanitizer};
 use crate::log;
 
-const PTX: [&str; 2] = [concat!(include_str!("kernels.ptx"), "\0"), concat!(include_str!("layouts.ptx"), "\0")];
+const PTX: [&str; 3] = [
+    concat!(include_str!("kernels.ptx"), "\0"),
+    concat!(include_str!("layouts.ptx"), "\0"),
+    concat!(include_str!("reduce.ptx"), "\0"),
+];
 /// An event in an idle context fires well within this.
 const IDLE_PATIENCE: Duration = Duration::from_micros(200);
 
@@ -47,6 +51,7 @@ impl Kernels {
             copy_layout: function_of(layouts, c"gdrt_copy_layout")?,
             admit_layouts: function_of(layouts, c"gdrt_admit_layouts")?,
             move_layouts: function_of(layouts, c"gdrt_move_layouts")?,
+            reduce: function_of(module_of(gpu, 2)?, c"gdrt_reduce")?,
         };
         sanitizer::take_first_launch(module);
         loaded.insert(gpu.context_id(), kernels);

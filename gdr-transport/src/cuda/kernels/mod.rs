@@ -2,10 +2,12 @@
 
 mod layouts;
 mod loading;
+mod reduce;
 
 use std::ffi::c_void;
 
 pub(crate) use layouts::{LayoutCopy, LayoutStep};
+pub(crate) use reduce::Reduction;
 
 use super::driver::*;
 use super::{Queue, Stream};
@@ -131,6 +133,7 @@ pub(crate) struct Kernels {
     copy_layout: Handle,
     admit_layouts: Handle,
     move_layouts: Handle,
+    reduce: Handle,
 }
 
 impl Stream {

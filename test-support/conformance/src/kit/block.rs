@@ -167,6 +167,13 @@ impl Block {
         }
     }
 
+    pub fn write(&self, bytes: &[u8]) {
+        match &self.storage {
+            Storage::Application(buffer) => buffer.write(0, bytes),
+            Storage::Library(..) => self.copy(self.address(), bytes[..self.len()].as_ptr() as u64, self.len()),
+        }
+    }
+
     pub fn read(&self) -> Vec<u8> {
         let Storage::Application(buffer) = &self.storage else {
             let mut bytes = vec![0; self.len()];

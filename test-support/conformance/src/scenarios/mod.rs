@@ -6,6 +6,7 @@ mod cancelling;
 mod cards;
 mod channels;
 mod closing;
+mod collectives;
 mod connecting;
 mod copiers;
 mod crashes;
@@ -67,6 +68,7 @@ pub fn all() -> Vec<Scenario> {
         dropping::scenarios,
         wakers::scenarios,
         services::scenarios,
+        collectives::scenarios,
         partial_failures::scenarios,
         flow::scenarios,
         buffers::scenarios,

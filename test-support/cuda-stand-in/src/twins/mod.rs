@@ -3,6 +3,7 @@
 mod application;
 mod layouts;
 mod library;
+mod reduce;
 
 use crate::abi::In;
 use crate::copy::is_out_of_reach;
@@ -27,6 +28,7 @@ pub fn named(name: &str) -> Option<Twin> {
         .iter()
         .chain(library::TWINS)
         .chain(layouts::TWINS)
+        .chain(reduce::TWINS)
         .find(|(known, _)| *known == name)
         .map(|(_, twin)| *twin)
 }
