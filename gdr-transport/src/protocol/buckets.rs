@@ -112,7 +112,7 @@ thread_local! {
 }
 
 #[inline(always)]
-fn count_step() {
+pub(super) fn count_step() {
     #[cfg(test)]
     STEPS.set(STEPS.get() + 1);
 }

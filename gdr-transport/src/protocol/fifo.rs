@@ -4,6 +4,8 @@ use std::ops::{Index, IndexMut};
 
 use slab::Slab;
 
+use super::buckets::count_step;
+
 /// Says who came first. Tickets start at 1, so 0 comes before all.
 pub(crate) type Ticket = u64;
 
@@ -82,6 +84,7 @@ impl<T> Fifo<T> {
             if from_back.ticket < ticket {
                 return (back, from_back.next);
             }
+            count_step();
             (front, back) = (from_front.next, from_back.previous);
         }
         (NOBODY, NOBODY)

@@ -131,6 +131,8 @@ fn messages_come_back_quickly_and_in_their_old_order() {
     let scattered = |number| number * 1237 % WAITING;
     for (case, order) in [("in order", in_order), ("in reverse", in_reverse), ("scattered", scattered)] {
         let mut matcher = with_messages();
+        // This builds an index, which the messages have to find their places in too.
+        assert_eq!(matcher.messages_from(PEER).count() as u64, WAITING);
         let take = |_| {
             let key = matcher.find_message(any).unwrap();
             (matcher.arrival_of(key), matcher.take_message(key).1)
@@ -145,6 +147,7 @@ fn messages_come_back_quickly_and_in_their_old_order() {
         } else {
             assert_quick(case, restore)
         }
+        assert!(matcher.messages_from(PEER).map(|(_, number)| *number).eq(0..WAITING), "{case}, in the index");
         assert!((0..WAITING).all(|number| receive(&mut matcher, any) == number), "{case}");
     }
 }

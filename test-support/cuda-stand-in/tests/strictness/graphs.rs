@@ -33,26 +33,28 @@ fn each_replay_moves_a_series_on() {
 fn an_event_node_is_not_ready_from_the_launch_until_its_dependencies_have_run() {
     passes(&[], || {
         let gpu = Gpu::new(0).unwrap();
-        let (stream, flag) = (gpu.stream(), Flag::new(&gpu));
+        let (stream, ahead, behind) = (gpu.stream(), Flag::new(&gpu), Flag::new(&gpu));
         let event = gpu.with_current(|| result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)).unwrap();
         let graph = Graph::capture(&stream, || {
-            flag.hold(&stream, 1);
+            ahead.hold(&stream, 1);
             gpu.with_current(|| unsafe {
                 let symbol = sys::culib().get::<CaptureInfo>(b"cuStreamGetCaptureInfo_v2").unwrap();
                 let (mut graph, mut nodes, mut count) = (null_mut(), std::ptr::null(), 0);
                 symbol(stream.raw(), &mut 0, &mut 0, &mut graph, &mut nodes, &mut count).result().unwrap();
                 sys::cuGraphAddEventRecordNode(&mut null_mut(), graph, nodes, count, event).result().unwrap();
             });
-            flag.hold(&stream, 2);
+            behind.hold(&stream, 1);
         });
         let query = || unsafe { sys::cuEventQuery(event) };
         assert_eq!(query(), CUDA_SUCCESS);
         graph.unwrap().launch(&stream, 1);
-        assert_eq!(query(), CUDA_ERROR_NOT_READY);
-        flag.set(1);
+        let after_the_launch = query();
+        ahead.set(1);
         gpu.with_current(|| unsafe { result::event::synchronize(event) }).unwrap();
-        assert!(!stream.is_idle());
-        flag.set(2);
+        let is_idle = stream.is_idle();
+        // First, since a failure would wait for ever to drop a stream that is held.
+        behind.set(1);
+        assert_eq!((after_the_launch, is_idle), (CUDA_ERROR_NOT_READY, false));
     });
 }
 
