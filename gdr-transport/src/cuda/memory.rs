@@ -92,18 +92,26 @@ impl DeviceMemory {
     pub fn allow_reuse(&self, is_unused: impl Fn() -> bool + Send + Sync + 'static) {
         _ = self.is_unused.set(Box::new(is_unused));
     }
+
+    /// Drops it with no CUDA call. While frees are put off, it is in the backlog when this returns.
+    pub fn drop_without_waiting(mut self) {
+        spawn_free_or_defer(self.take_block());
+    }
+
+    /// Leaves this value empty.
+    fn take_block(&mut self) -> PendingFree {
+        let (span, is_unused) = (std::mem::take(&mut self.span), self.is_unused.take());
+        let kind = if is_unused.is_some() { Kind::SpareDevice } else { Kind::Other };
+        PendingFree { len: span.len, kind, item: Box::new(DeviceBlock { span, gpu: Arc::clone(&self.gpu), is_unused }) }
+    }
 }
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        // Only memory that has been leaked is empty.
-        if self.span.len == 0 {
-            return;
+        // Only memory that has been given up is empty.
+        if self.span.len > 0 {
+            free_or_defer(self.take_block());
         }
-        let item =
-            Box::new(DeviceBlock { span: self.span, gpu: Arc::clone(&self.gpu), is_unused: self.is_unused.take() });
-        let kind = if item.is_unused.is_some() { Kind::SpareDevice } else { Kind::Other };
-        free_or_defer(PendingFree { len: self.span.len, kind, item });
     }
 }
 

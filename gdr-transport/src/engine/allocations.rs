@@ -10,7 +10,9 @@ use super::requests::{Orphan, RequestId};
 use super::sends::Params;
 use super::worker::Worker;
 use crate::config::Size;
-use crate::cuda::{CudaResult, DeviceMemory, FreeGuard, Gpu, Queue, RawStream, Tracking, wait_for_background};
+use crate::cuda::{
+    CudaResult, DeviceMemory, FreeGuard, Gpu, Queue, RawStream, Tracking, may_a_stream_wait, wait_for_background,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gdr::RegisteredMemory;
 use crate::gpu::bounce::{Bounce, ContextState, Dependencies};
@@ -81,8 +83,14 @@ impl Engine {
                 return drop(worker);
             }
         };
+        let peers = revoke(env, memory.span());
+        // Beside a waiting step the next allocation has to find it spare, however late the clean-up thread runs.
+        if peers.is_empty() && may_a_stream_wait() {
+            drop(worker);
+            return memory.drop_without_waiting();
+        }
         let (freed, awaited) = mpsc::channel::<()>();
-        let unmapped = revoke_and_ping(env, memory.span(), self.settings.close_patience());
+        let unmapped = await_unmapping(env, &peers, self.settings.close_patience());
         env.requests.orphan(unmapped, Orphan { _memory: Some(KeepAlive::new(Box::new((memory, freed)))), owner: None });
         worker.remove_finished_orphans();
         worker.hand_over();
@@ -101,7 +109,8 @@ impl Engine {
             let text = "cannot release an allocation that a transfer is still using";
             return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
-        let unmapped = revoke_and_ping(env, span, self.settings.connect_timeout);
+        let peers = revoke(env, span);
+        let unmapped = await_unmapping(env, &peers, self.settings.connect_timeout);
         worker.wait_for(|worker| worker.take_result(unmapped)).map(drop)
     }
 
@@ -325,10 +334,9 @@ fn revoke(env: &mut Env, span: Span) -> Vec<PeerId> {
     live.filter_map(|it| it.exports.revoke_overlapping(&mut *it.transport, span).then_some(it.id)).collect()
 }
 
-/// Returns a request that ends when every peer has unmapped what overlaps `span`.
-fn revoke_and_ping(env: &mut Env, span: Span, patience: Duration) -> RequestId {
-    let peers = revoke(env, span);
-    let id = env.ping_all(&peers, None);
+/// Returns a request that ends when the `peers` have unmapped what was [revoked](revoke).
+fn await_unmapping(env: &mut Env, peers: &[PeerId], patience: Duration) -> RequestId {
+    let id = env.ping_all(peers, None);
     env.requests.set_timeout(id, Some(patience));
     id
 }
