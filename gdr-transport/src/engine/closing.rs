@@ -105,7 +105,9 @@ impl Worker {
         }
         if !is_flushed {
             self.report_undelivered(id, timed_out(name));
-        } else if !self.is_exiting && self.transfers_with(id).any(|transfer| self.is_wanted(transfer)) {
+        } else if self.is_exiting {
+            self.log_unfinished_sends(id);
+        } else if self.transfers_with(id).any(|transfer| self.is_wanted(transfer)) {
             let verb = if bound.is_some() { "raise" } else { "set" };
             let text = format!(
                 "transfers with {name} were given up, since they had not finished {patience:?} into the close; wait for \
@@ -282,6 +284,23 @@ impl Worker {
             if peer.has_ended() { is_closing && lacks_messages } else { is_closing || lacks_messages }
         };
         self.env.peers.iter_mut().filter(is_awaited).map(|peer| peer.id()).collect()
+    }
+
+    /// How many of the program's sends to a peer would be cut off by an exit now.
+    pub fn unfinished_sends(&self, to: PeerId) -> usize {
+        let is_unfinished = |id: &RequestId| self.sends.is_left_unfinished(*id);
+        if self.env.is_hidden { 0 } else { self.requests_with(to).into_iter().filter(is_unfinished).count() }
+    }
+
+    /// Says that an exit leaves sends to a peer behind, if it does.
+    pub fn log_unfinished_sends(&self, to: PeerId) {
+        let (count, name) = (self.unfinished_sends(to), self.env.peers[to].name);
+        if count > 0 {
+            log_error(format_args!(
+                "the process exited with {count} of its sends to {name} unfinished, and an exit does not deliver \
+                 those; wait for each send first"
+            ));
+        }
     }
 
     /// Has the peer send a frame, if its link learns only from those what it has received.

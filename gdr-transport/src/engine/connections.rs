@@ -251,12 +251,12 @@ impl Engine {
             worker.progress();
             worker.undelivered.drain(..).for_each(log_error);
             let waiting: Vec<_> = worker.undelivered_peers().into_iter().map(|id| worker.env.peers.name(id)).collect();
-            drop(worker);
-            let Some(&first) = waiting.first() else { return };
-            if wait.is_past(self.settings.close_timeout) {
+            if waiting.is_empty() || wait.is_past(self.settings.close_timeout) {
+                worker.env.peers.ids().into_iter().for_each(|peer| worker.log_unfinished_sends(peer));
                 return waiting.into_iter().for_each(|peer| log_error(timed_out(peer)));
             }
-            wait.remark("the exit", first);
+            drop(worker);
+            wait.remark("the exit", waiting[0]);
             thread::sleep(POLL_INTERVAL);
         }
     }
@@ -368,7 +368,11 @@ impl Engine {
 
 impl Undelivered for Engine {
     fn may_hold_any(&self) -> bool {
-        let has_any = |worker: &mut Worker| !worker.undelivered.is_empty() || !worker.undelivered_peers().is_empty();
+        let has_any = |worker: &mut Worker| {
+            !worker.undelivered.is_empty()
+                || !worker.undelivered_peers().is_empty()
+                || worker.env.peers.ids().into_iter().any(|peer| worker.unfinished_sends(peer) > 0)
+        };
         self.check_process().is_ok() && self.worker.peek(has_any).unwrap_or(true)
     }
 

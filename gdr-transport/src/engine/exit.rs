@@ -12,7 +12,7 @@ use crate::os;
 /// A signal handler may call `exit` on the very thread that has a lock, which then never comes free.
 pub(crate) const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
-/// Something that may hold bytes whose sends have completed.
+/// Something that may hold bytes whose sends have completed, or unfinished sends, which it only logs.
 pub(crate) trait Undelivered: Send + Sync {
     /// False if it surely holds none. It must not wait, log or panic.
     fn may_hold_any(&self) -> bool;

@@ -357,6 +357,11 @@ impl Sends {
         self.all.get(id).is_some_and(|send| send.state.is_cancelling())
     }
 
+    /// Whether `id` is an undecided send that the program has started and not cancelled.
+    pub fn is_left_unfinished(&self, id: RequestId) -> bool {
+        self.is_undecided(id) && !self.is_cancelling(id) && !matches!(self.all[id].purpose, Purpose::Reply(_))
+    }
+
     /// Whether `id` is a send whose outcome is still open.
     pub fn is_undecided(&self, id: RequestId) -> bool {
         self.all.get(id).is_some_and(|send| !matches!(send.state, SendState::Draining(_)))

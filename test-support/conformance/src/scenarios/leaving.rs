@@ -27,6 +27,9 @@ pub fn scenarios() -> Vec<Scenario> {
     let messages = |label, leave| with_a_stop(Scenario::variant(messages_reach_a_stopped_peer, label, leave)).ranks(3);
     let steps = |label, leave| with_a_stop(Scenario::variant(steps_reach_a_stopped_peer, label, leave)).ranks(3).gpu();
     let bounded = |label, leave| with_a_stop(Scenario::variant(a_bound_gives_up_and_says_so, label, leave)).ranks(3);
+    let unfinished =
+        |label, leave| with_a_stop(Scenario::variant(an_exit_logs_its_unfinished_sends, label, leave)).ranks(3);
+    let both = |label, leave| Scenario::variant(two_ranks_may_leave_with_steps_that_neither_takes, label, leave).gpu();
     let lost = |label, leave| Scenario::variant(an_earlier_loss_is_reported, label, leave).victims(1).on_one_host();
     vec![
         messages("exit", Leave::Exit),
@@ -39,7 +42,10 @@ pub fn scenarios() -> Vec<Scenario> {
         lost("exit", Leave::Exit).over(&[Link::Tcp]),
         lost("close", Leave::Close).over(&[Link::Tcp]),
         lost("drop", Leave::Drop).over(&[Link::Tcp]),
-        Scenario::new(two_ranks_may_leave_with_steps_that_neither_takes).gpu().over(&[Link::Tcp]),
+        unfinished("open", Leave::Exit),
+        unfinished("closing", Leave::Close),
+        both("exit", Leave::Exit).over(&[Link::Tcp]),
+        both("close", Leave::Close).over(&[Link::Tcp]),
     ]
 }
 
@@ -124,15 +130,20 @@ fn steps_reach_a_stopped_peer(rank: &Rank, leave: Leave) {
     payloads.iter().zip([40, 1]).for_each(|(payload, steps)| payload.assert_steps(steps));
 }
 
+/// Rank 2's part. It keeps rank 1 stopped until rank 0 has exited, and gives rank 0's output.
+fn stop_the_receiver_until_the_exit(rank: &Rank) -> String {
+    let [sender, receiver]: [Process; 2] = [0, 1].map(|other| rank.hear(other));
+    receiver.stop();
+    rank.tell(0, ());
+    sender.wait_for_exit();
+    receiver.resume();
+    rank.output_of(0)
+}
+
 /// A program that collects no events is told on its standard error.
 fn a_bound_gives_up_and_says_so(rank: &Rank, leave: Leave) {
     if rank.index == 2 {
-        let [sender, receiver]: [Process; 2] = [0, 1].map(|other| rank.hear(other));
-        receiver.stop();
-        rank.tell(0, ());
-        sender.wait_for_exit();
-        receiver.resume();
-        assert_mentions(rank.output_of(0), &["may not have arrived", "GDRT_CLOSE_TIMEOUT"]);
+        assert_mentions(stop_the_receiver_until_the_exit(rank), &["may not have arrived", "GDRT_CLOSE_TIMEOUT"]);
         return rank.tell(1, ());
     }
     let peer = connect_pair(rank, &context_with(&[("GDRT_CLOSE_TIMEOUT", "100 ms")]));
@@ -173,7 +184,32 @@ fn an_earlier_loss_is_reported(rank: &Rank, leave: Leave) {
     }
 }
 
-fn two_ranks_may_leave_with_steps_that_neither_takes(rank: &Rank) {
+/// Neither a send that has completed counts, nor a receive, nor a cancelled send whose peer has yet to answer.
+fn an_exit_logs_its_unfinished_sends(rank: &Rank, leave: Leave) {
+    if rank.index == 2 {
+        let output = stop_the_receiver_until_the_exit(rank);
+        assert_eq!(output.matches("unfinished").count(), 1, "{output}");
+        assert_mentions(output, &["exited with 2 of its sends to", "wait for each send"]);
+        return rank.tell(1, ());
+    }
+    let peer = connect_pair(rank, &Context::new().unwrap());
+    rank.tell(2, Process::this());
+    rank.hear::<()>(2);
+    if rank.leads() {
+        peer.send(&[0u8]).unwrap();
+        let _receive = peer.options().recv_owned([0u8]);
+        let sends = [(); 3].map(|()| peer.options().send_owned(vec![0u8; 2 * LEN]));
+        if leave == Leave::Close {
+            thread::spawn(move || peer.close());
+            thread::sleep(MOMENT);
+        }
+        sends[0].cancel();
+        std::process::exit(0);
+    }
+}
+
+/// Rank 0 exits, and `leave` is what rank 1 does.
+fn two_ranks_may_leave_with_steps_that_neither_takes(rank: &Rank, leave: Leave) {
     let (peer, stream) = (connect_pair(rank, &Context::new().unwrap()), rank.gpu().stream());
     let tags = if rank.leads() { [1, 2] } else { [2, 1] };
     let [outgoing, incoming] = tags.map(|tag| Payload::new(rank, peer.context(), tag, 2 * LEN));
@@ -184,7 +220,7 @@ fn two_ranks_may_leave_with_steps_that_neither_takes(rank: &Rank) {
     (0..2).for_each(|_| sending.step(&stream));
     stream.synchronize();
     rank.meet();
-    if rank.leads() {
+    if rank.leads() || leave == Leave::Exit {
         std::process::exit(0);
     }
     let began = Instant::now();
