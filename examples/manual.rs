@@ -20,5 +20,8 @@ mod regions {}
 #[doc = include_str!("../docs/services.md")]
 mod services {}
 
+#[doc = include_str!("../docs/slow.md")]
+mod slow {}
+
 #[doc = include_str!("../docs/streams.md")]
 mod streams {}

@@ -91,6 +91,31 @@ def summary(targets: Iterable[Target], results: Results) -> str:
     return markdown(header, (_line(target, results) for target in targets))
 
 
+def headline(results: Results) -> str:
+    """Return the README's table, of what an application gets with MPS and without."""
+    cases = (
+        ("8 bytes, 0.1 to 2 ms apart", "spaced-cuMemAlloc", 8, "spaced_us", "spaced_us"),
+        ("4 MiB, as far apart", "spaced-cuMemAlloc", 4 * MIB, "spaced_us", "spaced_us"),
+        ("an iteration of a Jacobi solver, 4096²", "jacobi-2", 4096, "plain_us", "plain_us"),
+        ("the same, 256²", "jacobi-2", 256, "plain_us", "plain_us"),
+        ("the same, in a CUDA graph", "jacobi-2", 256, "graph_us", "plain_us"),
+    )
+
+    def cells(setup: str, size: int, our_field: str, their_field: str) -> tuple[str, str, str]:
+        ours = results.series(setup, OURS, our_field).get(size)
+        theirs = [it for stack in ("ucx", "smcuda") if (it := results.series(setup, stack, their_field).get(size))]
+        if not ours or not theirs:
+            return "not measured", "", ""
+        return f"{_number(min(theirs))} µs", f"{_number(ours)} µs", f"{min(theirs) / ours:.1f}"
+
+    header = ("", "under MPS: Open MPI", "gdr-transport", "ratio", "without MPS: Open MPI", "gdr-transport", "ratio")
+    lines = (
+        [case, *cells(f"{setup}-mps", size, ours, theirs), *cells(setup, size, ours, theirs)]
+        for case, setup, size, ours, theirs in cases
+    )
+    return markdown(header, lines)
+
+
 def details(results: Results) -> str:
     """Return a table for each setup, with the median of every figure at every size."""
     tables = []

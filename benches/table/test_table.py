@@ -25,7 +25,7 @@ def _judged(name: str, least: float, figures: Figures) -> list[str]:
 
 
 class Table(unittest.TestCase):
-    """On made-up figures."""
+    """On made-up figures, and on the recorded ones."""
 
     def test_medians_are_held_against_the_better_stack(self) -> None:
         figures: Figures = {
@@ -36,6 +36,11 @@ class Table(unittest.TestCase):
         assert _judged("latency_us", 9, figures) == ["8", "10", "4 KiB", "10 µs, smcuda 80", "**missed** at 1 of 2"]
         assert _judged("latency_us", 8, figures)[-1] == "met"
         assert _judged("window_gbps", 0.05, figures) == ["0.05", "0.111", "8 B", "10 GB/s, smcuda 200", "met"]
+
+    def test_the_readme_has_the_figures_of_the_recorded_run(self) -> None:
+        checkout = Path(__file__).parents[2]
+        table = report.headline(Results.load(checkout / "docs/results.jsonl"))
+        assert table in (checkout / "README.md").read_text(), "run benches/report docs/results.jsonl --update README.md"
 
     def test_a_verdict_says_what_it_lacks(self) -> None:
         ucx = {8: [100.0], 4096: [100.0]}

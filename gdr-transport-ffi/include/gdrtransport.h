@@ -639,7 +639,7 @@ typedef struct gdrt_counters {
 #define GDRT_METHOD_DIRECT 3
 
 /**
- * In chunks through a buffer of the library on the sender's GPU.
+ * In two copies, through a bounce buffer on a GPU.
  */
 #define GDRT_METHOD_DEVICE_RING 4
 

@@ -47,7 +47,7 @@ pub const GDRT_METHOD_EAGER: gdrt_method = 1;
 pub const GDRT_METHOD_PIPELINED: gdrt_method = 2;
 /// In one copy, from buffer to buffer.
 pub const GDRT_METHOD_DIRECT: gdrt_method = 3;
-/// In chunks through a buffer of the library on the sender's GPU.
+/// In two copies, through a bounce buffer on a GPU.
 pub const GDRT_METHOD_DEVICE_RING: gdrt_method = 4;
 
 /// What copies between a GPU and host memory on the staged path: a `GDRT_COPIER_*`. Later versions may add more.

@@ -93,7 +93,7 @@ named! {
         Pipelined = "pipelined",
         /// In one copy, from buffer to buffer.
         Direct = "direct",
-        /// In chunks through a buffer of the library on the sender's GPU.
+        /// In two copies, through a bounce buffer on a GPU.
         DeviceRing = "device-ring",
     }
 }
