@@ -1,19 +1,16 @@
 //! Diffusion on a periodic 3-D grid: `gdrt run -n 4 target/debug/examples/stencil [SIDE [STEPS]]`.
 //!
-//! Each rank has a box of SIDE³ values on its GPU, and exchanges its six faces by layouts at every step. It runs STEPS
-//! steps by ordinary calls, as many by channels on a stream, and as many in a graph. Then each rank works out the whole
+//! Each rank has a box of SIDE³ values on its GPU, and exchanges its six faces by a `Halo` at every step. It runs STEPS
+//! steps with blocking exchanges, as many on a stream, and as many in a graph. Then each rank works out the whole
 //! grid alone on its CPU, and its box must agree to the bit.
-
-mod halo;
 
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Instant;
 use std::{array, env};
 
-use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg, sys};
-use gdr_transport::{Channel, Context, Memory, SharedSlice, Transfer, World};
-use halo::Face;
+use cudarc::driver::{CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg, sys};
+use gdr_transport::{Context, Halo, World};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 type Point = [usize; 3];
@@ -31,20 +28,12 @@ fn main() -> Result {
     // Where each value of the box and its halo lies in the whole grid.
     let in_whole = |at: Point| index(whole, array::from_fn(|axis| place[axis] * side + at[axis] + whole[axis] - 1));
     let initial: Vec<f64> = (0..whole.iter().product()).map(initial_value).collect();
-    let mut grid = Grid::new(&world, side, &points([side + 2; 3]).map(|at| initial[in_whole(at)]).collect::<Vec<_>>())?;
-
-    let mut faces = Vec::new();
-    for (axis, upper) in (0..3).flat_map(|axis| [(axis, false), (axis, true)]) {
-        let mut beyond = place;
-        beyond[axis] += if upper { 1 } else { ranks[axis] - 1 };
-        let peer = world.endpoint(index(ranks, beyond))?;
-        peer.warm_up(Memory::Device(grid.stream.context().ordinal()))?;
-        faces.push(Face::new(peer, [side; 3], axis, upper)?);
-    }
-    run(&world, &mut grid, &faces, steps)?;
+    let values: Vec<f64> = points([side + 2; 3]).map(|at| initial[in_whole(at)]).collect();
+    let mut grid = Grid::new(&world, ranks, side, &values)?;
+    run(&world, &mut grid, steps)?;
 
     let expected = (0..3 * steps).fold(initial, |values, _| step_alone(whole, &values));
-    let found = grid.stream.clone_dtoh(&grid.arrays[1].view())?;
+    let found = grid.stream.clone_dtoh(grid.arrays[1].grid())?;
     grid.stream.synchronize()?;
     if let Some((at, _)) = points([side + 2; 3]).zip(found).find(|(at, value)| {
         let is_edge_or_corner = at.iter().filter(|it| !(1..=side).contains(*it)).count() > 1;
@@ -59,47 +48,33 @@ fn main() -> Result {
     Ok(())
 }
 
-fn run(world: &World, grid: &mut Grid, faces: &[Face], steps: usize) -> Result {
+fn run(world: &World, grid: &mut Grid, steps: usize) -> Result {
     let stream = Arc::clone(&grid.stream);
-    let time = |mode: &str, lap: &mut dyn FnMut() -> Result<Option<Transfer>>| -> Result {
+    let time = |mode: &str, grid: &mut Grid, lap: &dyn Fn(&mut Grid) -> Result| -> Result {
         world.barrier()?;
         let start = Instant::now();
-        let halo = lap()?.ok_or("no halo came")?;
+        lap(grid)?;
+        stream.synchronize()?;
+        // A dead peer releases the stream too, so only this tells that every face came.
+        grid.arrays.iter().try_for_each(Halo::check)?;
         let micros = start.elapsed().as_secs_f64() * 1e6 / steps as f64;
         if world.rank() == 0 {
-            println!("{} ranks, {mode}: {micros:.2} us a step; halo: {halo}", world.size());
+            let face = grid.arrays[0].faces()?.pop().ok_or("the grid has no faces")?;
+            println!("{} ranks, {mode}: {micros:.2} us a step; halo: {face}", world.size());
         }
         Ok(())
     };
-    time("plain", &mut || {
-        (0..steps).try_fold(None, |_, step| {
-            grid.compute(step)?;
-            Ok(halo::exchange(faces, &grid.arrays[step % 2])?)
-        })
-    })?;
+    time("plain", grid, &|grid| (0..steps).try_for_each(|step| Ok(grid.compute(step)?.exchange(&stream)?)))?;
 
-    // A channel has one buffer, so even and odd steps have their own.
-    let channels = [halo::channels(faces, &grid.arrays[0])?, halo::channels(faces, &grid.arrays[1])?];
-    let mut enqueue = || -> Result {
-        for step in 0..steps {
-            grid.compute(step)?;
-            Channel::start_all(&channels[step % 2], &stream)?;
-        }
-        Ok(())
-    };
-    // A dead peer releases the stream too, so only the channels can tell that every halo came.
-    let finish = || -> Result<Option<Transfer>> {
-        stream.synchronize()?;
-        channels.iter().flatten().try_for_each(|channel| channel.check().map(drop))?;
-        Ok(channels[1].last().map(Channel::matched).transpose()?)
-    };
-    time("stream", &mut || enqueue().and_then(|()| finish()))?;
+    let enqueue =
+        |grid: &mut Grid| (0..steps).try_for_each(|step| -> Result { Ok(grid.compute(step)?.start(&stream)?) });
+    time("stream", grid, &enqueue)?;
 
     stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-    let (enqueued, graph) = (enqueue(), stream.end_capture(sys::CUgraphInstantiate_flags(0)));
+    let (enqueued, graph) = (enqueue(grid), stream.end_capture(sys::CUgraphInstantiate_flags(0)));
     enqueued?;
     let graph = graph?.ok_or("the capture gave no graph")?;
-    time("graph", &mut || graph.launch().map_err(Into::into).and_then(|()| finish()))
+    time("graph", grid, &|_| Ok(graph.launch()?))
 }
 
 /// A rank's box with its halo, and the kernel that advances it.
@@ -108,11 +83,11 @@ struct Grid {
     kernel: CudaFunction,
     side: u64,
     /// Even steps write the first from the second, and odd steps the reverse.
-    arrays: [SharedSlice<f64>; 2],
+    arrays: [Halo<CudaSlice<f64>>; 2],
 }
 
 impl Grid {
-    fn new(world: &World, side: usize, values: &[f64]) -> Result<Self> {
+    fn new(world: &World, ranks: Point, side: usize, values: &[f64]) -> Result<Self> {
         // SAFETY: loading the driver has no preconditions. cudarc would panic without it.
         let count = unsafe { sys::is_culib_present() }.then(|| CudaContext::device_count().ok()).flatten();
         let gpu =
@@ -121,24 +96,21 @@ impl Grid {
         unsafe { gpu.disable_event_tracking() };
         let kernel = gpu.load_module(include_str!("../kernels/stencil.ptx").into())?.load_function("stencil_step")?;
         let stream = gpu.new_stream()?;
-        let upload = || -> Result<SharedSlice<f64>> {
-            let mut array = world.context().alloc_zeros(&stream, values.len())?;
-            stream.memcpy_htod(values, &mut array)?;
-            stream.synchronize()?;
-            Ok(SharedSlice::new(array))
-        };
+        let neighbours = world.neighbours(ranks, [true; 3])?;
+        let upload =
+            || -> Result<_> { Ok(Halo::open::<f64>(stream.clone_htod(values)?, [side + 2; 3], [1; 3], &neighbours)?) };
         Ok(Self { arrays: [upload()?, upload()?], stream, kernel, side: side as u64 })
     }
 
-    /// Enqueues the kernel of one step.
-    fn compute(&mut self, step: usize) -> Result {
+    /// Enqueues the kernel of one step, and returns the array that it writes.
+    fn compute(&mut self, step: usize) -> Result<&Halo<CudaSlice<f64>>> {
         let [next, current] = self.arrays.get_disjoint_mut([step % 2, 1 - step % 2])?;
-        let (mut next, current, side) = (next.view_mut(), current.view(), self.side);
+        let (mut next, current, side) = (next.grid_mut(), current.grid(), self.side);
         let config = LaunchConfig::for_num_elems(side.pow(3) as u32);
         let mut launch = self.stream.launch_builder(&self.kernel);
         // SAFETY: the arguments are the kernel's, and both arrays have `side + 2` values in each dimension.
-        unsafe { launch.arg(&mut next).arg(&current).arg(&side).arg(&side).arg(&side).launch(config) }?;
-        Ok(())
+        unsafe { launch.arg(&mut next).arg(current).arg(&side).arg(&side).arg(&side).launch(config) }?;
+        Ok(&self.arrays[step % 2])
     }
 }
 

@@ -88,6 +88,14 @@ typedef struct gdrt_context gdrt_context;
 typedef struct gdrt_endpoint gdrt_endpoint;
 
 /**
+ * The exchange of a device grid's faces with the neighbouring ranks, straight from and into the grid, in two launches.
+ *
+ * The grid is a row-major array whose outermost layers are its halo. Each exchange fills those with the neighbours'
+ * adjoining layers. Edges and corners of the halo are left alone, and so is a side with no neighbour.
+ */
+typedef struct gdrt_halo gdrt_halo;
+
+/**
  * Which bytes of a buffer make up a message, and in what order. Name it in `gdrt_options`.
  *
  * A send with any layout matches a receive with any other, or with none. A layout belongs to no context, and
@@ -851,8 +859,8 @@ gdrt_status gdrt_context_create(const struct gdrt_config *config, struct gdrt_co
 gdrt_status gdrt_context_close(struct gdrt_context *context);
 
 /**
- * Closes the context and frees it, with its endpoints, listeners, worlds, queues, requests, messages, channels
- * and memory.
+ * Closes the context and frees it, with its endpoints, listeners, worlds, queues, requests, messages, channels,
+ * halo exchanges and memory.
  *
  * What was sent is still delivered. NULL is ignored, and so is a context that was inherited through `fork`.
  */
@@ -989,6 +997,18 @@ const char *gdrt_world_launcher(struct gdrt_world *world);
 gdrt_status gdrt_world_endpoint(struct gdrt_world *world, int rank, struct gdrt_endpoint **out);
 
 /**
+ * Gives this rank's neighbours in a Cartesian grid of all ranks, for `gdrt_halo_open`. `ranks` has how many lie along
+ * each of the `dimensions`, of which the last runs fastest, as in MPI. An axis wraps around if its `periodic` is not 0.
+ *
+ * `out` gets two for each axis: the endpoints beyond its lower and its upper end, or NULL. The context owns them.
+ */
+gdrt_status gdrt_world_neighbours(struct gdrt_world *world,
+                                  size_t dimensions,
+                                  const int *ranks,
+                                  const int *periodic,
+                                  struct gdrt_endpoint **out);
+
+/**
  * The rank of a peer, such as a transfer's, or -1 if it is not of this world or an argument is NULL.
  */
 int gdrt_world_rank_of(struct gdrt_world *world, struct gdrt_endpoint *endpoint);
@@ -1041,7 +1061,7 @@ gdrt_status gdrt_layout_ranges(const struct gdrt_range *ranges, size_t count, st
 
 /**
  * Makes the layout of `count` separate buffers, one after another. A call that is given it takes NULL and 0 for its own
- * buffer. They must all be in host memory, or all on one GPU. Channels and enqueued calls take no such layout.
+ * buffer. They must all be in host memory, or all on one GPU.
  */
 gdrt_status gdrt_layout_buffers(const struct gdrt_buffer *buffers, size_t count, struct gdrt_layout **out);
 
@@ -1418,6 +1438,44 @@ gdrt_status gdrt_enqueue_recv(struct gdrt_endpoint *endpoint,
                               void *stream,
                               const struct gdrt_options *options,
                               gdrt_request *out);
+
+/**
+ * Sets a halo exchange up, and waits until all neighbours have too. Ranks with several open them in the same order.
+ *
+ * `grid` has `len` bytes, in elements of `element` bytes. For each of the `dimensions`, `shape` has its length with the
+ * halo, and `widths` how many layers at each end are halo. `neighbours` has two for each, as `gdrt_world_neighbours`
+ * gives them. One rank may be several neighbours, or its own. The grid must stay allocated as a channel's buffer must.
+ */
+gdrt_status gdrt_halo_open(struct gdrt_context *context,
+                           void *grid,
+                           size_t len,
+                           size_t element,
+                           size_t dimensions,
+                           const size_t *shape,
+                           const size_t *widths,
+                           struct gdrt_endpoint *const *neighbours,
+                           struct gdrt_halo **out);
+
+/**
+ * Exchanges all faces after the work that is on `stream`, a `cudaStream_t` or `CUstream`, and waits for that.
+ */
+gdrt_status gdrt_halo_exchange(struct gdrt_halo *halo, void *stream);
+
+/**
+ * Enqueues one exchange on `stream`, which may be capturing a graph. Later work there sees the new halo.
+ */
+gdrt_status gdrt_halo_start(struct gdrt_halo *halo, void *stream);
+
+/**
+ * Fails if an exchange has gone without a face, because a neighbour has died or closed. The stream goes on in that
+ * case, so call this after synchronising and before trusting the results.
+ */
+gdrt_status gdrt_halo_check(struct gdrt_halo *halo);
+
+/**
+ * Frees the halo exchange. Queued exchanges and graphs keep its channels open, and go on using the grid. NULL is ignored.
+ */
+void gdrt_halo_destroy(struct gdrt_halo *halo);
 
 /**
  * Sends the whole process's log to `callback`, or to standard error again if that is NULL.

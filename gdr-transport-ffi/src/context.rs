@@ -151,8 +151,8 @@ pub extern "C" fn gdrt_context_close(context: Option<&gdrt_context>) -> gdrt_sta
     call(|| Ok(required(context, "context")?.home.context.close()?))
 }
 
-/// Closes the context and frees it, with its endpoints, listeners, worlds, queues, requests, messages, channels
-/// and memory.
+/// Closes the context and frees it, with its endpoints, listeners, worlds, queues, requests, messages, channels,
+/// halo exchanges and memory.
 ///
 /// What was sent is still delivered. NULL is ignored, and so is a context that was inherited through `fork`.
 #[unsafe(no_mangle)]

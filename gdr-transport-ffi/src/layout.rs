@@ -105,7 +105,7 @@ pub unsafe extern "C" fn gdrt_layout_ranges(
 }
 
 /// Makes the layout of `count` separate buffers, one after another. A call that is given it takes NULL and 0 for its own
-/// buffer. They must all be in host memory, or all on one GPU. Channels and enqueued calls take no such layout.
+/// buffer. They must all be in host memory, or all on one GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrt_layout_buffers(
     buffers: *const gdrt_buffer,

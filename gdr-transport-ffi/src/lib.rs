@@ -29,6 +29,7 @@ mod region;
 
 mod channel;
 mod enqueued;
+mod halo;
 
 pub mod log;
 mod memory;

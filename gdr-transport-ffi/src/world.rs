@@ -7,7 +7,7 @@ use std::{io, ptr};
 
 use gdr_transport::World;
 
-use crate::arguments::{output, required};
+use crate::arguments::{array, const_array, output, required};
 use crate::boundary::{Failure, Result, call, call_or, one_line};
 use crate::context::{Home, gdrt_context};
 use crate::endpoint::gdrt_endpoint;
@@ -115,6 +115,35 @@ pub extern "C" fn gdrt_world_endpoint(
         let out = output(out, "out", ptr::null_mut())?;
         let gdrt_world { home, world, .. } = required(world, "world")?;
         *out = home.handle_for(world.endpoint(from_int(rank, "rank")?)?);
+        Ok(())
+    })
+}
+
+/// Gives this rank's neighbours in a Cartesian grid of all ranks, for `gdrt_halo_open`. `ranks` has how many lie along
+/// each of the `dimensions`, of which the last runs fastest, as in MPI. An axis wraps around if its `periodic` is not 0.
+///
+/// `out` gets two for each axis: the endpoints beyond its lower and its upper end, or NULL. The context owns them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrt_world_neighbours(
+    world: Option<&gdrt_world>,
+    dimensions: usize,
+    ranks: *const c_int,
+    periodic: *const c_int,
+    out: *mut *mut gdrt_endpoint,
+) -> gdrt_status {
+    call(|| {
+        // SAFETY: the C contract.
+        let (out, ranks, periodic) = unsafe {
+            let out = array(out.cast::<[MaybeUninit<*mut gdrt_endpoint>; 2]>(), dimensions, "out")?.as_flattened_mut();
+            (out, const_array(ranks, dimensions, "ranks")?, const_array(periodic, dimensions, "periodic")?)
+        };
+        out.fill(MaybeUninit::new(ptr::null_mut()));
+        let gdrt_world { home, world, .. } = required(world, "world")?;
+        let ranks = ranks.iter().map(|count| from_int(*count, "ranks")).collect::<Result<Vec<_>>>()?;
+        let neighbours = world.neighbours(ranks, periodic.iter().map(|it| *it != 0).collect::<Vec<_>>())?;
+        for (place, endpoint) in out.iter_mut().zip(neighbours.into_iter().flatten()) {
+            place.write(endpoint.map_or(ptr::null_mut(), |endpoint| home.handle_for(endpoint)));
+        }
         Ok(())
     })
 }

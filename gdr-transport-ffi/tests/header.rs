@@ -11,7 +11,7 @@ fn the_header_is_up_to_date() {
     let builder = cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs"));
     builder.generate().unwrap().write(&mut generated);
     // Rust shares a handle between threads by `&`, which cbindgen turns into a `const` that would mislead in C.
-    let handles = ["gdrt_context", "gdrt_endpoint", "gdrt_listener", "gdrt_queue", "gdrt_world"];
+    let handles = ["gdrt_context", "gdrt_endpoint", "gdrt_halo", "gdrt_listener", "gdrt_queue", "gdrt_world"];
     let generated = handles.iter().fold(String::from_utf8(generated).unwrap(), |text, handle| {
         text.replace(&format!("const struct {handle} *"), &format!("struct {handle} *"))
     });

@@ -138,6 +138,11 @@ impl Error {
         self.edit(|it| it.peer = Some(peer))
     }
 
+    /// Puts what was being done ahead of the text.
+    pub(crate) fn within(self, action: impl fmt::Display) -> Self {
+        self.edit(|it| it.text = format!("{action}: {}", it.text))
+    }
+
     fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
         change(Arc::make_mut(&mut self.0));
         self

@@ -24,6 +24,7 @@
 //! | overlap or `await`, with owned buffers | [`Options::send_owned`], [`Options::recv_owned`] |
 //! | leave it to a CUDA stream or graph | [`Channel`], [`Options::enqueue_send`], [`Options::enqueue_recv`] |
 //! | let peers read or write memory on their own | [`Context::expose`], [`Endpoint::attach`] |
+//! | exchange the faces of a grid | [`Halo`] |
 //! | wait for any of many | [`CompletionQueue`] |
 //! | look before receiving | [`Options::probe`], [`Options::claim`] |
 //! | serve peers that come and go | [`Listener::accept_async`], [`Context::peer_events`], [`Options::ignore_losses`] |
@@ -80,7 +81,7 @@ pub use bootstrap::Address;
 #[cfg(feature = "cudarc-0-19")]
 pub use buffer::SharedSlice;
 pub use buffer::{Buffer, BufferList, Memory, RawBuffer, RecvBuffer, SendBuffer, Stream};
-pub use channel::Channel;
+pub use channel::{Channel, Halo};
 pub use collective::{Collective, DataType, Numbers, Op};
 pub use config::Setting;
 #[doc(hidden)]

@@ -171,9 +171,10 @@ impl<'a, P: Party> Options<'a, P> {
         let (engine, stream) = (self.party.context().engine(), stream.into().raw);
         Enqueued::new(Request::start(self.party.owner(), buffer, |buffer| {
             // cudarc's guard ends here, since it would record its event over the step's.
-            let (tracking, buffer_ref) = (buffer.tracking(), buffer.describe_mut(|it| self.target(it.unless_list()?)));
+            let tracking = buffer.tracking();
+            let placed = buffer.describe_mut(|it| engine.place(self.target(it)?, Some(stream)));
             // SAFETY: the request keeps the buffer in place until the operation has ended.
-            buffer_ref
+            placed
                 .and_then(|it| unsafe { engine.enqueue_recv(self.filter(), stream, it, tracking, self.params) })
                 .into()
         }))
@@ -335,9 +336,10 @@ impl Options<'_, Endpoint> {
     pub fn enqueue_send<'s, B: SendBuffer + 'static>(self, stream: impl Into<Stream<'s>>, buffer: B) -> Enqueued<B> {
         let (engine, stream) = (self.party.context().engine(), stream.into().raw);
         Enqueued::new(Request::start(self.party.owner(), buffer, |buffer| {
-            let (tracking, buffer_ref) = (buffer.tracking(), buffer.describe(|it| self.source(it.unless_list()?)));
+            let tracking = buffer.tracking();
+            let placed = buffer.describe(|it| engine.place(self.source(it)?, Some(stream)));
             // SAFETY: the request keeps the buffer in place until the operation has ended.
-            buffer_ref
+            placed
                 .and_then(|it| unsafe { engine.enqueue_send(self.party.id(), stream, it, tracking, self.params) })
                 .into()
         }))

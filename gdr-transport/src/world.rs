@@ -138,6 +138,39 @@ impl World {
         }
     }
 
+    /// This rank's neighbours in a Cartesian grid of all ranks, for a [`Halo`](crate::Halo): for each axis, the endpoints
+    /// beyond its lower and its upper end. `ranks` has how many lie along each axis, and the last axis runs fastest, as
+    /// in MPI. A `periodic` axis wraps around, and any other has no neighbour beyond its ends.
+    pub fn neighbours(
+        &self,
+        ranks: impl AsRef<[usize]>,
+        periodic: impl AsRef<[bool]>,
+    ) -> Result<Vec<[Option<Endpoint>; 2]>> {
+        let (ranks, periodic, size) = (ranks.as_ref(), periodic.as_ref(), self.size());
+        if periodic.len() != ranks.len() {
+            let text = format!(
+                "the grid of ranks has {} axes, but {} are said to be periodic or not",
+                ranks.len(),
+                periodic.len()
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, text));
+        }
+        if ranks.iter().try_fold(1usize, |all, count| all.checked_mul(*count)) != Some(size) {
+            let text = format!("a grid of {ranks:?} ranks does not have this job's {size}");
+            return Err(Error::new(ErrorKind::InvalidArgument, text));
+        }
+        let along = |axis: usize| {
+            let (count, stride) = (ranks[axis], ranks[axis + 1..].iter().product::<usize>());
+            let at = self.rank() / stride % count;
+            let beyond = |step: usize, is_at_end: bool| {
+                let rank = self.rank() - at * stride + (at + step) % count * stride;
+                (periodic[axis] || !is_at_end).then(|| self.endpoint(rank)).transpose()
+            };
+            Ok([beyond(count - 1, at == 0)?, beyond(1, at == count - 1)?])
+        };
+        (0..ranks.len()).map(along).collect()
+    }
+
     /// The rank of the peer that a transfer, an envelope or an error names, if it is one of this world.
     pub fn rank_of(&self, peer: PeerId) -> Option<usize> {
         self.0.ranks.get(&self.context().context_of(peer)?).copied()

@@ -177,6 +177,39 @@ static void an_enqueued_call_can_fail_or_be_cancelled(struct pair *pair) {
     CHECK(gdrt_wait(&request, NULL) == GDRT_ERROR_CANCELLED && holds(device, LEN, 11));
 }
 
+static int all_gather_alone(void *user, const void *mine, void *all, size_t len) {
+    (void)user;
+    memcpy(all, mine, len);
+    return 0;
+}
+
+// One rank, whose rows wrap around and whose columns do not.
+static void a_halo_takes_the_opposite_rows(struct pair *pair) {
+    int values[4][3] = {{0, 1, 2}, {3, 4, 5}, {6, 7, 8}, {9, 10, 11}};
+    const int expected[4][3] = {{0, 7, 2}, {3, 4, 5}, {6, 7, 8}, {9, 4, 11}};
+    const size_t shape[] = {4, 3}, widths[] = {1, 1};
+    gdrt_world *world;
+    gdrt_endpoint *neighbours[4];
+    gdrt_halo *halo;
+    void *grid = parts(pair->a, 0);
+    OK(gdrt_world_create(pair->a, 0, 1, all_gather_alone, NULL, &world));
+    INVALID(gdrt_world_neighbours(world, 2, (int[]){2, 1}, (int[]){1, 0}, neighbours), "[2, 1]");
+    OK(gdrt_world_neighbours(world, 2, (int[]){1, 1}, (int[]){1, 0}, neighbours));
+    CHECK(neighbours[0] && neighbours[0] == neighbours[1] && !neighbours[2] && !neighbours[3]);
+    INVALID(gdrt_halo_open(pair->a, grid, LEN, sizeof(int), 2, shape, widths, neighbours, &halo), "1000 bytes");
+    INVALID(gdrt_halo_open(pair->b, grid, sizeof values, sizeof(int), 2, shape, widths, neighbours, &halo), "context");
+    INVALID(gdrt_halo_start(halo, sending), "halo");
+    OK(gdrt_halo_open(pair->a, grid, sizeof values, sizeof(int), 2, shape, widths, neighbours, &halo));
+    OK(gdrt_halo_start(halo, sending));
+    CU(cuMemcpyAsync(grid, values, sizeof values, sending));
+    OK(gdrt_halo_exchange(halo, sending));
+    OK(gdrt_halo_check(halo));
+    CU(cuMemcpy(values, grid, sizeof values));
+    CHECK(memcmp(values, expected, sizeof values) == 0);
+    gdrt_halo_destroy(halo);
+    gdrt_halo_destroy(NULL);
+}
+
 void test_streams(void) {
     use_gpu(0);
     CU(cuStreamCreate(&sending, NON_BLOCKING));
@@ -186,6 +219,7 @@ void test_streams(void) {
     RUN(a_close_releases_a_waiting_step);
     RUN(a_channel_that_cannot_match_says_why);
     RUN(channels_start_together);
+    RUN(a_halo_takes_the_opposite_rows);
     RUN(null_and_stale_channels_get_a_status);
     RUN(enqueued_calls_match_ordinary_ones);
     RUN(an_enqueued_call_can_fail_or_be_cancelled);

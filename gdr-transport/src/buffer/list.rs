@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 
 use super::sealed::{Ownership, Source, Target};
-use crate::cuda::RawStream;
+use crate::cuda::{RawStream, Tracking};
 use crate::memory::{BufferRef, Members};
 
 /// Separate buffers whose bytes, one after another, make up one message. It matches any other buffer or layout.
@@ -25,7 +25,7 @@ use crate::memory::{BufferRef, Members};
 /// # }
 /// ```
 ///
-/// A list takes no [`Layout`](crate::Layout), and serves no channel or enqueued call.
+/// A list takes no [`Layout`](crate::Layout).
 #[derive(Debug, Clone)]
 pub struct BufferList<B>(Vec<B>);
 
@@ -70,6 +70,10 @@ impl<B: Source> Source for BufferList<B> {
         self.iter().for_each(|buffer| buffer.describe(|it| members.add(it)));
         with(members.as_buffer())
     }
+
+    fn tracking(&mut self) -> Option<Tracking> {
+        self.iter_mut().filter_map(B::tracking).reduce(Tracking::join)
+    }
 }
 
 impl<B: Target> Target for BufferList<B> {
@@ -77,5 +81,9 @@ impl<B: Target> Target for BufferList<B> {
         let mut members = Members::default();
         self.iter_mut().for_each(|buffer| buffer.describe_mut(|it| members.add(it)));
         with(members.as_buffer())
+    }
+
+    fn tracking(&mut self) -> Option<Tracking> {
+        self.iter_mut().filter_map(B::tracking).reduce(Tracking::join)
     }
 }

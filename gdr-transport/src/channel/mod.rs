@@ -2,6 +2,7 @@
 
 mod closing;
 mod end;
+mod halo;
 mod opening;
 mod order;
 mod proxy;
@@ -14,6 +15,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
 use end::End;
+pub use halo::Halo;
 use opening::{Opened, Opening};
 use order::Order;
 use parking_lot::Mutex;
@@ -154,14 +156,10 @@ impl<B> Channel<B> {
     /// After the peer's death or a close, a waiting step is skipped and leaves the buffer as it was. So do all later ones,
     /// and this then gives the cause. A send step counts once its buffer has been read, even if the peer never takes it.
     pub fn check(&self) -> Result<u64> {
-        let Core { end, opened, .. } = &**self.core()?;
-        if let Some(opened) = opened.get() {
-            let cuda = &opened.as_ref().map_err(Error::clone)?.cuda;
-            cuda.failure().map_or(Ok(()), |error| Err(cannot_copy(error)))?;
-        }
-        end.retire();
-        end.count_steps();
-        end.steps(&end.state.lock())
+        let core = self.core()?;
+        core.end.retire();
+        core.end.count_steps();
+        core.steps()
     }
 
     /// The buffer, to pass to kernels. They may touch it wherever the stream orders them against the steps.
@@ -200,6 +198,15 @@ impl<B> Channel<B> {
 impl Core {
     fn opened(&self) -> Result<&Opened> {
         self.opened.wait().as_ref().map_err(Error::clone)
+    }
+
+    /// How many steps have moved their message, unless one has not.
+    fn steps(&self) -> Result<u64> {
+        if let Some(opened) = self.opened.get() {
+            let cuda = &opened.as_ref().map_err(Error::clone)?.cuda;
+            cuda.failure().map_or(Ok(()), |error| Err(cannot_copy(error)))?;
+        }
+        self.end.steps(&self.end.state.lock())
     }
 
     /// Whether this is a forked child, which must leave it alone.

@@ -24,7 +24,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::gdr::RegisteredMemory;
 use crate::gpu::MailboxMemory;
 use crate::gpu::bounce::ContextState;
-use crate::gpu::layout_steps::StepLayout;
+use crate::gpu::layout_steps::ChannelLayout;
 use crate::gpu::mailbox::{Control, Side, StepKind, StepWait, Stepper};
 use crate::link::Direction;
 use crate::log::log_warning;
@@ -42,7 +42,7 @@ static TRIAL_MESSAGE: [u8; 64] = [0; _];
 /// An end that has matched, and the memory that its steps use.
 pub(super) struct Opened {
     pub stepper: Stepper,
-    pub layout: Option<StepLayout>,
+    pub layout: Option<ChannelLayout>,
     pub cuda: Arc<ContextState>,
     pub control: Arc<Control>,
     device_room: Option<DeviceRoom>,
@@ -67,7 +67,7 @@ impl Opened {
         if end.steps(&end.state.lock()).is_err() {
             return;
         }
-        self.layout.iter().for_each(StepLayout::allow_reuse);
+        self.layout.iter().for_each(ChannelLayout::allow_reuse);
         if end.is_proxied() {
             self.pinned.allow_reuse();
             if let Some(DeviceRoom::Registered(memory)) = &self.device_room {
@@ -232,7 +232,7 @@ impl Negotiation<'_> {
         let host_payload_len = if device_room.is_some() { 0 } else { end.len };
         let mut pinned = self.host_memory(Control::LEN + host_payload_len)?;
         let on_gpu = pinned.map(&cuda.gpu)?;
-        let layout = end.has_layout.then(|| StepLayout::new(&cuda.gpu, self.opening.buffer.view())).transpose()?;
+        let layout = end.has_layout.then(|| ChannelLayout::new(&cuda.gpu, self.opening.buffer.view())).transpose()?;
         // Neither end is usable unless both are.
         self.swap(0u8)?;
         for dependency in dependencies {
@@ -245,7 +245,7 @@ impl Negotiation<'_> {
         let stepper = Stepper {
             kernels: cuda.kernels,
             side: end.side,
-            buffer: *span,
+            buffer: Span { len: end.len, ..*span },
             control: on_gpu,
             payload: match &device_room {
                 Some(DeviceRoom::Shared(memory)) => memory.span().address,

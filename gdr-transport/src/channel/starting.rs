@@ -13,11 +13,11 @@ use crate::cuda::{Capture, CudaResult, FreeGuard, Gpu, Queue, RawStream, Replays
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::AwaitedStep;
 use crate::gpu::bounce::cannot_copy;
-use crate::gpu::layout_steps::LayoutStepper;
+use crate::gpu::layout_steps::{ChannelLayout, LayoutStepper};
 use crate::gpu::mailbox::Side;
 use crate::memory::Placed;
 
-type Few<T> = SmallVec<[T; Step::MOST_TOGETHER]>;
+type Few<T> = SmallVec<[T; 2 * Step::MOST_TOGETHER]>;
 
 /// A channel whose step is being started.
 struct Start<'a> {
@@ -57,7 +57,7 @@ pub(super) fn start<'a>(cores: impl Iterator<Item = Result<&'a Arc<Core>>>, stre
 
 fn enqueue(starts: &mut [Start<'_>], stream: RawStream) -> Result<()> {
     let Some(Opened { cuda, .. }) = starts.first().map(|start| start.opened) else { return Ok(()) };
-    let queue = Placed::queue(cuda, stream)?;
+    let queue = Placed::queue(&cuda.gpu, stream)?;
     starts.iter().try_for_each(|Start { core, .. }| core.end.check_usable(&core.end.state.lock()))?;
     if let Some(capture) = queue.capture()? {
         // SAFETY: the queue is of the channels' CUDA context.
@@ -103,7 +103,8 @@ unsafe fn put_in_graph(starts: &mut [Start<'_>], queue: &Queue, capture: &Captur
 }
 
 fn steppers<'a>(starts: &[Start<'a>]) -> Few<LayoutStepper<'a>> {
-    starts.iter().map(|Start { opened, .. }| LayoutStepper(&opened.stepper, opened.layout.as_ref())).collect()
+    let stepper = |it: &'a Opened| LayoutStepper(&it.stepper, it.layout.as_ref().map(ChannelLayout::for_step));
+    starts.iter().map(|start| stepper(start.opened)).collect()
 }
 
 /// Gives each step its ticket, and keeps what it needs until it has passed. After an error, no step has one.

@@ -68,16 +68,6 @@ pub(crate) fn spawn_cleanup(task: impl FnOnce() + Send + 'static) {
     }
 }
 
-/// Runs `task` on a thread of its own, which the end of the process waits for. After an error the caller's thread drops it.
-pub(crate) fn spawn_before_exit(name: &'static str, task: impl FnOnce() + Send + 'static) -> Result<()> {
-    let running = Running::begin().ok_or_else(|| Error::new(ErrorKind::Closed, "the process is exiting"))?;
-    let work = || {
-        task();
-        drop(running);
-    };
-    os::spawn(name, work).map(drop).map_err(Error::system("start a thread"))
-}
-
 type Task = Box<dyn FnOnce() + Send>;
 
 struct Background {

@@ -21,7 +21,7 @@ mod synchronous;
 mod tracking;
 mod views;
 
-pub(crate) use cleanup::{drop_in_background, spawn_before_exit, spawn_cleanup, wait_for_background};
+pub(crate) use cleanup::{drop_in_background, spawn_cleanup, wait_for_background};
 pub(crate) use deferral::{
     FreeGuard, StepCount, free_after_drop, free_backlog, free_beside_idle_graphs, is_backlog_due_beside_graphs,
     is_backlog_due_for_transfers, is_backlog_full, may_a_stream_wait,

@@ -81,6 +81,11 @@ impl Queue {
         finished(unsafe { cuStreamQuery(self.stream) })
     }
 
+    pub fn synchronize(&self) -> CudaResult<()> {
+        // SAFETY: the stream is valid.
+        unsafe { cuStreamSynchronize(self.stream) }
+    }
+
     pub fn wait_for(&self, dependency: &Dependency) -> CudaResult<()> {
         // SAFETY: the wait does not need the event to live on.
         unsafe { cuStreamWaitEvent(self.stream, dependency.event, 0) }

@@ -12,8 +12,10 @@ use super::{Queue, Replays};
 
 const WAIT_EXTERNAL: u32 = 1;
 
-/// A slice's events.
-pub struct Tracking {
+/// The events of a slice, or of each in a list.
+pub struct Tracking(Vec<Events>);
+
+struct Events {
     read: Handle,
     write: Handle,
     /// Whether cudarc uses them at present, which it does not with one stream or with tracking turned off.
@@ -25,7 +27,16 @@ impl Tracking {
     /// The events must stay alive for as long as this is used.
     #[cfg(feature = "cudarc-0-19")]
     pub(crate) unsafe fn new(read: Handle, write: Handle, is_on: impl Fn() -> bool + Send + Sync + 'static) -> Self {
-        Self { read, write, is_on: Box::new(is_on) }
+        Self(vec![Events { read, write, is_on: Box::new(is_on) }])
+    }
+
+    pub(crate) fn join(mut self, other: Self) -> Self {
+        self.0.extend(other.0);
+        self
+    }
+
+    fn in_use(&self) -> impl Iterator<Item = &Events> {
+        self.0.iter().filter(|events| (events.is_on)())
     }
 
     /// Has the queue wait for the slice's earlier users.
@@ -36,7 +47,7 @@ impl Tracking {
     /// Has the slice's later users wait for the queue's work so far.
     pub(crate) fn after_step(&self, queue: &Queue) -> CudaResult<()> {
         // SAFETY: the event is alive, and the stream is valid.
-        if (self.is_on)() { unsafe { cuEventRecord(self.write, queue.stream) } } else { Ok(()) }
+        self.in_use().try_for_each(|events| unsafe { cuEventRecord(events.write, queue.stream) })
     }
 
     /// Has each launch of the graph wait, at this point, for the slice's users before the launch.
@@ -46,14 +57,11 @@ impl Tracking {
 
     /// Has the slice's users after each launch of the graph wait for all of its steps.
     pub(crate) fn after_replays(&self, capture: &Capture, replays: &Replays) -> CudaResult<()> {
-        if replays.has_events && (self.is_on)() { replays.record_behind(capture, self.write) } else { Ok(()) }
+        self.in_use().filter(|_| replays.has_events).try_for_each(|events| replays.record_behind(capture, events.write))
     }
 
     fn wait(&self, stream: Handle, flags: u32) -> CudaResult<()> {
-        if !(self.is_on)() {
-            return Ok(());
-        }
-        for event in [self.read, self.write] {
+        for event in self.in_use().flat_map(|events| [events.read, events.write]) {
             // SAFETY: the event is alive, and the stream is valid.
             let waited = unsafe { cuStreamWaitEvent(stream, event, flags) };
             // SAFETY: the event is alive.
@@ -75,6 +83,6 @@ fn may_be_captured(result: CudaResult<()>) -> bool {
 
 impl fmt::Debug for Tracking {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tracking").field("read", &self.read).field("write", &self.write).finish_non_exhaustive()
+        f.debug_list().entries(self.0.iter().map(|events| (events.read, events.write))).finish()
     }
 }

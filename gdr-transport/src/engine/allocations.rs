@@ -18,6 +18,7 @@ use crate::gdr::RegisteredMemory;
 use crate::gpu::bounce::{Bounce, ContextState, Dependencies};
 use crate::gpu::scratch::Scratch;
 use crate::gpu::{AwaitedStep, DriverGuard};
+use crate::layout::View;
 use crate::link::rdma::Nics;
 use crate::memory::{self, BufferRef, KeepAlive, Located, Placed, query};
 use crate::os::{self, Mapping, Span};
@@ -218,7 +219,7 @@ impl Engine {
         &self,
         to: PeerId,
         stream: RawStream,
-        buffer: BufferRef,
+        buffer: Placed,
         tracking: Option<Tracking>,
         params: Params,
     ) -> Result<RequestId> {
@@ -228,10 +229,10 @@ impl Engine {
         let mut worker = self.lock()?;
         let Worker { env, sends, .. } = &mut *worker;
         let id = match launched {
-            Ok(()) => sends.post(env, to, Located::bounced(bounce.into()), &params),
+            Ok(()) => sends.post(env, to, Located::bounced(bounce), &params),
             Err(error) if bounce.outcome().is_some() => return Err(error),
             // A launch that was accepted may still read the buffer, so the request fails only behind it.
-            Err(error) => env.refuse(Role::Send, Located::bounced(bounce.into()), error),
+            Err(error) => env.refuse(Role::Send, Located::bounced(bounce), error),
         };
         worker.hand_over();
         id
@@ -243,7 +244,7 @@ impl Engine {
         &self,
         from: Filter,
         stream: RawStream,
-        buffer: BufferRef,
+        buffer: Placed,
         tracking: Option<Tracking>,
         params: Params,
     ) -> Result<RequestId> {
@@ -252,7 +253,7 @@ impl Engine {
         // Posted first: once the stream waits, another thread's `cudaFree` can hold up our next driver call until then.
         let (launch, mut worker) = (bounce.launch(), self.lock()?);
         let Worker { env, receives, .. } = &mut *worker;
-        let id = receives.post(env, from, Located::bounced(bounce.into()))?;
+        let id = receives.post(env, from, Located::bounced(bounce))?;
         env.requests.set_timeout(id, params.timeout);
         worker.hand_over();
         drop(worker);
@@ -305,25 +306,20 @@ impl Engine {
     fn bounce_on(
         &self,
         stream: RawStream,
-        buffer: BufferRef,
-        make: impl FnOnce(Arc<ContextState>, Span) -> Result<Bounce>,
+        buffer: Placed,
+        make: impl FnOnce(Arc<ContextState>, View) -> Result<Bounce>,
     ) -> Result<(Bounce, Queue, Dependencies)> {
         {
             let Worker { env, receives, .. } = &mut *self.lock()?;
             receives.check_room_for_request(env)?;
         }
-        if buffer.layout.is_some() {
-            let text = "an enqueued call takes no layout of several pieces; use a channel, or an ordinary call with a \
-                        stream to order it after";
-            return Err(Error::new(ErrorKind::InvalidArgument, text));
-        }
-        let Placed { cuda, span, dependencies, .. } = self.place(buffer, Some(stream))?;
-        let queue = Placed::queue(&cuda, stream)?;
+        let (view, Placed { cuda, dependencies, .. }) = (buffer.view(), buffer);
+        let queue = Placed::queue(&cuda.gpu, stream)?;
         if queue.capture()?.is_some() {
             let text = "the stream is being captured, and an enqueued call cannot be replayed; use a channel";
             return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
-        Ok((make(cuda, span)?, queue, dependencies))
+        Ok((make(cuda, view)?, queue, dependencies))
     }
 }
 

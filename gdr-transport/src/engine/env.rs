@@ -9,8 +9,9 @@ use super::peer::MessagePort;
 use super::peers::Peers;
 use super::requests::{Outcome, RequestId, Requests, Stage};
 use crate::error::{Error, Result};
+use crate::gpu::bounce::Bounce;
 use crate::log;
-use crate::memory::{Bounced, InFlight, Located};
+use crate::memory::{InFlight, Located};
 use crate::path::{AnyMover, Cx, Resources, Staging, TransferState};
 use crate::protocol::{Ending, Frame, GpuId, PeerId, Role, Verdict};
 use crate::report::Transfer;
@@ -119,7 +120,7 @@ impl Env {
 
     /// Finishes a request: now, or once its pings have been answered and the step of `bounce` has passed.
     #[inline(always)]
-    pub fn conclude(&mut self, id: RequestId, outcome: Outcome, bounce: Option<Box<Bounced>>) {
+    pub fn conclude(&mut self, id: RequestId, outcome: Outcome, bounce: Option<Box<Bounce>>) {
         if bounce.is_none() && self.requests[id].pings == 0 {
             return self.finish(id, outcome);
         }
@@ -136,7 +137,7 @@ impl Env {
         if let Some(step) = bounce {
             // A failed receive may be queued behind a wait that its owner means to cancel next.
             let cannot_wait = step.will_miss() && self.resources.gpus.guards.is_guarded();
-            match step.poll_outcome() {
+            match step.final_outcome() {
                 Some(Err(error)) => _ = outcome.error.get_or_insert(error),
                 None if !cannot_wait => return false,
                 _ => {}

@@ -11,7 +11,8 @@ use super::by_request::ByRequest;
 use super::completions::ReservedEntry;
 use crate::cuda::drop_in_background;
 use crate::error::{Error, ErrorKind, Result, with_remedy};
-use crate::memory::{Bounced, KeepAlive};
+use crate::gpu::bounce::Bounce;
+use crate::memory::KeepAlive;
 use crate::os;
 use crate::protocol::{GpuId, PeerId, PostedKey, Role, Ticket};
 use crate::report::Transfer;
@@ -58,7 +59,7 @@ pub(super) enum Stage {
     /// A send, or a receive that has its message.
     Moving,
     /// The message has ended. The request waits for its pings, and for the step of its bounce buffer.
-    Finishing(Outcome, Option<Box<Bounced>>),
+    Finishing(Outcome, Option<Box<Bounce>>),
     Done(Outcome),
 }
 

@@ -27,7 +27,7 @@ pub(crate) enum Side {
     Sending,
 }
 
-/// Up to `source`, it is as in `kernels.cu`. The arrays are indexed by [`Side`].
+/// Up to `source`, it is as in `mailbox.cuh`. The arrays are indexed by [`Side`].
 #[repr(C)]
 struct Fields {
     /// `EMPTY` or `FULL`, under the low bits of the count of messages.
@@ -197,6 +197,7 @@ pub(crate) enum StepKind {
 pub(crate) struct Stepper {
     pub kernels: Kernels,
     pub side: Side,
+    /// Of a buffer with a layout, only the length counts, which is that of the message.
     pub buffer: Span,
     /// The GPU's addresses of the control and of the room for the message.
     pub control: usize,

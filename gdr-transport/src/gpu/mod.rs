@@ -16,6 +16,7 @@ mod shared;
 #[cfg(test)]
 mod test_rig;
 mod trial;
+pub(crate) mod upload;
 
 pub(crate) use device::{Device, copy_to_device};
 pub(crate) use gpus::{Gpus, MAX_GPUS};

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use super::scratch::{Scratch, ScratchPool};
+use smallvec::SmallVec;
+
 use super::trial::TrialBuffer;
+use super::upload::{Upload, UploadPool};
 use super::{CopyKind, Device};
-use crate::cuda::{CudaResult, Gpu, LayoutCopy, Queue, copy_piecewise};
-use crate::error::Result;
+use crate::cuda::{CudaResult, Gpu, Kernels, LayoutCopy, Move, Queue, copy_piecewise};
 use crate::layout::{Layout, View};
 use crate::os::Span;
 
 /// Enough blocks to fill any GPU.
-pub(crate) const MOST_BLOCKS: usize = 4096;
+const MOST_BLOCKS: usize = 4096;
 /// Enough blocks to fill PCIe. More would only keep the program's kernels waiting.
 const MOST_BLOCKS_TO_HOST: usize = 128;
 
@@ -20,39 +21,40 @@ const MOST_BLOCKS_TO_HOST: usize = 128;
 pub(crate) struct Tables(Vec<Table>);
 
 struct Table {
-    /// It is also the source of the upload.
     layout: Layout,
     /// Only the stream that has uploaded a table is sure to see it.
     stream: usize,
-    memory: Scratch,
+    upload: Upload,
 }
 
 impl Tables {
     /// The arguments for a copy on `queue`. It puts the upload of each table there, if this is its first use.
+    /// `None` if there is no memory for one.
     ///
     /// # Safety
-    /// The queue must be of `gpu`, and this be kept until the stream has passed the uploads, after an error too.
-    pub unsafe fn prepare(
+    /// The queue and the kernels must be of `gpu`, and this be kept until the stream has passed the uploads.
+    unsafe fn prepare(
         &mut self,
-        (gpu, queue): (&Arc<Gpu>, &Queue),
-        pool: &ScratchPool,
+        (gpu, kernels, queue): (&Arc<Gpu>, &Kernels, &Queue),
+        pool: &UploadPool,
         target: &View,
         source: &View,
-    ) -> Result<LayoutCopy> {
-        let mut address_for = |view: &View| -> Result<usize> {
-            let Some(layout) = view.layout().filter(|it| !it.pieces().table().is_empty()) else { return Ok(0) };
+    ) -> Option<CudaResult<LayoutCopy>> {
+        let mut new = SmallVec::<[Table; 2]>::new();
+        let mut address_for = |view: &View| {
+            let Some(layout) = view.layout().filter(|it| !it.pieces().table().is_empty()) else { return Some(0) };
             if let Some(table) = self.0.iter().find(|it| it.layout.is_same(layout) && it.stream == queue.handle()) {
-                return Ok(table.memory.span().address);
+                return Some(table.upload.address());
             }
-            let bytes = Span::of(layout.pieces().table());
-            let memory = pool.take(gpu, bytes.len)?;
-            let on_device = memory.span();
-            // SAFETY: the table keeps both. A call that fails has queued nothing.
-            unsafe { copy_piecewise(queue, &on_device.into(), &bytes.into()) }?;
-            self.0.push(Table { layout: layout.clone(), stream: queue.handle(), memory });
-            Ok(on_device.address)
+            let upload = pool.take(gpu, &[layout.pieces().table()]).ok()?;
+            new.push(Table { layout: layout.clone(), stream: queue.handle(), upload });
+            new.last().map(|table| table.upload.address())
         };
-        Ok(LayoutCopy::new((target, address_for(target)?), (source, address_for(source)?)))
+        let (target, source) = ((target, address_for(target)?), (source, address_for(source)?));
+        let copies: SmallVec<[Move; 2]> = new.iter().map(|table| table.upload.copy()).collect();
+        // SAFETY: passed on to the caller. A call that fails has queued nothing.
+        let uploaded = unsafe { queue.upload(kernels, &copies) };
+        Some(uploaded.map(|()| self.0.extend(new)).map(|()| LayoutCopy::new(target, source)))
     }
 }
 
@@ -62,7 +64,7 @@ pub(crate) struct Packing<'a> {
     pub source: View,
     pub kind: CopyKind,
     /// What the kernel needs, if it has access to both sides.
-    pub for_kernel: Option<(&'a mut Tables, &'a ScratchPool)>,
+    pub for_kernel: Option<(&'a mut Tables, &'a UploadPool)>,
 }
 
 impl Packing<'_> {
@@ -85,11 +87,12 @@ impl Packing<'_> {
         let issue = |queue: &Queue, flag, ticket| -> CudaResult<bool> {
             // SAFETY: passed on to the caller. Only this stream's kernels count in `arrivals`.
             unsafe {
-                let Some((kernels, mut copy)) = kernels.and_then(|it| Some((it, self.prepare(&device.gpu, queue)?)))
+                let Some((kernels, copy)) = kernels.and_then(|it| Some((it, self.prepare(&device.gpu, &it, queue)?)))
                 else {
                     return copy_piecewise(queue, &self.target, &self.source).map(|()| false);
                 };
                 is_by_kernel = true;
+                let mut copy = copy?;
                 arrivals.inspect(|arrivals| copy.report(*arrivals, flag, ticket));
                 copy.launch(&kernels, queue, most_blocks).map(|()| arrivals.is_some())
             }
@@ -102,7 +105,7 @@ impl Packing<'_> {
     ///
     /// # Safety
     /// As for [`Tables::prepare`].
-    unsafe fn prepare(&mut self, gpu: &Arc<Gpu>, queue: &Queue) -> Option<LayoutCopy> {
+    unsafe fn prepare(&mut self, gpu: &Arc<Gpu>, kernels: &Kernels, queue: &Queue) -> Option<CudaResult<LayoutCopy>> {
         let (tables, pool) = self.for_kernel.as_mut()?;
         let as_mapped = |view: &View, is_pinned: bool| match is_pinned {
             true => Some(Span { address: gpu.device_address(view.base()).ok()?, len: view.len() }.into()),
@@ -111,6 +114,6 @@ impl Packing<'_> {
         let target = as_mapped(&self.target, self.kind == CopyKind::ToHost)?;
         let source = as_mapped(&self.source, self.kind == CopyKind::FromHost)?;
         // SAFETY: passed on to the caller.
-        unsafe { tables.prepare((gpu, queue), pool, &target, &source) }.ok()
+        unsafe { tables.prepare((gpu, kernels, queue), pool, &target, &source) }
     }
 }

@@ -128,11 +128,11 @@ impl Layout {
     /// Blocks of `len` bytes, in the order of `indices`. Block `i` begins at byte `i * len` of the buffer.
     pub fn blocks<I: Copy + TryInto<u64>>(len: usize, indices: &[I]) -> Result<Self> {
         check_count(indices.len())?;
-        // No early exit, so that the loop is vectorized.
-        let (wide, mut all_bits) = (|index: &I| (*index).try_into().unwrap_or(u64::MAX), 0);
-        let narrow = indices.iter().map(wide).inspect(|index| all_bits |= index).map(|index| index as u32).collect();
+        // Two loops with no early exit, so that both are vectorized.
+        let wide = |index: &I| (*index).try_into().unwrap_or(u64::MAX);
+        let all_bits = indices.iter().fold(0, |bits, index| bits | wide(index));
         if u32::try_from(all_bits).is_ok() {
-            return Self::new(Pieces::blocks(len, narrow));
+            return Self::new(Pieces::blocks(len, indices.iter().map(|index| wide(index) as u32).collect()));
         }
         if let Some(at) = indices.iter().position(|index| (*index).try_into().is_err()) {
             return Err(invalid(format_args!("the index at position {at} is negative, or too large")));

@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::bounced::{Bounced, Packer};
-use super::located::{BufferRef, Located, cannot_order, dependencies, no_list, query};
+use super::located::{BufferRef, Located, cannot_order, dependencies, query};
 use crate::cuda::{
     Dependency, DevicePointer, Gpu, Queue, RawStream, after_synchronous_calls, free_dropped_slices, set_flag_ahead,
 };
@@ -22,8 +21,6 @@ use crate::protocol::Role;
 /// The CUDA contexts in which a context of ours has bounced buffers or run steps.
 pub(crate) struct CudaContexts {
     all: Mutex<Vec<Arc<ContextState>>>,
-    /// For those of them in which a buffer with a layout has been bounced.
-    packers: Mutex<Vec<Arc<Packer>>>,
     landing_limit: usize,
     device_pool: Arc<DevicePool>,
 }
@@ -43,30 +40,27 @@ impl Placed {
         View::new(self.span, self.layout.as_ref())
     }
 
-    pub fn queue(cuda: &ContextState, stream: RawStream) -> Result<Queue> {
+    pub fn queue(gpu: &Gpu, stream: RawStream) -> Result<Queue> {
         let text = "the stream belongs to another CUDA context than the buffer; use a stream of the buffer's GPU";
-        Queue::on(&cuda.gpu, stream).map_err(cannot_order)?.ok_or_else(|| Error::new(ErrorKind::InvalidArgument, text))
+        Queue::on(gpu, stream).map_err(cannot_order)?.ok_or_else(|| Error::new(ErrorKind::InvalidArgument, text))
     }
 }
 
 impl CudaContexts {
     pub fn new(landing_limit: usize, device_pool: Arc<DevicePool>) -> Self {
-        Self { all: Mutex::default(), packers: Mutex::default(), landing_limit, device_pool }
+        Self { all: Mutex::default(), landing_limit, device_pool }
     }
 
     /// Checks a buffer for stream-ordered use, on `stream` if that is known.
     pub fn place(&self, buffer: BufferRef, stream: Option<RawStream>) -> Result<Placed> {
         let BufferRef { span, known_host, streams, .. } = buffer;
-        if buffer.members.is_some() || buffer.layout.is_some_and(Layout::is_list) {
-            return Err(no_list());
-        }
         free_dropped_slices();
         let stream_of_work = streams[0].or(stream);
         let pointer = match span.len {
             _ if known_host => None,
             // Any address will do for no bytes, but it may be all that names a GPU.
             0 => stream_of_work.map_or_else(|| query(span).ok().flatten(), |_| None),
-            _ => query(span)?,
+            _ => buffer.query()?,
         };
         if pointer.is_none() && span.len > 0 {
             let text = "stream-ordered transfers take device or managed memory, and this buffer is in host memory; \
@@ -74,9 +68,9 @@ impl CudaContexts {
             return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
         let cuda = self.of(pointer, stream_of_work)?;
-        cuda.gpu.check_mapped(span)?;
+        buffer.view().buffers().try_for_each(|span| cuda.gpu.check_mapped(span))?;
         set_flag_ahead(&cuda.gpu);
-        let others = streams.into_iter().flatten().filter(|own| stream.is_none_or(|it| it.stream != own.stream));
+        let others = buffer.all_streams().filter(|own| stream.is_none_or(|it| it.stream != own.stream));
         let dependencies = dependencies(others, |it| Dependency::after(it, Some(&cuda.gpu)))?;
         Ok(Placed { dependencies, cuda, span, layout: buffer.layout.cloned() })
     }
@@ -130,33 +124,15 @@ impl CudaContexts {
         if on_device {
             buffer.view().buffers().try_for_each(|span| cuda.gpu.check_mapped(span))?;
         }
-        if on_device && buffer.layout.is_some() {
-            // SAFETY: passed on to the caller.
-            let bounced =
-                unsafe { Bounced::with_layout(self.packer(cuda), side, buffer.view(), &mut buffer.dependencies) };
-            *buffer = Located::bounced(bounced?);
-            return Ok(());
-        }
-        let mut bounce = Bounce::ordinary(cuda, side, if on_device { buffer.span } else { Span::default() })?;
+        let mut bounce = Bounce::ordinary(cuda, side, if on_device { buffer.view() } else { View::default() })?;
         // SAFETY: passed on to the caller.
         unsafe { bounce.start_apart(mem::take(&mut buffer.dependencies)) };
         if on_device {
-            *buffer = Located::bounced(bounce.into());
+            *buffer = Located::bounced(bounce);
         } else {
-            buffer.bounce = Some(Box::new(bounce.into()));
+            buffer.bounce = Some(Box::new(bounce));
         }
         Ok(())
-    }
-
-    fn packer(&self, cuda: Arc<ContextState>) -> Arc<Packer> {
-        let mut packers = self.packers.lock();
-        if let Some(known) = packers.iter().find(|packer| Arc::ptr_eq(&packer.cuda, &cuda)) {
-            return Arc::clone(known);
-        }
-        packers.retain(|packer| packer.cuda.gpu.is_alive());
-        let packer = Arc::new(Packer::new(cuda));
-        packers.push(Arc::clone(&packer));
-        packer
     }
 
     fn get(&self, ordinal: usize, context: Option<usize>) -> Result<Arc<ContextState>> {

@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use super::bounced::Bounced;
 use super::cursor::Cursor;
 use super::members::{Members, query_list};
 use crate::cuda::{CudaError, CudaResult, Dependency, DevicePointer, RawStream};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gdr::RegisteredMemory;
 use crate::gpu::Gpus;
-use crate::gpu::bounce::Dependencies;
+use crate::gpu::bounce::{Bounce, Dependencies};
 use crate::layout::{Layout, View};
 use crate::os::Span;
 use crate::protocol::{GpuId, Role};
@@ -76,12 +75,6 @@ impl<'a> BufferRef<'a> {
         self.known_host &= self.members.is_some() || !layout.is_some_and(Layout::is_list);
         (self.span, self.layout) = pick(self.span, self.members, layout, role)?;
         Ok(())
-    }
-
-    /// A buffer that has not been picked, for stream-ordered use.
-    pub(crate) fn unless_list(self) -> Result<BufferRef<'static>> {
-        let Self { span, known_host, streams, members, .. } = self;
-        members.map_or(Ok(BufferRef { span, layout: None, members: None, known_host, streams }), |_| Err(no_list()))
     }
 
     /// Asks the driver where it is, as [`query`] does.
@@ -155,7 +148,7 @@ pub(crate) struct Located {
     /// Nothing may touch the buffer until all of these events have fired.
     pub dependencies: Dependencies,
     /// Takes the place of the dependencies, and for a device buffer, of the buffer too.
-    pub bounce: Option<Box<Bounced>>,
+    pub bounce: Option<Box<Bounce>>,
     pub registered: Option<Arc<RegisteredMemory>>,
 }
 
@@ -211,7 +204,7 @@ impl Located {
             && context.is_none_or(|context| context == gpus[gpu].gpu.place().1)
     }
 
-    pub fn bounced(bounce: Bounced) -> Self {
+    pub fn bounced(bounce: Bounce) -> Self {
         Self { span: bounce.bytes(), location: Location::Bounced, bounce: Some(Box::new(bounce)), ..Self::default() }
     }
 
@@ -335,11 +328,6 @@ pub(super) fn dependencies(
     record: impl Fn(RawStream) -> CudaResult<Option<Dependency>>,
 ) -> Result<Dependencies> {
     streams.filter_map(|stream| record(stream).map_err(cannot_order).transpose()).collect()
-}
-
-pub(super) fn no_list() -> Error {
-    let text = "channels and enqueued calls take no list of buffers; use one for each buffer, or an ordinary call";
-    Error::new(ErrorKind::InvalidArgument, text)
 }
 
 pub(super) fn cannot_order(error: CudaError) -> Error {

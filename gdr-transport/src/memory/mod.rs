@@ -1,6 +1,5 @@
 //! A caller's buffer: where it is, when it may be touched, how far a transfer has got, and when it is free again.
 
-mod bounced;
 mod bouncing;
 mod copies;
 mod cursor;
@@ -9,7 +8,6 @@ mod keep_alive;
 mod located;
 mod members;
 
-pub(crate) use bounced::Bounced;
 pub(crate) use bouncing::{CudaContexts, Placed};
 pub(crate) use copies::{copy_if_in_place, copy_to_host, copy_when_ready, prepare_region};
 pub(crate) use cursor::Cursor;

@@ -33,7 +33,7 @@ pub(super) fn copy_view_with_peer(
 /// `suits_kernel` tells whether its kernels have access to `other`. Returns true if a kernel does the copy.
 pub(super) fn copy_view(
     transfer: &mut TransferState,
-    Resources { gpus, scratch, .. }: &mut Resources,
+    Resources { gpus, uploads, .. }: &mut Resources,
     (gpu, kind): (GpuId, CopyKind),
     (other, suits_kernel): (View, bool),
     held: Held,
@@ -45,7 +45,7 @@ pub(super) fn copy_view(
     let reaches_buffer =
         || buffer.gpu() == Some(gpu) && (buffer.is_fully_mapped() || kernels_reach(&device.gpu, &buffer.view()));
     let suits_kernel = suits_kernel && *kernels_reach_buffer.get_or_insert_with(reaches_buffer);
-    let for_kernel = suits_kernel.then_some((tables, &**scratch));
+    let for_kernel = suits_kernel.then_some((tables, &*uploads));
     // SAFETY: the copy is counted and holds `other`, and the transfer keeps the tables.
     let is_by_kernel = unsafe { Packing { target, source, kind, for_kernel }.start(device, token) };
     if !is_by_kernel {

@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::gdr::{self, Gdr};
 use crate::gpu::bounce::DevicePool;
 use crate::gpu::scratch::ScratchPool;
+use crate::gpu::upload::UploadPool;
 use crate::gpu::{Gpus, RingPlace};
 use crate::link::rdma::Nics;
 use crate::link::{Direct, Slot};
@@ -69,6 +70,7 @@ pub(crate) struct Resources {
     pub nics: Arc<Nics>,
     pub shared_host: SharedHostMemory,
     pub scratch: Arc<ScratchPool>,
+    pub uploads: UploadPool,
     pub device_pool: Arc<DevicePool>,
     pub counters: Counters,
     /// Whether so many receives are posted that a waiting frame is likely to be the next message of a burst.
@@ -92,6 +94,7 @@ impl Resources {
             nics,
             shared_host: SharedHostMemory::default(),
             scratch: Arc::default(),
+            uploads: UploadPool::default(),
             device_pool: Arc::new(DevicePool::new(settings.landing_limit.0)),
             counters: Counters::default(),
             expects_burst: false,

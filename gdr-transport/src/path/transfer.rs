@@ -152,7 +152,7 @@ impl TransferState {
 
     /// `Some` when the step that is [in flight](Self::is_step_in_flight) has ended.
     pub fn poll_step(&mut self) -> Option<Result<()>> {
-        let outcome = self.buffer.bounce.as_ref()?.step_outcome()?;
+        let outcome = self.buffer.bounce.as_ref()?.outcome()?;
         self.in_flight.end_copy();
         self.is_step_in_flight = false;
         Some(outcome)
@@ -163,7 +163,7 @@ impl TransferState {
     pub fn poll_ready_to_send(&mut self) -> Result<bool> {
         match &self.buffer.bounce {
             // The bytes need not have reached the host.
-            Some(bounce) if self.route.plan == Plan::DeviceBounce => Ok(bounce.step_outcome().transpose()?.is_some()),
+            Some(bounce) if self.route.plan == Plan::DeviceBounce => Ok(bounce.outcome().transpose()?.is_some()),
             _ => self.buffer.poll_ready(),
         }
     }

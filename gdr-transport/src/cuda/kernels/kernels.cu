@@ -1,7 +1,6 @@
 // The library's kernels. `scripts/compile-kernels` makes kernels.ptx from this; mod.rs mirrors the structs.
 
-typedef unsigned int u32;
-typedef unsigned long long u64;
+#include "mailbox.cuh"
 
 extern "C" __global__ void gdrt_nothing() {}
 
@@ -23,12 +22,6 @@ template <class Unit> __device__ void copy_as(char *to, const char *from, u64 le
     if (thread < len - tail) to[tail + thread] = __ldcv(from + tail + thread);
 }
 
-struct Copy {
-    char *to;
-    const char *from;
-    u64 len;
-};
-
 // One thread's share, in the widest unit that suits both addresses. Its loads bypass the cache, so they see what was
 // stored after the kernel began.
 __device__ void copy(Copy all, u64 thread, u64 threads) {
@@ -45,7 +38,7 @@ __device__ void copy_by_row(Copy all) {
 struct Batch {
     // Counts the blocks that have finished, and wraps to 0 with the last.
     u32 *arrivals;
-    // In pinned host memory. It gets `ticket` once every copy is visible on this GPU.
+    // In pinned host memory. It gets `ticket` once every copy is visible on this GPU. It may be null.
     volatile u64 *flag;
     u64 ticket;
     Copy copies[64];
@@ -54,6 +47,7 @@ struct Batch {
 // A row of the grid for each copy.
 extern "C" __global__ void gdrt_copy_batch(const __grid_constant__ Batch batch) {
     copy_by_row(batch.copies[blockIdx.y]);
+    if (!batch.flag) return;
     __syncthreads();
     if (threadIdx.x) return;
     __threadfence();
@@ -64,20 +58,7 @@ extern "C" __global__ void gdrt_copy_batch(const __grid_constant__ Batch batch) 
     *batch.flag = batch.ticket;
 }
 
-// Loads two words in one trip over PCIe.
-__device__ ulonglong2 load_pair(const void *from) {
-    ulonglong2 pair;
-    asm volatile("ld.volatile.v2.u64 {%0, %1}, [%2];" : "=l"(pair.x), "=l"(pair.y) : "l"(from) : "memory");
-    return pair;
-}
-
-__device__ u64 now() {
-    u64 nanoseconds;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
-    return nanoseconds;
-}
-
-constexpr u32 WARP = 32, ALL_LANES = ~0u;
+constexpr u32 ALL_LANES = ~0u;
 constexpr u32 SLOTS = 64;
 // How many commands one look fetches, and so how many copies run side by side: a warp each, at the least.
 constexpr u32 ROUND = 8;
@@ -246,27 +227,6 @@ extern "C" __global__ void gdrt_persistent(PersistentLaunch launch) {
     }
 }
 
-// In pinned host memory. gpu/mailbox.rs has the protocol. The arrays are indexed by SENDING.
-struct Control {
-    u32 state;
-    unsigned char released, unused, missed[2];
-    u64 len;
-    // Steps done, and how many of them had a ticket.
-    ulonglong2 records[2];
-    // Where a step with REDIRECTABLE finds the message, unless that is in its own room.
-    const char *source;
-};
-
-enum : u32 { EMPTY = 1, FULL = 2, COUNT_SHIFT = 2 };
-enum : u32 { SENDING = 1, ADMIT = 2, MOVE = 4, PUBLISH = 8, SPIN = 16, ONE_GPU = 32, TICKET = 128 };
-enum : u32 { REDIRECTABLE = 256, STOPPABLE = 512, STANDBY = 1024, LOOK = 2048, HAS_LOOKED = 4096 };
-
-struct Step {
-    Control *control;
-    Copy message;
-    u32 flags;
-};
-
 struct StepBatch {
     Step rows[8];
     u32 phases;
@@ -279,33 +239,17 @@ __device__ void copy_until_released(Copy all, volatile Control *control) {
         copy_by_row({all.to + at, all.from + at, min(round, all.len - at)});
 }
 
-// What the control says of a step.
-struct Verdict {
-    const char *from;
-    u64 len;
-    bool admitted;
-};
-
 __device__ Verdict read_control(Step step) {
     volatile Control *control = step.control;
-    u32 side = step.flags & SENDING;
     // A stream of writes to the host holds up the reports of all kernels on this GPU. So the receiver's kernel gets the
     // time of a few copies within it first.
     if (step.flags & STANDBY && step.flags & LOOK) {
         u64 end = now() + step.message.len / 256;
         while (!control->released && now() < end) {}
     }
-    ulonglong2 head;
-    bool is_our_turn, released, has_missed;
-    do {
-        head = load_pair(step.control);
-        is_our_turn = head.x & (side ? EMPTY : FULL);
-        released = head.x >> 32 & 0xff;
-        has_missed = head.x >> (48 + 8 * side) & 0xff;
-    } while (step.flags & SPIN && !is_our_turn && !released);
-    const char *source = step.flags & REDIRECTABLE && step.flags & (LOOK | MOVE) ? control->source : nullptr;
-    u64 len = step.flags & STOPPABLE && released ? 0 : min(head.y, step.message.len);
-    return {source ? source : step.message.from, len, is_our_turn && !has_missed};
+    Verdict verdict;
+    while (!try_admit(step, step.flags & (LOOK | MOVE), verdict)) {}
+    return verdict;
 }
 
 // Reads of one line of host memory take their turns, a microsecond each. So a launch with LOOK leaves the verdict here for
@@ -330,7 +274,7 @@ extern "C" __global__ void gdrt_step(const __grid_constant__ StepBatch all) {
         u64 owner = (u64)step.control | side;
         Note &note = notes[owner % NOTES];
         bool has_note = step.flags & HAS_LOOKED && __ldcv(&note.owner) == owner;
-        if (step.flags & PUBLISH) record = load_pair(&step.control->records[side]);
+        if (step.flags & PUBLISH) record = load_record(step);
         verdict = has_note && step.flags & MOVE ? note.verdict : read_control(step);
         if (step.flags & LOOK) {
             u64 found = atomicCAS(&note.owner, 0, owner);
@@ -340,7 +284,7 @@ extern "C" __global__ void gdrt_step(const __grid_constant__ StepBatch all) {
             atomicExch(&note.owner, 0);
             __threadfence();
         }
-        if (!verdict.admitted && step.flags & ADMIT) control->missed[side] = 1;
+        if (!verdict.admitted && step.flags & ADMIT) mark_missed(step);
     }
     __syncthreads();
     if (!verdict.admitted) return;
@@ -348,10 +292,5 @@ extern "C" __global__ void gdrt_step(const __grid_constant__ StepBatch all) {
     if (step.flags & MOVE && step.flags & STANDBY) copy_until_released(message, control);
     else if (step.flags & MOVE) copy_by_row(message);
     __syncthreads();
-    if (threadIdx.x || !(step.flags & PUBLISH)) return;
-    if (step.flags & ONE_GPU) __threadfence();
-    else __threadfence_system();
-    u64 steps = record.x + 1, tickets = record.y + (step.flags & TICKET ? 1 : 0);
-    control->state = (u32)steps << COUNT_SHIFT | (side ? FULL : EMPTY);
-    asm volatile("st.volatile.v2.u64 [%0], {%1, %2};" ::"l"(&step.control->records[side]), "l"(steps), "l"(tickets) : "memory");
+    if (threadIdx.x == 0 && step.flags & PUBLISH) publish(step, record);
 }

@@ -1,11 +1,9 @@
 // The kernels that copy from one layout to another. `scripts/compile-kernels` makes layouts.ptx from this; layouts.rs
 // mirrors the structs.
 
-typedef unsigned int u32;
-typedef unsigned long long u64;
+#include "mailbox.cuh"
 
 enum : u32 { CONTIGUOUS, STRIDED, BLOCKS, RANGES };
-constexpr u32 WARP = 32;
 // What a warp moves with one round of loads.
 constexpr u32 TILE = 2 << 10;
 
@@ -51,8 +49,8 @@ struct Run {
 };
 
 // From a byte of the view to the end of its piece.
-__device__ __forceinline__ Run locate(const View &view, u64 position) {
-    if (view.kind == CONTIGUOUS) return {view.base + position, ~0ull};
+__device__ __forceinline__ Run locate(const View &view, char *base, u64 position) {
+    if (view.kind == CONTIGUOUS) return {base + position, ~0ull};
     position += view.first;
     if (view.kind == RANGES) {
         const u64 *table = (const u64 *)view.table;
@@ -63,7 +61,7 @@ __device__ __forceinline__ Run locate(const View &view, u64 position) {
             else high = middle;
         }
         u64 start = low ? __ldg(table + 2 * low - 1) : 0;
-        return {view.base + __ldg(table + 2 * low) + (position - start), __ldg(table + 2 * low + 1) - position};
+        return {base + __ldg(table + 2 * low) + (position - start), __ldg(table + 2 * low + 1) - position};
     }
     u64 index = position / view.piece, within = position - index * view.piece, offset = 0;
     if (view.kind == BLOCKS) {
@@ -76,7 +74,7 @@ __device__ __forceinline__ Run locate(const View &view, u64 position) {
             index = slower;
         }
     }
-    return {view.base + offset + within, view.piece - within};
+    return {base + offset + within, view.piece - within};
 }
 
 template <class Unit> __device__ __forceinline__ void copy_run_as(char *to, const char *from, u32 len, u32 lane) {
@@ -95,13 +93,19 @@ template <class Unit> __device__ __forceinline__ void copy_run_as(char *to, cons
     if (lane < len - tail) to[tail + lane] = __ldcv(from + tail + lane);
 }
 
+// Where a copy's bytes go or come from. `base` takes the place of the view's.
+struct End {
+    const View &view;
+    char *base;
+};
+
 // For long pieces: a warp goes through its tile run by run, each in the widest unit that suits both addresses.
-__device__ __forceinline__ void copy_by_tiles(const ViewCopy &copy, u64 thread, u64 threads) {
+__device__ __forceinline__ void copy_by_tiles(End target, End source, u64 total, u64 thread, u64 threads) {
     u32 lane = thread % WARP;
-    for (u64 tile = thread / WARP * TILE; tile < copy.len; tile += threads / WARP * TILE) {
-        u64 end = min(copy.len, tile + TILE);
+    for (u64 tile = thread / WARP * TILE; tile < total; tile += threads / WARP * TILE) {
+        u64 end = min(total, tile + TILE);
         for (u64 position = tile; position < end;) {
-            Run to = locate(copy.to, position), from = locate(copy.from, position);
+            Run to = locate(target.view, target.base, position), from = locate(source.view, source.base, position);
             u32 len = min(min(to.len, from.len), end - position);
             u64 skew = (u64)to.start ^ (u64)from.start;
             if (skew % 16 == 0) copy_run_as<uint4>(to.start, from.start, len, lane);
@@ -114,28 +118,29 @@ __device__ __forceinline__ void copy_by_tiles(const ViewCopy &copy, u64 thread, 
 }
 
 // For short pieces: each thread finds its own unit in both layouts.
-__device__ __forceinline__ void copy_by_units(const ViewCopy &copy, u64 thread, u64 threads) {
-    for (u64 position = thread * copy.unit; position < copy.len; position += threads * copy.unit) {
-        char *to = locate(copy.to, position).start;
-        const char *from = locate(copy.from, position).start;
-        if (copy.unit == 16) *(uint4 *)to = __ldcv((const uint4 *)from);
-        else if (copy.unit == 8) *(u64 *)to = __ldcv((const u64 *)from);
-        else if (copy.unit == 4) *(u32 *)to = __ldcv((const u32 *)from);
-        else if (copy.unit == 2) *(unsigned short *)to = __ldcv((const unsigned short *)from);
+__device__ __forceinline__ void copy_by_units(End target, End source, u64 total, u64 unit, u64 thread, u64 threads) {
+    for (u64 position = thread * unit; position < total; position += threads * unit) {
+        char *to = locate(target.view, target.base, position).start;
+        const char *from = locate(source.view, source.base, position).start;
+        if (unit == 16) *(uint4 *)to = __ldcv((const uint4 *)from);
+        else if (unit == 8) *(u64 *)to = __ldcv((const u64 *)from);
+        else if (unit == 4) *(u32 *)to = __ldcv((const u32 *)from);
+        else if (unit == 2) *(unsigned short *)to = __ldcv((const unsigned short *)from);
         else *to = __ldcv(from);
     }
 }
 
 // One thread's share. Its loads bypass the cache, since a CPU or a network card may have written the source.
-__device__ __forceinline__ void copy_by_row(const ViewCopy &copy) {
-    u64 thread = (u64)blockIdx.x * blockDim.x + threadIdx.x, threads = (u64)gridDim.x * blockDim.x;
-    if (copy.unit) copy_by_units(copy, thread, threads);
-    else copy_by_tiles(copy, thread, threads);
+__device__ __forceinline__ void copy_share(End target, End source, u64 len, u64 unit, u32 block, u32 blocks) {
+    u64 thread = (u64)block * blockDim.x + threadIdx.x, threads = (u64)blocks * blockDim.x;
+    if (unit) copy_by_units(target, source, len, unit, thread, threads);
+    else copy_by_tiles(target, source, len, thread, threads);
 }
 
 // The bound keeps the registers few enough for five blocks on a multiprocessor, whose loads hide those of the tables.
 extern "C" __global__ void __launch_bounds__(256, 5) gdrt_copy_layout(const __grid_constant__ LayoutCopy launch) {
-    copy_by_row(launch.copy);
+    const ViewCopy &copy = launch.copy;
+    copy_share({copy.to, copy.to.base}, {copy.from, copy.from.base}, copy.len, copy.unit, blockIdx.x, gridDim.x);
     if (!launch.flag) return;
     __syncthreads();
     if (threadIdx.x) return;
@@ -147,33 +152,94 @@ extern "C" __global__ void __launch_bounds__(256, 5) gdrt_copy_layout(const __gr
     *launch.flag = launch.ticket;
 }
 
-enum : u32 { EMPTY = 1, FULL = 2 };
+// How long a step's blocks wait for its turn. Blocks that waited for longer could keep the peer's kernel off the GPU.
+constexpr u64 PATIENCE_NS = 50000;
 
-struct LayoutSteps {
-    struct Row {
-        ViewCopy copy;
-        // A mailbox's Control in kernels.cu. Its first word has the state, whether it is released, and who has missed.
-        volatile unsigned char *control;
-        // In device memory. Reads of one line of host memory take their turns, so only one thread looks at the control.
-        u32 *is_admitted;
-        u32 is_sending, spins;
-    } rows[8];
+// Which blocks copy a step's message: all, or only the one that goes on waiting.
+enum : u32 { UNDECIDED, TOGETHER, ALONE };
+
+// In device memory, for one side of one mailbox. Reads of one line of host memory take their turns, a microsecond each,
+// so one thread reads the control and leaves here what it has found. The first three words are 0 between steps.
+struct Workspace {
+    u32 sharing, begun, ended, admitted;
+    const char *from;
+    u64 len, steps, tickets;
 };
 
-// The ADMIT phase of gdrt_step, for buffers with layouts. A row of the grid for each step.
-extern "C" __global__ void gdrt_admit_layouts(const __grid_constant__ LayoutSteps all) {
-    const LayoutSteps::Row &row = all.rows[blockIdx.y];
-    if (threadIdx.x) return;
-    u64 head, turn = row.is_sending ? EMPTY : FULL;
-    do head = *(volatile u64 *)row.control;
-    while (row.spins && !(head & turn) && !(head >> 32 & 0xff));
-    bool is_admitted = head & turn && !(head >> (48 + 8 * row.is_sending) & 0xff);
-    if (!is_admitted) row.control[6 + row.is_sending] = 1;
-    *row.is_admitted = is_admitted;
+struct Admission {
+    Step step;
+    Workspace *workspace;
+};
+
+struct LayoutSteps {
+    // The steps that this launch does, a row of the grid each.
+    struct Row {
+        Admission admission;
+        ViewCopy copy;
+        u64 blocks;
+    } rows[8];
+    // Those of the next launch. One block of a further row waits for their turns, so that the many of that launch need not.
+    Admission next[8];
+    u32 row_count, next_count;
+};
+
+// Waits for a step's turn. If that comes after `deadline`, it has sent the other blocks away by then, and returns ALONE.
+__device__ __forceinline__ u32 admit(const Admission &admission, u64 deadline) {
+    volatile Workspace *workspace = admission.workspace;
+    ulonglong2 record = load_record(admission.step);
+    Verdict verdict;
+    u32 sharing = TOGETHER;
+    while (!try_admit(admission.step, true, verdict)) {
+        if (sharing == TOGETHER && now() > deadline) workspace->sharing = sharing = ALONE;
+    }
+    workspace->admitted = verdict.admitted, workspace->from = verdict.from, workspace->len = verdict.len;
+    workspace->steps = record.x, workspace->tickets = record.y;
+    __threadfence();
+    workspace->sharing = sharing;
+    return sharing;
 }
 
-// The MOVE phase.
-extern "C" __global__ void __launch_bounds__(256, 4) gdrt_move_layouts(const __grid_constant__ LayoutSteps all) {
+// Whole steps of mailboxes whose buffers have layouts. The block that begins first admits a step, so that none waits for
+// a block that has no room on the GPU. The one that ends last reports it, after which none touches its memory.
+extern "C" __global__ void __launch_bounds__(256, 4) gdrt_step_layouts(const __grid_constant__ LayoutSteps all) {
+    if (blockIdx.y == all.row_count) {
+        u32 warp = threadIdx.x / WARP;
+        if (blockIdx.x == 0 && threadIdx.x % WARP == 0 && warp < all.next_count) admit(all.next[warp], ~0ull);
+        return;
+    }
     const LayoutSteps::Row &row = all.rows[blockIdx.y];
-    if (*row.is_admitted) copy_by_row(row.copy);
+    if (blockIdx.x >= row.blocks) return;
+    const Step &step = row.admission.step;
+    volatile Workspace *workspace = row.admission.workspace;
+    __shared__ Verdict verdict;
+    __shared__ bool is_alone;
+    if (threadIdx.x == 0) {
+        u32 sharing = workspace->sharing;
+        bool leads = sharing == UNDECIDED && atomicAdd(&row.admission.workspace->begun, 1) == 0;
+        if (leads) sharing = admit(row.admission, now() + PATIENCE_NS);
+        while (sharing == UNDECIDED) sharing = workspace->sharing;
+        __threadfence();
+        is_alone = sharing == ALONE;
+        if (leads || !is_alone) verdict = {workspace->from, workspace->len, workspace->admitted != 0};
+        else verdict.admitted = false;
+    }
+    __syncthreads();
+    if (verdict.admitted) {
+        const ViewCopy &copy = row.copy;
+        // A receive's message may be shorter than its buffer, and lie elsewhere than in its room.
+        char *from = step.flags & SENDING ? copy.from.base : (char *)verdict.from;
+        u64 bits = copy.unit | verdict.len | (u64)from, unit = copy.unit ? bits & -bits : 0;
+        copy_share({copy.to, copy.to.base}, {copy.from, from}, verdict.len, unit, is_alone ? 0 : blockIdx.x, is_alone ? 1 : row.blocks);
+    }
+    __syncthreads();
+    if (threadIdx.x) return;
+    fence_copy(step);
+    if (atomicInc(&row.admission.workspace->ended, row.blocks - 1) != row.blocks - 1) return;
+    __threadfence();
+    bool admitted = workspace->admitted;
+    ulonglong2 record = {workspace->steps, workspace->tickets};
+    workspace->sharing = UNDECIDED, workspace->begun = 0;
+    if (admitted) return publish(step, record);
+    __threadfence();
+    mark_missed(step);
 }

@@ -1,6 +1,6 @@
 //! Launching the kernels that copy from one layout to another. The structs mirror those of `layouts.cu`.
 
-use super::{Kernels, MAX_BLOCKS, Move, PUBLISH, Step, StepBatch, THREADS, launch};
+use super::{Kernels, MAX_BLOCKS, Step, THREADS, launch};
 use crate::cuda::{CudaResult, Queue};
 use crate::layout::{Dimension, MAX_DIMENSIONS, Pieces, View};
 use crate::os::Span;
@@ -114,49 +114,54 @@ impl LayoutCopy {
 
 #[derive(Debug, Clone, Copy, Default)]
 #[repr(C)]
-struct LayoutMove {
-    copy: ViewCopy,
-    control: usize,
-    is_admitted: usize,
-    is_sending: u32,
-    spins: u32,
+struct Admission {
+    step: Step,
+    workspace: usize,
 }
 
-/// A step that `gdrt_admit_layouts` admits, `gdrt_move_layouts` moves, and `gdrt_step` publishes.
+/// A step that `gdrt_step_layouts` does.
+#[derive(Debug, Clone, Copy, Default)]
+#[repr(C)]
 pub(crate) struct LayoutStep {
-    step: Step,
-    message: LayoutMove,
+    admission: Admission,
+    copy: ViewCopy,
+    blocks: usize,
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct LayoutSteps {
+    rows: [LayoutStep; Step::MOST_TOGETHER],
+    next: [Admission; Step::MOST_TOGETHER],
+    row_count: u32,
+    next_count: u32,
 }
 
 impl LayoutStep {
-    /// `buffer` comes with its table, as for a [`LayoutCopy`], and takes the place of the step's own. The mailbox's
-    /// messages must all have its length. `is_admitted` is a word of device memory that only this side's steps use.
-    pub fn new(step: Step, buffer: (&View, usize), room: usize, is_admitted: usize) -> Self {
-        let (room, is_sending) =
-            (View::from(Span { address: room, len: buffer.0.len() }), step.flags & Step::SENDING != 0);
-        let copy = if is_sending { ViewCopy::new((&room, 0), buffer) } else { ViewCopy::new(buffer, (&room, 0)) };
-        let message = LayoutMove {
-            copy,
-            control: step.control,
-            is_admitted,
-            is_sending: is_sending.into(),
-            spins: (step.flags & Step::SPIN != 0).into(),
-        };
-        Self { step: Step { message: Move { len: 0, ..step.message }, ..step }, message }
+    /// How much device memory the steps of one side of a mailbox need, ahead of their table. It must begin as zeros.
+    pub const WORKSPACE_LEN: usize = 128;
+
+    /// `buffer` takes the place of the step's own, and `room` is the mailbox's.
+    pub fn new(step: Step, buffer: &View, room: usize, workspace: usize) -> Self {
+        let room = (&View::from(Span { address: room, len: buffer.len() }), 0);
+        let buffer = (buffer, workspace + Self::WORKSPACE_LEN);
+        let copy =
+            if step.flags & Step::SENDING != 0 { ViewCopy::new(room, buffer) } else { ViewCopy::new(buffer, room) };
+        let blocks = copy.blocks().min(MAX_BLOCKS / Step::MOST_TOGETHER);
+        Self { admission: Admission { step, workspace }, copy, blocks }
     }
 
+    /// Launches `steps` together. The launch also waits for the turns of `next`, which must be launched after it.
+    ///
     /// # Safety
-    /// As for [`Queue::steps`].
-    pub unsafe fn launch(steps: &[Self], kernels: &Kernels, queue: &Queue) -> CudaResult<()> {
-        let (mut rows, mut messages) = ([Step::default(); _], [LayoutMove::default(); Step::MOST_TOGETHER]);
-        (0..).zip(steps).for_each(|(at, it)| (rows[at], messages[at]) = (it.step, it.message));
-        let blocks = messages.iter().map(|it| it.copy.blocks()).max().unwrap_or(1).min(MAX_BLOCKS / steps.len());
+    /// As for [`Queue::steps`], which holds for the workspaces and the tables too.
+    pub unsafe fn launch(steps: &[Self], next: &[Self], kernels: &Kernels, queue: &Queue) -> CudaResult<()> {
+        let mut all =
+            LayoutSteps { row_count: steps.len() as u32, next_count: next.len() as u32, ..Default::default() };
+        all.rows[..steps.len()].copy_from_slice(steps);
+        all.next.iter_mut().zip(next).for_each(|(place, step)| *place = step.admission);
+        let grid = [steps.iter().map(|it| it.blocks).max().unwrap_or(1), steps.len() + usize::from(!next.is_empty())];
         // SAFETY: passed on to the caller.
-        unsafe {
-            launch(kernels.admit_layouts, [1, steps.len()], queue.stream, &messages)?;
-            queue.has_launched.set(true);
-            launch(kernels.move_layouts, [blocks, steps.len()], queue.stream, &messages)?;
-            launch(kernels.step, [1, steps.len()], queue.stream, &StepBatch { rows, phases: PUBLISH })
-        }
+        unsafe { launch(kernels.step_layouts, grid, queue.stream, &all) }.map(|()| queue.has_launched.set(true))
     }
 }

@@ -49,9 +49,8 @@ impl Kernels {
             gate: function(c"gdrt_gate")?,
             persistent: function(c"gdrt_persistent")?,
             copy_layout: function_of(layouts, c"gdrt_copy_layout")?,
-            admit_layouts: function_of(layouts, c"gdrt_admit_layouts")?,
-            move_layouts: function_of(layouts, c"gdrt_move_layouts")?,
             reduce: function_of(module_of(gpu, 2)?, c"gdrt_reduce")?,
+            step_layouts: function_of(layouts, c"gdrt_step_layouts")?,
         };
         sanitizer::take_first_launch(module);
         loaded.insert(gpu.context_id(), kernels);

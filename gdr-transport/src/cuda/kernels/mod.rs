@@ -131,9 +131,8 @@ pub(crate) struct Kernels {
     gate: Handle,
     persistent: Handle,
     copy_layout: Handle,
-    admit_layouts: Handle,
-    move_layouts: Handle,
     reduce: Handle,
+    step_layouts: Handle,
 }
 
 impl Stream {
@@ -175,6 +174,21 @@ impl Stream {
 }
 
 impl Queue {
+    /// Copies short tables from pinned memory. A later kernel starts sooner behind this than behind the driver's copy.
+    ///
+    /// # Safety
+    /// `kernels` must be of this context, and both ends of each copy stay mapped there until the stream has done it.
+    pub unsafe fn upload(&self, kernels: &Kernels, copies: &[Move]) -> CudaResult<()> {
+        /// What a block moves with one load of each thread, which is one trip over PCIe.
+        const BLOCK_SHARE: usize = 4 << 10;
+        let Some(longest) = copies.iter().map(|copy| copy.len).max() else { return Ok(()) };
+        let mut batch = Batch::new(0, 0);
+        batch.copies[..copies.len()].copy_from_slice(copies);
+        let grid = [longest.div_ceil(BLOCK_SHARE).min(128), copies.len()];
+        // SAFETY: passed on to the caller.
+        unsafe { launch(kernels.copy_batch, grid, self.stream, &batch) }.map(|()| self.has_launched.set(true))
+    }
+
     /// Launches `steps` together.
     ///
     /// # Safety

@@ -15,6 +15,7 @@ use crate::config::Size;
 use crate::cuda::{CudaError, Gpu, Kernels, Pinnable, Queue, Stream, StreamPool};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::mailbox::{Control, Side, Stepper};
+use crate::gpu::upload::UploadPool;
 use crate::os::{self, Mapping, Ranges};
 
 /// How often the context's health is checked while a step is awaited. One that has failed runs no more steps.
@@ -34,6 +35,7 @@ pub(crate) struct ContextState {
     /// The buffers of bounces that have ended, until they are reusable. No driver call is made under this lock.
     retiring: Mutex<Vec<BounceBuffer>>,
     pub(super) streams: StreamPool,
+    pub(super) uploads: UploadPool,
     /// A page of pinned memory, for trials.
     pub scratch: Mutex<Pinnable>,
     health: Arc<Health>,
@@ -76,6 +78,7 @@ impl ContextState {
         let thread = os::spawn("gdrt-launch", serve).map_err(Error::system("start a thread"))?;
         Ok(Self {
             streams: StreamPool::new(&gpu),
+            uploads: UploadPool::default(),
             gpu,
             kernels,
             enqueued_pools: [(); 2].map(|()| BouncePool::new(pool_limit)),

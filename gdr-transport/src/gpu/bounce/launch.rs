@@ -10,14 +10,42 @@ use super::pool::{BounceBuffer, Kept, Reuse};
 use super::{ContextState, cannot_copy};
 use crate::cuda::{CudaResult, Dependency, Queue, Tracking};
 use crate::error::{Error, Result};
+use crate::gpu::layout_steps::{LayoutStepper, StepLayout, initial_contents};
 use crate::gpu::mailbox::{Control, Side, StepKind, StepWait, Stepper};
+use crate::gpu::upload::Upload;
+use crate::layout::View;
 use crate::os::Span;
+
+/// The device buffer of a step.
+#[derive(Clone)]
+pub(super) struct StepBuffer {
+    view: View,
+    /// What a step with a layout needs on the GPU. Steps that share it must run one after another.
+    upload: Option<Arc<Upload>>,
+}
+
+impl StepBuffer {
+    pub fn new(cuda: &ContextState, view: View) -> Result<Self> {
+        let upload = view.layout().map(|_| cuda.uploads.take(&cuda.gpu, &initial_contents(&view))).transpose()?;
+        Ok(Self { view, upload: upload.map(Arc::new) })
+    }
+
+    pub fn len(&self) -> usize {
+        self.view.len()
+    }
+}
+
+impl From<Span> for StepBuffer {
+    fn from(span: Span) -> Self {
+        Self { view: span.into(), upload: None }
+    }
+}
 
 /// The step that copies between a device buffer and its bounce buffer. It is put on a stream once.
 pub(crate) struct Launch {
     pub(super) cuda: Arc<ContextState>,
     pub(super) side: Side,
-    buffer: Span,
+    buffer: StepBuffer,
     /// The device memory at the copy's other end. The pinned bounce buffer then has only the control.
     on_device: Option<Span>,
     waiting: StepWait,
@@ -39,16 +67,24 @@ struct Refusal {
 }
 
 impl Launch {
-    pub(super) fn new(cuda: Arc<ContextState>, side: Side, buffer: Span, waiting: StepWait, kind: StepKind) -> Self {
-        let ([is_queued, is_issued], kept) = (Default::default(), Mutex::default());
+    pub(super) fn new(
+        cuda: Arc<ContextState>,
+        side: Side,
+        buffer: StepBuffer,
+        waiting: StepWait,
+        kind: StepKind,
+    ) -> Self {
+        let [is_queued, is_issued] = Default::default();
+        let kept = Mutex::new(buffer.upload.iter().map(|upload| Arc::clone(upload) as Kept).collect());
         let (bounce, refusal) = Default::default();
         Self { cuda, side, buffer, on_device: None, waiting, kind, bounce, is_queued, is_issued, kept, refusal }
     }
 
     /// A step that copies between `buffer` and `other`, which is device memory too and lasts as long as `owner`.
-    pub(super) fn on_device(cuda: Arc<ContextState>, side: Side, [buffer, other]: [Span; 2], owner: Kept) -> Self {
+    pub(super) fn on_device(cuda: Arc<ContextState>, side: Side, buffer: StepBuffer, other: Span, owner: Kept) -> Self {
         let kind = if side == Side::Sending { StepKind::Single } else { StepKind::Stoppable };
-        let mut launch = Self::new(cuda, side, buffer.part(0, other.len), StepWait::Not, kind);
+        let mut launch =
+            Self::new(cuda, side, StepBuffer { view: buffer.view.part(0, other.len), ..buffer }, StepWait::Not, kind);
         launch.on_device = Some(other);
         launch.keep(owner);
         launch
@@ -56,9 +92,9 @@ impl Launch {
 
     /// Gives a step [on the device](Self::on_device) its mailbox, with its turn come.
     pub(super) fn set_control(&self, bounce: BounceBuffer) {
-        bounce.control.reset(self.buffer.len);
+        bounce.control.reset(self.buffer.len());
         if self.side == Side::Receiving {
-            bounce.control.mark_full(self.buffer.len);
+            bounce.control.mark_full(self.buffer.len());
         }
         _ = self.bounce.set(bounce);
     }
@@ -68,8 +104,12 @@ impl Launch {
         self.kept.lock().push(value);
     }
 
-    pub(super) fn buffer(&self) -> Span {
-        self.buffer
+    pub(super) fn buffer(&self) -> StepBuffer {
+        self.buffer.clone()
+    }
+
+    pub(super) fn has_layout(&self) -> bool {
+        self.buffer.upload.is_some()
     }
 
     /// Has a step that can be stopped copy no more.
@@ -91,12 +131,17 @@ impl Launch {
     pub unsafe fn on(&self, queue: &Queue, dependencies: &[Dependency], tracking: Option<&Tracking>) -> Result<()> {
         let bounce = self.bounce.get().expect("the step has its bounce buffer by now");
         let stepper = self.stepper(bounce);
+        let (view, upload) = (&self.buffer.view.part(0, stepper.buffer.len), self.buffer.upload.as_deref());
+        let layout = upload.map(|upload| StepLayout { view, memory: upload.address() });
         self.is_queued.store(true, SeqCst);
         let enqueue = || -> CudaResult<()> {
             dependencies.iter().try_for_each(|dependency| queue.wait_for(dependency))?;
             tracking.map_or(Ok(()), |it| it.before_step(queue))?;
-            // SAFETY: passed on to the caller. The bounce buffer is kept until the stream has passed it.
-            unsafe { Stepper::enqueue(&[stepper], queue, true) }?;
+            // SAFETY: passed on to the caller. The bounce buffer and the upload are kept until the stream has passed them.
+            unsafe {
+                queue.upload(&self.cuda.kernels, upload.map(Upload::copy).as_slice())?;
+                LayoutStepper::enqueue(&[LayoutStepper(&stepper, layout)], queue, true)?;
+            }
             tracking.map_or(Ok(()), |it| it.after_step(queue))
         };
         enqueue().map(|()| self.is_issued.store(true, SeqCst)).map_err(cannot_copy).inspect_err(|error| {
@@ -157,7 +202,7 @@ impl Launch {
         Stepper {
             kernels: self.cuda.kernels,
             side: self.side,
-            buffer: self.buffer.part(0, payload.len),
+            buffer: Span { address: self.buffer.view.extent().address, len: payload.len },
             control: bounce.on_gpu(),
             payload: payload.address,
             waiting: self.waiting,

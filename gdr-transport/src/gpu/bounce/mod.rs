@@ -21,7 +21,7 @@ use std::{fmt, mem};
 pub(crate) use context_state::{ContextState, HealthWatch};
 pub(crate) use device_pool::{DeviceBounce, DevicePool, Whereabouts};
 use early::EarlyCopy;
-use launch::Launch;
+use launch::{Launch, StepBuffer};
 pub(crate) use peer_arenas::{Mapper, PeerArena, PeerArenas};
 use pool::BounceBuffer;
 use smallvec::SmallVec;
@@ -30,6 +30,7 @@ use super::mailbox::{Side, StepKind, StepWait};
 use crate::config::Size;
 use crate::cuda::{CudaError, Dependency, Queue, Step, Tracking};
 use crate::error::{Error, ErrorKind, Result};
+use crate::layout::View;
 use crate::os::{Mapping, Span};
 use crate::route::CostModel;
 
@@ -89,18 +90,20 @@ enum Phase {
 /// [`will_miss`](Self::will_miss).
 impl Bounce {
     /// A bounce for an enqueued send, to be started by [`send_on`](Self::send_on).
-    pub fn enqueued_send(cuda: Arc<ContextState>, buffer: Span) -> Result<Self> {
-        Ok(Self::sending(cuda.buffer_for_enqueued(Side::Sending, buffer.len)?, cuda, buffer))
+    pub fn enqueued_send(cuda: Arc<ContextState>, buffer: View) -> Result<Self> {
+        let buffer = StepBuffer::new(&cuda, buffer)?;
+        Ok(Self::sending(cuda.buffer_for_enqueued(Side::Sending, buffer.len())?, cuda, buffer))
     }
 
     /// A bounce for an enqueued receive, to be started by its [`launch`](Self::launch). The step waits on its stream
     /// until [`end`](Self::end).
-    pub fn enqueued_recv(cuda: Arc<ContextState>, buffer: Span) -> Result<Self> {
-        let bounce = cuda.buffer_for_enqueued(Side::Receiving, buffer.len)?;
+    pub fn enqueued_recv(cuda: Arc<ContextState>, buffer: View) -> Result<Self> {
+        let buffer = StepBuffer::new(&cuda, buffer)?;
+        let bounce = cuda.buffer_for_enqueued(Side::Receiving, buffer.len())?;
         // Every block of a longer step would spin, and could keep the sender's kernels off the GPU.
-        let spins = cuda.gpu.mps && buffer.len <= Step::ONE_BLOCK_LIMIT;
+        let spins = cuda.gpu.mps && buffer.len() <= Step::ONE_BLOCK_LIMIT;
         let waiting = if spins { StepWait::Spinning } else { StepWait::InStream };
-        let (kind, shortcut) = if buffer.len < CostModel::DEVICE_BOUNCE_MIN {
+        let (kind, shortcut) = if buffer.len() < CostModel::DEVICE_BOUNCE_MIN {
             (StepKind::Single, Shortcut::Untried)
         } else {
             (StepKind::Redirectable, Shortcut::Redirectable(Instant::now()))
@@ -109,32 +112,33 @@ impl Bounce {
     }
 
     /// A bounce of any length for an ordinary transfer, to be started by [`start_apart`](Self::start_apart).
-    pub fn ordinary(cuda: Arc<ContextState>, side: Side, buffer: Span) -> Result<Self> {
+    pub fn ordinary(cuda: Arc<ContextState>, side: Side, buffer: View) -> Result<Self> {
+        let (len, buffer) = (buffer.len(), StepBuffer::new(&cuda, buffer)?);
         if side == Side::Sending {
-            return Ok(Self::sending(cuda.buffer_for_ordinary(buffer.len)?, cuda, buffer));
+            return Ok(Self::sending(cuda.buffer_for_ordinary(len)?, cuda, buffer));
         }
-        let bounce = cuda.pooled_buffer_for_ordinary(buffer.len)?;
+        let bounce = cuda.pooled_buffer_for_ordinary(len)?;
         let launch = Launch::new(cuda, side, buffer, StepWait::Not, StepKind::Single);
         if let Some(bounce) = bounce {
             return Ok(Self::with_buffer(launch, bounce));
         }
         // The message may be far shorter than the buffer, and only the pages that it fills take memory.
-        let failed = Error::system(format!("reserve {} of host memory for a receive", Size(buffer.len)));
-        let pageable = Mapping::sparse(buffer.len).map_err(failed)?;
+        let failed = Error::system(format!("reserve {} of host memory for a receive", Size(len)));
+        let pageable = Mapping::sparse(len).map_err(failed)?;
         Ok(Self::new(launch, pageable.span(), Some(Arc::new(pageable))))
     }
 
-    fn sending(bounce: BounceBuffer, cuda: Arc<ContextState>, buffer: Span) -> Self {
-        let on_device = cuda.device_pool.take(&cuda.gpu, buffer.len).map(Arc::new);
+    fn sending(bounce: BounceBuffer, cuda: Arc<ContextState>, buffer: StepBuffer) -> Self {
+        let on_device = cuda.device_pool.take(&cuda.gpu, buffer.len()).map(Arc::new);
         let Some((on_device, control)) = on_device.and_then(|it| Some((it, cuda.buffer_for_ordinary(0).ok()?))) else {
             return Self::with_buffer(
                 Launch::new(cuda, Side::Sending, buffer, StepWait::Not, StepKind::Single),
                 bounce,
             );
         };
-        let first = Launch::on_device(Arc::clone(&cuda), Side::Sending, [buffer, on_device.span()], on_device.clone());
+        let first = Launch::on_device(Arc::clone(&cuda), Side::Sending, buffer, on_device.span(), on_device.clone());
         first.set_control(control);
-        let standby = Launch::new(cuda, Side::Sending, on_device.span(), StepWait::Not, StepKind::Standby);
+        let standby = Launch::new(cuda, Side::Sending, on_device.span().into(), StepWait::Not, StepKind::Standby);
         standby.keep(on_device.clone());
         let bytes = standby.bounce.get_or_init(|| bounce).bytes();
         Self { shortcut: Shortcut::Sending { on_device, standby }, ..Self::new(first, bytes, None) }
@@ -215,6 +219,10 @@ impl Bounce {
         if let Shortcut::Sending { on_device, .. } = &self.shortcut { Some(on_device) } else { None }
     }
 
+    pub fn has_layout(&self) -> bool {
+        self.launch.has_layout()
+    }
+
     pub fn cuda(&self) -> &ContextState {
         &self.launch.cuda
     }
@@ -231,8 +239,8 @@ impl Bounce {
                 }
             },
             (_, Phase::Unissued(dependencies)) => {
-                let (cuda, ends) = (Arc::clone(&self.launch.cuda), [self.launch.buffer(), source]);
-                let launch = Launch::on_device(cuda, Side::Receiving, ends, arena.clone());
+                let (cuda, buffer) = (Arc::clone(&self.launch.cuda), self.launch.buffer());
+                let launch = Launch::on_device(cuda, Side::Receiving, buffer, source, arena.clone());
                 // SAFETY: by the promise made to `start_apart`, since `outcome` waits for this copy too.
                 self.shortcut = Shortcut::Early(unsafe { EarlyCopy::start(launch, mem::take(dependencies)) });
                 FromDevice::Pending

@@ -66,6 +66,7 @@ impl Traffic {
         let with_layouts = [
             Self::with_layouts(Calls::Ordinary, "layouts"),
             Self::with_layouts(Calls::Relayed, "relayed_layouts"),
+            Self::with_layouts(Calls::Enqueued, "enqueued_layouts"),
             Self::with_layouts(Calls::Channel, "channel_layouts"),
         ];
         ways.map(Self::ordinary).chain(in_stream_order).chain(with_layouts)

@@ -56,7 +56,7 @@ fn ranges_that_overlap_may_go_both_ways(rank: &Rank) {
     }
 }
 
-/// Beside a step, the message goes from the sender's GPU to packed memory, and is unpacked after its send has finished.
+/// Beside a step, the message comes from the sender's GPU, and its receive may finish after its send.
 fn a_receive_dropped_while_it_unpacks_keeps_its_message(rank: &Rank) {
     const LEN: usize = 8 * MIB;
     let (pair, [stream]) = (Pair::new(rank), new_streams());

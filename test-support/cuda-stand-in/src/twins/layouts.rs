@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use super::mailbox::{ONE_GPU, SENDING, STEP_WORDS, Step, Verdict};
 use super::{Launch, Twin, Work, operand};
 use crate::context;
 use crate::driver::{self, Driver};
@@ -9,8 +10,7 @@ use crate::error::{Error, Result, ensure, fatal};
 use crate::memory::{Access, Span};
 use crate::value::poll;
 
-pub const TWINS: &[(&str, Twin)] =
-    &[("gdrt_copy_layout", copy_layout), ("gdrt_admit_layouts", admit_layouts), ("gdrt_move_layouts", move_layouts)];
+pub const TWINS: &[(&str, Twin)] = &[("gdrt_copy_layout", copy_layout), ("gdrt_step_layouts", step_layouts)];
 
 const CONTIGUOUS: u32 = 0;
 const STRIDED: u32 = 1;
@@ -19,8 +19,10 @@ const RANGES: u32 = 3;
 const VIEW_WORDS: usize = 13;
 const COPY_WORDS: usize = 2 * VIEW_WORDS + 2;
 const MOST_STEPS: usize = 8;
-const EMPTY: u64 = 1;
-const FULL: u64 = 2;
+const ADMISSION_WORDS: usize = STEP_WORDS + 1;
+const ROW_WORDS: usize = ADMISSION_WORDS + COPY_WORDS + 1;
+/// In a workspace's first word: an earlier launch has waited for the step's turn.
+const TOGETHER: u32 = 1;
 
 /// An address and a length.
 type Run = (u64, u64);
@@ -33,63 +35,88 @@ fn copy_layout(driver: &Driver, launch: &Launch) -> Result<Work> {
         context::adopt(launched_in);
         let written = copy(arguments);
         let Some(flag) = &flag else { return };
-        if written.iter().any(|span| span.gpu().is_some_and(|gpu| gpu != launched_in.gpu)) {
-            fatal("a kernel writes another GPU's memory with no system-wide fence");
-        }
+        check_on_own_gpu(&written, launched_in.gpu);
         flag.word64().store(ticket, Release);
     }))
 }
 
-struct Step {
-    copy: [u64; COPY_WORDS],
-    head: Span,
-    missed: Span,
-    is_admitted: Span,
-    side: u64,
-    spins: bool,
+fn check_on_own_gpu(written: &[Span], own: u8) {
+    if written.iter().any(|span| span.gpu().is_some_and(|gpu| gpu != own)) {
+        fatal("a kernel writes another GPU's memory with no system-wide fence");
+    }
 }
 
-/// The rows of a launch, backwards, since they run in no order.
-fn steps(driver: &Driver, launch: &Launch) -> Result<Vec<Step>> {
-    let rows: [u64; MOST_STEPS * (COPY_WORDS + 3)] = launch.structure()?;
-    let rows = rows.as_chunks::<{ COPY_WORDS + 3 }>().0.get(..launch.rows).ok_or(Error::ILLEGAL_ADDRESS)?;
-    let step = |&[copy @ .., control, is_admitted, flags]: &[u64; COPY_WORDS + 3]| {
-        let (side, field) = (flags & 1, |address, len| operand(driver, address, len, Access::Write));
-        let (head, missed, is_admitted) = (field(control, 8)?, field(control + 6 + side, 1)?, field(is_admitted, 4)?);
-        Ok(Step { copy, head, missed, is_admitted, side, spins: flags >> 32 != 0 })
-    };
-    rows.iter().rev().map(step).collect()
+/// A step that a launch does, or only waits for.
+struct Admission {
+    step: Step,
+    /// The four words that begin its workspace, and the two for the verdict's source and length.
+    workspace: [Span; 6],
+    copy: Option<[u64; COPY_WORDS]>,
 }
 
-fn admit_layouts(driver: &Driver, launch: &Launch) -> Result<Work> {
-    let steps = steps(driver, launch)?;
-    let is_spinning = |step: &&Step| {
-        let head = step.head.word64().load(Acquire);
-        let (is_our_turn, byte) = (head & [FULL, EMPTY][step.side as usize] != 0, |at: u64| head >> (8 * at) & 0xff);
-        if step.spins && !is_our_turn && byte(4) == 0 {
+impl Admission {
+    fn new(driver: &Driver, words: &[u64]) -> Result<Self> {
+        let (&[step @ .., workspace], rest): (&[u64; ADMISSION_WORDS], _) = words.split_first_chunk().expect("a row");
+        let field = |offset, len| operand(driver, workspace + offset, len, Access::Write);
+        let workspace = [field(0, 4)?, field(4, 4)?, field(8, 4)?, field(12, 4)?, field(16, 8)?, field(24, 8)?];
+        Ok(Self { step: Step::new(driver, step, 0)?, workspace, copy: rest.first_chunk().copied() })
+    }
+
+    /// Returns false while it is still spinning.
+    fn run(&self, own_gpu: u8) -> bool {
+        let [sharing, begun, ended, admitted, source, len] = &self.workspace;
+        let load = |word: &Span| word.word32().load(Acquire);
+        if load(sharing) > TOGETHER || load(begun) != 0 || load(ended) != 0 {
+            fatal("a step's workspace was not cleared");
+        }
+        if load(sharing) != TOGETHER || self.copy.is_none() {
+            let verdict = self.step.try_admit();
+            if let Verdict::Admitted(found_len, found_source) = verdict {
+                source.word64().store(found_source.unwrap_or(0), Release);
+                len.word64().store(found_len, Release);
+            } else if let Verdict::Pending = verdict {
+                return false;
+            }
+            admitted.word32().store(matches!(verdict, Verdict::Admitted(..)).into(), Release);
+        }
+        sharing.word32().store(if self.copy.is_none() { TOGETHER } else { 0 }, Release);
+        let Some(mut arguments) = self.copy else { return true };
+        if load(admitted) == 0 {
+            self.step.mark_missed();
             return true;
         }
-        let is_admitted = is_our_turn && byte(6 + step.side) == 0;
-        if !is_admitted {
-            step.missed.fill(1);
+        let (source, len) = (source.word64().load(Acquire), len.word64().load(Acquire));
+        if source != 0 && !self.step.has(SENDING) {
+            arguments[VIEW_WORDS] = source;
         }
-        step.is_admitted.word32().store(is_admitted.into(), Release);
-        false
-    };
-    Ok(Box::new(move || {
-        let mut waiting: Vec<_> = steps.iter().collect();
-        poll(|| {
-            waiting.retain(is_spinning);
-            waiting.is_empty()
-        });
-    }))
+        let (from, [.., total, unit]) = (arguments[VIEW_WORDS], &mut arguments);
+        (*total, *unit) = (len, if *unit == 0 { 0 } else { 1 << (*unit | len | from).trailing_zeros() });
+        let written = copy(arguments);
+        if self.step.has(ONE_GPU) {
+            check_on_own_gpu(&written, own_gpu);
+        }
+        drop(written);
+        self.step.publish();
+        true
+    }
 }
 
-fn move_layouts(driver: &Driver, launch: &Launch) -> Result<Work> {
-    let (steps, launched_in) = (steps(driver, launch)?, driver.current()?);
+fn step_layouts(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [words @ .., counts]: [u64; MOST_STEPS * (ROW_WORDS + ADMISSION_WORDS) + 1] = launch.structure()?;
+    let (row_count, next_count) = (counts as u32 as usize, (counts >> 32) as usize);
+    ensure(launch.rows == row_count + usize::from(next_count > 0), Error::ILLEGAL_ADDRESS)?;
+    let (rows, next) = words.split_at(MOST_STEPS * ROW_WORDS);
+    let all = rows.chunks(ROW_WORDS).take(row_count).chain(next.chunks(ADMISSION_WORDS).take(next_count));
+    let all: Vec<_> = all.map(|words| Admission::new(driver, words)).collect::<Result<_>>()?;
+    let launched_in = driver.current()?;
     Ok(Box::new(move || {
         context::adopt(launched_in);
-        steps.iter().filter(|step| step.is_admitted.word32().load(Acquire) != 0).for_each(|step| drop(copy(step.copy)));
+        // Backwards, since the rows of a grid run in no order.
+        let mut waiting: Vec<_> = all.iter().rev().collect();
+        poll(|| {
+            waiting.retain(|it| !it.run(launched_in.gpu));
+            waiting.is_empty()
+        });
     }))
 }
 

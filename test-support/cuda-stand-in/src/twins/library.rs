@@ -3,10 +3,11 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
+use super::mailbox::{ADMIT, MOVE, ONE_GPU, PUBLISH, STEP_WORDS, Step, Verdict};
 use super::{Launch, Twin, Work, operand};
 use crate::context;
 use crate::driver::{self, Driver};
-use crate::error::{Error, Result, ensure, fatal};
+use crate::error::{Error, Result, fatal};
 use crate::memory::{Access, Span};
 use crate::sweep::is_cut_off;
 use crate::value::poll;
@@ -24,20 +25,6 @@ const MOST_STEPS: usize = 8;
 const SLOTS: u64 = 64;
 /// Beside the length in a command: the copy ends with a system-wide fence.
 const OFF_GPU: u64 = 1 << 31;
-
-const EMPTY: u32 = 1;
-const FULL: u32 = 2;
-const COUNT_SHIFT: u32 = 2;
-
-const SENDING: u32 = 1;
-const ADMIT: u32 = 2;
-const MOVE: u32 = 4;
-const PUBLISH: u32 = 8;
-const SPIN: u32 = 16;
-const ONE_GPU: u32 = 32;
-const TICKET: u32 = 128;
-const REDIRECTABLE: u32 = 256;
-const STOPPABLE: u32 = 512;
 
 struct Copy {
     to: Span,
@@ -69,12 +56,12 @@ fn copy_batch(driver: &Driver, launch: &Launch) -> Result<Work> {
     let [arrivals, flag, ticket, copies @ ..] = batch;
     let copies = copies.as_chunks().0.get(..launch.rows).ok_or(Error::ILLEGAL_ADDRESS)?;
     let copies: Vec<_> = copies.iter().map(|copy| Copy::into_own_gpu(driver, *copy)).collect::<Result<_>>()?;
-    operand(driver, arrivals, 4, Access::Write)?;
-    let flag = operand(driver, flag, 8, Access::Write)?;
+    let report = || operand(driver, arrivals, 4, Access::Write).and(operand(driver, flag, 8, Access::Write));
+    let flag = (flag != 0).then(report).transpose()?;
     Ok(Box::new(move || {
         // Backwards, since the rows of a grid run in no order.
         copies.iter().rev().for_each(|copy| copy.run(u64::MAX));
-        flag.word64().store(ticket, Release);
+        flag.iter().for_each(|flag| flag.word64().store(ticket, Release));
     }))
 }
 
@@ -182,44 +169,29 @@ fn steps(driver: &Driver, launch: &Launch) -> Result<Work> {
 }
 
 /// The result runs the step, or returns false if that is still spinning.
-fn step(driver: &Driver, row: [u64; 5], phases: u64) -> Result<impl Fn() -> bool + use<>> {
-    let [control, to, from, len, flags] = row;
-    let has = move |flag| (flags | phases) as u32 & flag != 0;
-    let side = u64::from(has(SENDING));
-    let (our_turn, their_turn) = if has(SENDING) { (EMPTY, FULL) } else { (FULL, EMPTY) };
-    ensure(control.is_multiple_of(16), Error::ILLEGAL_ADDRESS)?;
-    let field = |offset, len| operand(driver, control + offset, len, Access::Write);
-    let (head, missed, sent_len) = (field(0, 8)?, field(6 + side, 1)?, field(8, 8)?);
-    let (steps, tickets) = (field(16 + 16 * side, 8)?, field(24 + 16 * side, 8)?);
-    let check = if has(ONE_GPU) { Copy::into_own_gpu } else { Copy::new };
-    let (message, source, launched_in) = (check(driver, [to, from, len])?, field(48, 8)?, driver.current()?);
-
-    let is_our_turn = move |head: u64| head as u32 & our_turn != 0;
-    let byte = |head: u64, index: u64| head >> (8 * index) & 0xff;
+fn step(driver: &Driver, row: [u64; STEP_WORDS], phases: u64) -> Result<impl Fn() -> bool + use<>> {
+    let (step, [_, to, from, len, _]) = (Step::new(driver, row, phases)?, row);
+    let check = if step.has(ONE_GPU) { Copy::into_own_gpu } else { Copy::new };
+    let (message, launched_in) = (check(driver, [to, from, len])?, driver.current()?);
     Ok(move || {
-        let found = head.word64().load(Acquire);
-        if has(SPIN) && !is_our_turn(found) && byte(found, 4) == 0 {
-            return false;
-        }
-        if !is_our_turn(found) || byte(found, 6 + side) != 0 {
-            if has(ADMIT) {
-                missed.fill(1);
+        match step.try_admit() {
+            Verdict::Pending => return false,
+            Verdict::Missed => {
+                if step.has(ADMIT) {
+                    step.mark_missed();
+                }
+                return true;
             }
-            return true;
+            Verdict::Admitted(..) if !step.has(MOVE) => {}
+            Verdict::Admitted(len, None) => message.run(len),
+            Verdict::Admitted(len, Some(source)) => {
+                context::adopt(launched_in);
+                let copy = driver::lock().and_then(|driver| Copy::new(&driver, [to, source, len]));
+                copy.unwrap_or_else(|_| fatal("a step was redirected to memory that is not mapped")).run(u64::MAX);
+            }
         }
-        let (sent_len, source) = (sent_len.word64().load(Acquire), source.word64().load(Acquire));
-        if has(MOVE) && has(REDIRECTABLE) && source != 0 {
-            context::adopt(launched_in);
-            let copy = driver::lock().and_then(|driver| Copy::new(&driver, [to, source, len.min(sent_len)]));
-            copy.unwrap_or_else(|_| fatal("a step was redirected to memory that is not mapped")).run(u64::MAX);
-        } else if has(MOVE) && !(has(STOPPABLE) && byte(found, 4) != 0) {
-            message.run(sent_len);
-        }
-        if has(PUBLISH) {
-            let count = steps.word64().load(Acquire) + 1;
-            head.word32().store((count as u32) << COUNT_SHIFT | their_turn, Release);
-            steps.word64().store(count, Release);
-            tickets.word64().fetch_add(has(TICKET).into(), Release);
+        if step.has(PUBLISH) {
+            step.publish();
         }
         true
     })

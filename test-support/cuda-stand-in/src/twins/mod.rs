@@ -3,6 +3,7 @@
 mod application;
 mod layouts;
 mod library;
+mod mailbox;
 mod reduce;
 
 use crate::abi::In;

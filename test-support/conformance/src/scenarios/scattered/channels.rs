@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use gdr_transport::{Channel, ErrorKind, RawBuffer};
-use gpu_kit::{Graph, StandIn, pattern};
+use gpu_kit::Graph;
 
 use super::Case;
 use crate::harness::{RIG, Rank, Scenario};
@@ -11,13 +11,13 @@ use crate::kit::*;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new(any_layouts_match_on_a_stream_and_in_a_graph).gpu(),
-        Scenario::new(six_faces_of_a_grid_share_their_launches).stand_in(),
-        Scenario::new(six_faces_of_a_grid_share_their_launches)
+        Scenario::new(any_layouts_match_on_a_stream_and_in_a_graph)
             .labelled("mps")
             .stand_in()
             .env("CUDA_STAND_IN_MPS", "on"),
+        Scenario::new(many_channels_start_together).gpu(),
         Scenario::new(a_released_step_leaves_its_buffer_alone).gpu(),
-        Scenario::new(unequal_layouts_and_enqueued_calls_are_refused).gpu(),
+        Scenario::new(unequal_layouts_are_refused).gpu(),
     ]
 }
 
@@ -61,34 +61,21 @@ fn any_layouts_match_on_a_stream_and_in_a_graph(rank: &Rank) {
     }
 }
 
-fn six_faces_of_a_grid_share_their_launches(rank: &Rank) {
-    let (pair, stream, n) = (Pair::new(rank), rank.gpu().stream(), 12);
-    let layer = |face: usize, [lower, upper]: [usize; 2]| {
-        let (mut start, mut size) = ([1; 3], [n - 2; 3]);
-        (start[face / 2], size[face / 2]) = ([lower, upper][face % 2], 1);
-        Picked::subarray(8, &[n; 3], &start, &size)
+/// They are more than share a launch, and one in five has no layout.
+fn many_channels_start_together(rank: &Rank) {
+    let (pair, stream) = (Pair::new(rank), rank.gpu().stream());
+    let case = |at: usize| match Case::face_to_blocks(20 + at) {
+        case if at % 5 == 4 => Case { target: Picked::whole(case.source.len()), ..case },
+        case => case,
     };
-    let (edge, halo) = (|face| layer(face, [1, n - 2]), |face| layer(face, [n - 1, 0]));
-    let grid = pair.alloc(Mem::Device, 8 * n * n * n);
-    grid.fill(rank.index as u64, 0..grid.len());
-    let open = |face: usize| {
-        let receiving = halo(face).on(&pair.peer).tag(face as u64).recv_channel(grid.whole());
-        [receiving, edge(face).on(&pair.peer).tag(face as u64).send_channel(grid.whole())]
-    };
-    let channels: Vec<_> = (0..6).flat_map(open).collect();
-    channels.iter().for_each(|channel| _ = channel.matched().unwrap());
-
-    let launches = || StandIn::get().unwrap().calls("cuLaunchKernel");
-    let before = launches();
-    Channel::start_all(&channels, on(&stream)).unwrap();
-    assert_eq!(launches() - before, 6);
+    let cases: Vec<_> = (0..11).map(case).collect();
+    let blocks: Vec<_> = cases.iter().map(|case| case.block(&pair, Way::PULL)).collect();
+    let open = |(case, block)| Some(open(&pair, case, block)).filter(|it| it.matched().is_ok()).unwrap();
+    let channels: Vec<_> = cases.iter().zip(&blocks).map(open).collect();
+    (0..3).for_each(|_| Channel::start_all(&channels, on(&stream)).unwrap());
     stream.synchronize();
-    let all = |layer: &dyn Fn(usize) -> Picked| Picked {
-        offsets: (0..6).flat_map(|face| layer(face).offsets).collect(),
-        ..Picked::whole(0)
-    };
-    let before = pattern::bytes(rank.index as u64, grid.len());
-    all(&halo).check_over(before, &grid, 0, &all(&edge).message(1 - rank.index as u64));
+    cases.iter().zip(&blocks).for_each(|(case, block)| case.check(&pair, block));
+    assert!(channels.iter().all(|channel| channel.check().unwrap() == 3));
     rank.meet();
 }
 
@@ -108,17 +95,9 @@ fn a_released_step_leaves_its_buffer_alone(rank: &Rank) {
     block.check_untouched(0..block.len());
 }
 
-fn unequal_layouts_and_enqueued_calls_are_refused(rank: &Rank) {
-    let (pair, stream) = (Pair::new(rank), rank.gpu().stream());
+fn unequal_layouts_are_refused(rank: &Rank) {
+    let pair = Pair::new(rank);
     let case = Case { target: Case::face_to_blocks(9).target, ..Case::face_to_blocks(8) };
     let block = case.block(&pair, Way::PULL);
     assert_mentions(fails_with(ErrorKind::InvalidArgument, open(&pair, &case, &block).matched()), &["512", "648"]);
-
-    let (options, buffer) = (case.ours(&pair).on(&pair.peer), case.buffer(&pair, &block));
-    for enqueued in [options.enqueue_send(on(&stream), buffer), options.enqueue_recv(on(&stream), buffer)] {
-        assert_mentions(
-            fails_with(ErrorKind::InvalidArgument, finish(enqueued.into_request())),
-            &["layout", "channel"],
-        );
-    }
 }

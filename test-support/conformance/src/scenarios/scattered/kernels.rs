@@ -12,7 +12,7 @@ use crate::kit::*;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        Scenario::new(a_message_on_one_host_is_one_launch).stand_in().shm_only(),
+        Scenario::new(a_message_on_one_host_is_one_copying_kernel).stand_in().shm_only(),
         on_device_ways(explain_agrees_with_the_report),
         on_device_ways(the_driver_copies_while_the_kernels_cannot_be_loaded).stand_in(),
         on_device_ways(a_refused_launch_fails_only_its_message).stand_in(),
@@ -25,7 +25,7 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-fn a_message_on_one_host_is_one_launch(rank: &Rank) {
+fn a_message_on_one_host_is_one_copying_kernel(rank: &Rank) {
     let pair = pair_for(rank, Way::new("", &[], Mem::Device, Mem::Device), &[("GDRT_GPU_PROBE", "off")]);
     let calls = || ["cuLaunchKernel", "cuMemcpyAsync"].map(|function| StandIn::get().unwrap().calls(function));
     for (way, copier) in [(Way::PULL, 1), (Way::PUSH, 0)] {
@@ -34,8 +34,8 @@ fn a_message_on_one_host_is_one_launch(rank: &Rank) {
             case.transfer(&pair, &block);
             let before = calls();
             let transfer = case.transfer(&pair, &block);
-            // The copy is the upload of the indices.
-            assert_eq!(calls(), before.map(|calls| calls + u64::from(rank.index == copier)));
+            // The first launch uploads the indices.
+            assert_eq!(calls(), [before[0] + if rank.index == copier { 2 } else { 0 }, before[1]]);
             assert_eq!((transfer.path(), transfer.method(), transfer.reason()), (Path::CudaIpc, Method::Direct, None));
             case.check(&pair, &block);
         }
@@ -148,12 +148,12 @@ fn long_bounced_messages_stay_on_the_gpu(rank: &Rank) {
 fn a_refused_call_beside_a_waiting_stream_is_an_error(rank: &Rank) {
     let (pair, stand_in) = (Pair::new(rank), StandIn::get().unwrap());
     let case = Case { source: Case::face_to_blocks(40).target, ..Case::face_to_blocks(40) };
-    let faults = [("cuMemcpyAsync", 1), ("cuLaunchKernel", 1), ("cuLaunchKernel", 2), ("cuLaunchKernel", 3)];
+    let faults = [("cuLaunchKernel", 1), ("cuLaunchKernel", 2)];
     let block = case.block(&pair, Way::PULL);
     let (options, mut buffer) = (case.ours(&pair).on(&pair.peer), case.buffer(&pair, &block));
     while_both_wait(&pair, By::Channel, || {
-        // A send takes two launches, and a receive three.
-        for (faulty, (function, nth)) in faults[..3].iter().map(|it| (0, it)).chain(faults.iter().map(|it| (1, it))) {
+        // A step takes a launch for its upload, and one for its copy.
+        for (faulty, (function, nth)) in faults.iter().map(|it| (0, it)).chain(faults.iter().map(|it| (1, it))) {
             if rank.index == faulty {
                 stand_in.fail_nth(function, *nth, CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES);
             }

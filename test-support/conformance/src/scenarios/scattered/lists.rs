@@ -16,6 +16,8 @@ const TOTAL: usize = 110_008;
 pub fn scenarios() -> Vec<Scenario> {
     let mut all = vec![
         Scenario::new(a_list_of_many_members_still_arrives).gpu(),
+        Scenario::new(lists_move_in_stream_order).gpu(),
+        Scenario::new(a_step_is_ordered_with_each_members_users).gpu(),
         Scenario::new(a_bad_list_is_refused).gpu(),
         Scenario::new(each_members_stream_is_waited_for).gpu(),
         Scenario::new(a_list_moves_beside_a_waiting_stream).gpu().env("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
@@ -117,8 +119,11 @@ fn a_bad_list_is_refused(rank: &Rank) {
         (pair.peer.send(&BufferList::new([device.whole(), too_long])), "past its device allocation"),
         (pair.peer.recv(&mut list()), "overlap"),
         (pair.peer.layout(&Layout::blocks(1, &[0]).unwrap()).send(&list()), "takes no layout"),
-        (pair.peer.options().send_channel(list()).matched(), "list of buffers"),
-        (pair.peer.options().enqueue_send(on(&stream), list()).wait().0, "list of buffers"),
+        (pair.peer.options().recv_channel(list()).matched(), "overlap"),
+        (
+            pair.peer.options().enqueue_send(on(&stream), BufferList::new([device.whole(), host.whole()])).wait().0,
+            "not where",
+        ),
     ];
     for (result, cause) in refusals {
         assert_mentions(fails_with(ErrorKind::InvalidArgument, result), &[cause]);
@@ -152,4 +157,30 @@ fn a_list_moves_beside_a_waiting_stream(rank: &Rank) {
         if rank.leads() { pair.peer.send(&list.buffer()) } else { pair.peer.recv(&mut list.buffer()) }.unwrap();
     });
     list.check(&pattern::bytes(1, TOTAL));
+}
+
+fn lists_move_in_stream_order(rank: &Rank) {
+    let (pair, stream) = (Pair::new(rank), rank.gpu().stream());
+    let mut lengths = LENGTHS.to_vec();
+    lengths.rotate_left(rank.index);
+    let [by_channel, enqueued] = [(); 2].map(|()| List::new(&pair, Way::PUSH, lengths.iter().copied()));
+    let (options, list) = (pair.peer.options(), by_channel.buffer());
+    let channel = if rank.leads() { options.send_channel(list) } else { options.recv_channel(list) };
+    channel.start(on(&stream)).unwrap();
+    let (on, list) = (on(&stream), enqueued.buffer());
+    if rank.leads() { options.enqueue_send(on, list) } else { options.enqueue_recv(on, list) }.wait().0.unwrap();
+    assert_eq!(channel.check().unwrap(), 1);
+    [by_channel, enqueued].iter().for_each(|list| list.check(&pattern::bytes(1, TOTAL)));
+}
+
+fn a_step_is_ordered_with_each_members_users(rank: &Rank) {
+    let (pair, own, busy) = (Pair::new(rank), CudaContext::new(0).unwrap().new_stream().unwrap(), rank.gpu().stream());
+    let list = BufferList::new([(); 2].map(|()| own.clone_htod(&[7 * u8::from(rank.leads()); 5000]).unwrap()));
+    let channel =
+        if rank.leads() { pair.peer.options().send_channel(list) } else { pair.peer.options().recv_channel(list) };
+    channel.matched().unwrap();
+    busy.delay(Duration::from_millis(50));
+    channel.start(on(&busy)).unwrap();
+    assert!(own.clone_dtoh(&channel.buffer()[1]).unwrap() == [7; 5000]);
+    busy.synchronize();
 }

@@ -2,6 +2,8 @@
 
 mod calls;
 mod channels;
+mod enqueued;
+mod halos;
 mod kernels;
 mod lists;
 mod random;
@@ -12,10 +14,18 @@ use crate::harness::{Rank, Scenario};
 use crate::kit::*;
 
 pub fn scenarios() -> Vec<Scenario> {
-    [random::scenarios, calls::scenarios, kernels::scenarios, channels::scenarios, lists::scenarios]
-        .into_iter()
-        .flat_map(|topic| topic())
-        .collect()
+    [
+        random::scenarios,
+        calls::scenarios,
+        kernels::scenarios,
+        channels::scenarios,
+        enqueued::scenarios,
+        halos::scenarios,
+        lists::scenarios,
+    ]
+    .into_iter()
+    .flat_map(|topic| topic())
+    .collect()
 }
 
 /// A pair for `way`, on which a buffer with a layout may be staged in place of `gdr`. Its kernels are loaded.

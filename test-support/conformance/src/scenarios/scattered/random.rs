@@ -23,7 +23,7 @@ pub fn scenarios() -> Vec<Scenario> {
     all
 }
 
-fn random_case(random: &mut Rng, longest: usize) -> Case {
+pub(super) fn random_case(random: &mut Rng, longest: usize) -> Case {
     let limit = [40, 3 * KIB, 40 * KIB, longest][random.usize(..4)].min(longest);
     let (len, unit) = (random.usize(1..=limit), 1 << random.usize(..6));
     let source = Picked::random(random, len, unit);
