@@ -70,11 +70,11 @@ class Job:
         return dict(self.setup.settings), [str(method.gdrt), "bench", *options]
 
     def _exchange_command(self, method: Method, values: list[str]) -> tuple[dict[str, str], list[str]]:
-        ranks = str(self.setup.exchange_ranks)
+        ranks, program = str(self.setup.exchange_ranks), self.setup.exchange_program
         if self.stack != OURS:
-            variables = {"BASELINE_PROGRAM": "mpi_exchange", "BASELINE_RANKS": ranks}
+            variables = {"BASELINE_PROGRAM": f"mpi_{program}", "BASELINE_RANKS": ranks}
             return variables, [str(method.baseline / "run"), self.stack, *values]
-        return {}, [str(method.gdrt), "run", "-n", ranks, str(method.c_figures.with_name("exchange")), *values]
+        return {}, [str(method.gdrt), "run", "-n", ranks, str(method.c_figures.with_name(program)), *values]
 
     def _solver_command(self, method: Method) -> tuple[dict[str, str], list[str]]:
         ranks = str(self.setup.solver_ranks)

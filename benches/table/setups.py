@@ -39,8 +39,9 @@ class Setup:
     threads: int = 1
     # How many ranks run the solver. With none, the job is a benchmark between two.
     solver_ranks: int = 0
-    # How many ranks each send to every other after a kernel.
+    # How many ranks run a program that is built on MPI too, and its name in `benches`.
     exchange_ranks: int = 0
+    exchange_program: str = "exchange"
     # The kind of device memory, on every stack.
     allocator: str = "cuMemAlloc"
     # Settings and options for gdrt alone.
@@ -94,3 +95,5 @@ PROVIDER_MPS = Setup("provider-mps", mps=True, interface="ofi")
 EXCHANGE = tuple(Setup(f"exchange-{ranks}", exchange_ranks=ranks, repeated=False) for ranks in (2, 4, 8))
 EXCHANGE_MPS = tuple(replace(setup, name=f"{setup.name}-mps", mps=True, repeated=True) for setup in EXCHANGE)
 LONG_STEP_MPS = Setup("long-step-mps", mps=True, repeated=False, rough_gbps=20)
+HALO = Setup("halo", exchange_ranks=2, exchange_program="halo", repeated=False)
+HALO_MPS = tuple(replace(HALO, name=f"halo-{n}-mps", exchange_ranks=n, mps=True, repeated=True) for n in (2, 8))

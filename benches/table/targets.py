@@ -150,6 +150,22 @@ def _applications() -> list[Target]:
     ]
 
 
+def _halo() -> list[Target]:
+    face = (128 * 128 * 8,)
+    modes = (
+        ("blocking", "blocking", "blocking"),
+        ("on a stream", "stream", "stream"),
+        ("in a graph", "graph", "stream"),
+    )
+    return [
+        Target(
+            row, f"six faces{where}, {how}", least, setups, f"halo_{ours}_us", face, ("ucx",), None, f"halo_{theirs}_us"
+        )
+        for row, where, least, setups in (("halo-mps", " under MPS", 1.5, s.HALO_MPS), ("halo", "", LEVEL, (s.HALO,)))
+        for how, ours, theirs in modes
+    ]
+
+
 def _solver() -> list[Target]:
     small, both = (s.SMALL_GRID,), (s.SMALL_GRID, s.LARGE_GRID)
     rows = (
@@ -164,5 +180,14 @@ def _solver() -> list[Target]:
     ]
 
 
-TARGETS = (*_spaced(), *_applications(), *_device(), *_through_the_host(), *_host_messages(), *_steps(), *_solver())
+TARGETS = (
+    *_spaced(),
+    *_applications(),
+    *_device(),
+    *_through_the_host(),
+    *_host_messages(),
+    *_steps(),
+    *_halo(),
+    *_solver(),
+)
 ROWS = tuple(dict.fromkeys(target.row for target in TARGETS))
