@@ -15,6 +15,8 @@ use gdr_transport::{Access, Context, Layout, Memory, Remote};
 
 const WARM_UP_ROUNDS: usize = 3;
 const PAGE_LENGTHS: [usize; 2] = [32 << 10, 4 << 10];
+/// Longer transfers are left out, since checking them on the CPU takes minutes.
+const LONGEST: usize = 512 << 20;
 const WORD: usize = size_of::<u32>();
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
@@ -33,7 +35,9 @@ fn main() -> Result {
     let numbers = arguments.iter().map(|text| text.parse()).collect::<std::result::Result<Vec<usize>, _>>()?;
     let (rounds, counts) = (numbers.first().map_or(100, |it| *it.max(&1)), numbers.get(1..).unwrap_or_default());
     let counts = if counts.is_empty() { &[1, 4096] } else { counts };
-    let len = 2 * PAGE_LENGTHS[0] * counts.iter().max().unwrap_or(&1);
+    let cases = PAGE_LENGTHS.into_iter().flat_map(|page| counts.iter().map(move |count| (page, *count)));
+    let cases: Vec<_> = cases.filter(|(page, count)| (1..=LONGEST / page).contains(count)).collect();
+    let len = cases.iter().map(|(page, count)| 2 * page * count).max().ok_or("no such number of pages fits")?;
 
     let listener = context.listen("127.0.0.1:0")?;
     let arguments = ["--owner".into(), listener.local_addr().to_string(), len.to_string()];
@@ -41,7 +45,7 @@ fn main() -> Result {
     let (peer, mut key) = (listener.accept_timeout(Duration::from_secs(60))?, [0u8; 32]);
     peer.recv(&mut key)?;
     peer.warm_up(Memory::Device(0))?;
-    for (page, &count) in PAGE_LENGTHS.into_iter().flat_map(|page| counts.iter().map(move |count| (page, count))) {
+    for (page, count) in cases {
         for is_put in [false, true] {
             let mut cache = context.alloc_zeros::<u32>(&stream, 2 * count * page / WORD)?;
             measure(&peer.attach(&key)?, &stream, &mut cache, (page, count, is_put), rounds)?;

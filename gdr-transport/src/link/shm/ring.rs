@@ -16,6 +16,10 @@ const WORD: usize = 8;
 /// The writer zeroes the words of this much ahead of itself, after publishing. Those lines' cache misses then overlap,
 /// and delay no record.
 const CLEARED_AT_ONCE: usize = 16 * LINE;
+const LONG_PAYLOAD: usize = 4 * LINE;
+/// A reader that finds so many records in a row is behind the writer, and fetches as many lines ahead. Otherwise that
+/// would take lines that the writer is about to fill.
+const BACKLOG: usize = 3;
 /// In place of a record that would not fit before the ring's end.
 const WRAP: u64 = u64::MAX;
 
@@ -28,6 +32,15 @@ pub(super) struct Record {
 
 fn record_len(header_len: usize, payload_len: usize) -> usize {
     (WORD + header_len + payload_len + LINE - 1) & !(LINE - 1)
+}
+
+#[inline]
+fn prefetch(_address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing.
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) _address, options(nostack, readonly));
+    }
 }
 
 /// Its positions, like the reader's, count bytes over all laps.
@@ -56,10 +69,19 @@ impl Writer {
         let Some(start) = self.find_room(payload.len()) else { return false };
         let front = self.segment.front();
         let room = front.ring().part(start % RING_LEN + WORD, MAX_HEADER_LEN + payload.len());
-        // SAFETY: the room lies in the mapped ring, where the reader has finished.
+        // The reader keeps taking the first line back, and later stores would wait for it. So it is written last.
+        let mut head = payload;
+        if payload.len() > LONG_PAYLOAD {
+            let header_len = frame.encode().len();
+            let tail;
+            (head, tail) = payload.split_at(LINE.saturating_sub(WORD + header_len));
+            // SAFETY: the room lies in the mapped ring, where the reader has finished.
+            unsafe { room.part(header_len + head.len(), tail.len()).copy_from(Span::of(tail)) };
+        }
+        // SAFETY: likewise.
         let header_len = frame.encode_into(unsafe { &mut *room.as_ptr() });
         // SAFETY: likewise.
-        unsafe { room.part(header_len, payload.len()).copy_from(Span::of(payload)) };
+        unsafe { room.part(header_len, head.len()).copy_from(Span::of(head)) };
         let end = start + record_len(header_len, payload.len());
         if end >= self.cleared {
             front.ring_word(end).store(0, Relaxed);
@@ -105,11 +127,12 @@ pub(super) struct Reader {
     segment: Segment,
     read: usize,
     published: usize,
+    found_in_a_row: usize,
 }
 
 impl Reader {
     pub fn new(segment: Segment) -> Self {
-        Self { segment, read: 0, published: 0 }
+        Self { segment, read: 0, published: 0, found_in_a_row: 0 }
     }
 
     #[inline]
@@ -131,6 +154,7 @@ impl Reader {
             word = self.word();
         }
         if word == 0 {
+            self.found_in_a_row = 0;
             return Ok(None);
         }
         let (header_len, payload_len) = (word as u8 as usize, (word >> 32) as usize);
@@ -139,10 +163,11 @@ impl Reader {
         let record = record.ok_or(Violation("a record runs past the ring"))?;
         self.read += len;
         // The misses on the payload's first lines then overlap with decoding and matching.
-        #[cfg(target_arch = "x86_64")]
-        for line in (LINE..len.min(16 * LINE)).step_by(LINE) {
-            // SAFETY: a prefetch changes nothing.
-            unsafe { std::arch::asm!("prefetcht0 [{}]", in(reg) record.address + line, options(nostack, readonly)) };
+        (LINE..len.min(16 * LINE)).step_by(LINE).for_each(|line| prefetch(record.address + line));
+        self.found_in_a_row += 1;
+        if self.found_in_a_row >= BACKLOG {
+            let ring = self.segment.front().ring();
+            (0..BACKLOG).for_each(|line| prefetch(ring.address + (self.read + line * LINE) % RING_LEN));
         }
         let (header, payload) = (record.part(WORD, header_len), record.part(WORD + header_len, payload_len));
         Ok(Some(Record { header, payload, indirect: word >> 8 & 1 != 0 }))
