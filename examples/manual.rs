@@ -5,6 +5,9 @@
 #[doc = include_str!("../README.md")]
 mod readme {}
 
+#[doc = include_str!("../docs/collectives.md")]
+mod collectives {}
+
 #[doc = include_str!("../docs/getting-started.md")]
 mod getting_started {}
 

@@ -94,6 +94,8 @@ HOST_DEVICE_MPS = replace(_APPLICATION, name="host-device-mps", memory="HD", mps
 PROVIDER_MPS = Setup("provider-mps", mps=True, interface="ofi")
 EXCHANGE = tuple(Setup(f"exchange-{ranks}", exchange_ranks=ranks, repeated=False) for ranks in (2, 4, 8))
 EXCHANGE_MPS = tuple(replace(setup, name=f"{setup.name}-mps", mps=True, repeated=True) for setup in EXCHANGE)
+_ALL_REDUCE = Setup("", mps=True, exchange_program="all_reduce", rough_gbps=2)
+ALL_REDUCE_MPS = tuple(replace(_ALL_REDUCE, name=f"all-reduce-{n}-mps", exchange_ranks=n) for n in (2, 8))
 LONG_STEP_MPS = Setup("long-step-mps", mps=True, repeated=False, rough_gbps=20)
 HALO = Setup("halo", exchange_ranks=2, exchange_program="halo", repeated=False)
 HALO_MPS = tuple(replace(HALO, name=f"halo-{n}-mps", exchange_ranks=n, mps=True, repeated=True) for n in (2, 8))

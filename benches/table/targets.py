@@ -139,6 +139,10 @@ def _applications() -> list[Target]:
         Target("exchange-mps", f"{everyone} under MPS", 1.3, s.EXCHANGE_MPS, "exchange_us", many),
         Target("exchange", everyone, 1.3, s.EXCHANGE, "exchange_us", few + many),
         *(
+            Target("all-reduce-mps", "sum of floats under MPS", least, s.ALL_REDUCE_MPS, "all_reduce_us", (size,))
+            for least, size in ((LEVEL, 8), (20, MIB), (200, 32 * MIB))
+        ),
+        *(
             Target("provider-mps", f"an MPI program under MPS, {what}", LEVEL, (s.PROVIDER_MPS,), field, short)
             for what, field in through_mpi
         ),

@@ -164,32 +164,16 @@ typedef uint32_t gdrt_link;
 typedef int (*gdrt_all_gather)(void *user, const void *mine, void *all, size_t len);
 
 /**
- * Bytes of a buffer. Its size is fixed.
+ * The type of the elements that are reduced: a `GDRT_TYPE_*`.
  */
-typedef struct gdrt_range {
-    /**
-     * Where they begin.
-     */
-    size_t offset;
-    /**
-     * How many they are.
-     */
-    size_t len;
-} gdrt_range;
+typedef uint32_t gdrt_type;
 
 /**
- * One of several separate buffers. Its size is fixed.
+ * How the ranks' elements are combined, in order of rank: a `GDRT_OP_*`. A NaN on any rank gives NaN.
+ *
+ * No operation has the number of a type, so that swapping the two arguments is an error.
  */
-typedef struct gdrt_buffer {
-    /**
-     * A host or device pointer.
-     */
-    void *buf;
-    /**
-     * Its length in bytes.
-     */
-    size_t len;
-} gdrt_buffer;
+typedef uint32_t gdrt_op;
 
 /**
  * Options for one send, receive, probe, get or put, which uses those that concern it.
@@ -236,6 +220,34 @@ typedef struct gdrt_options {
      */
     uint64_t notify_tag;
 } gdrt_options;
+
+/**
+ * Bytes of a buffer. Its size is fixed.
+ */
+typedef struct gdrt_range {
+    /**
+     * Where they begin.
+     */
+    size_t offset;
+    /**
+     * How many they are.
+     */
+    size_t len;
+} gdrt_range;
+
+/**
+ * One of several separate buffers. Its size is fixed.
+ */
+typedef struct gdrt_buffer {
+    /**
+     * A host or device pointer.
+     */
+    void *buf;
+    /**
+     * Its length in bytes.
+     */
+    size_t len;
+} gdrt_buffer;
 
 /**
  * How a message's bytes move: a `GDRT_PATH_*`. Later versions may add more.
@@ -535,6 +547,91 @@ typedef struct gdrt_counters {
  * A bug in the library. The context should not be used further.
  */
 #define GDRT_ERROR_INTERNAL 18
+
+/**
+ * `int8_t`.
+ */
+#define GDRT_TYPE_INT8 1
+
+/**
+ * `uint8_t`.
+ */
+#define GDRT_TYPE_UINT8 2
+
+/**
+ * `int16_t`.
+ */
+#define GDRT_TYPE_INT16 3
+
+/**
+ * `uint16_t`.
+ */
+#define GDRT_TYPE_UINT16 4
+
+/**
+ * `int32_t`.
+ */
+#define GDRT_TYPE_INT32 5
+
+/**
+ * `uint32_t`.
+ */
+#define GDRT_TYPE_UINT32 6
+
+/**
+ * `int64_t`.
+ */
+#define GDRT_TYPE_INT64 7
+
+/**
+ * `uint64_t`.
+ */
+#define GDRT_TYPE_UINT64 8
+
+/**
+ * CUDA's `__half`. It is combined as `float`, and rounded once.
+ */
+#define GDRT_TYPE_HALF 9
+
+/**
+ * CUDA's `__nv_bfloat16`. It is combined as `float`, and rounded once.
+ */
+#define GDRT_TYPE_BFLOAT16 10
+
+/**
+ * `float`.
+ */
+#define GDRT_TYPE_FLOAT 11
+
+/**
+ * `double`.
+ */
+#define GDRT_TYPE_DOUBLE 12
+
+/**
+ * The sum. Integers wrap around.
+ */
+#define GDRT_OP_SUM 101
+
+/**
+ * The product. Integers wrap around.
+ */
+#define GDRT_OP_PRODUCT 102
+
+/**
+ * The least.
+ */
+#define GDRT_OP_MIN 103
+
+/**
+ * The greatest.
+ */
+#define GDRT_OP_MAX 104
+
+/**
+ * The sum divided by the number of ranks. For integers it cannot overflow, and is rounded towards zero.
+ */
+#define GDRT_OP_AVERAGE 105
 
 /**
  * No message.
@@ -1024,6 +1121,92 @@ gdrt_status gdrt_world_barrier(struct gdrt_world *world);
  * Frees the world. The endpoints that it gave stay open. NULL is ignored.
  */
 void gdrt_world_destroy(struct gdrt_world *world);
+
+/**
+ * Reduces the `count` elements of every rank's `input` into `output`, which may be the same buffer. Every rank gets the
+ * same bits, and so does every run.
+ *
+ * This holds for all collectives. Every rank must make the same calls in the same order. Each blocks until its output is
+ * visible to the CPU and to every stream, and takes the time-out and the stream of `options`. If ranks disagree on a call,
+ * or one's arguments cannot be used, all get `GDRT_ERROR_INVALID_ARGUMENT` and the world can be used on. After any other
+ * error every later collective of the world fails, on every rank.
+ */
+gdrt_status gdrt_world_all_reduce(struct gdrt_world *world,
+                                  const void *input,
+                                  void *output,
+                                  size_t count,
+                                  gdrt_type type,
+                                  gdrt_op op,
+                                  const struct gdrt_options *options);
+
+/**
+ * Reduces `input`, which has `count` elements for each rank, and leaves this rank's `count` of the result in `output`.
+ * That may be this rank's own part of `input`.
+ */
+gdrt_status gdrt_world_reduce_scatter(struct gdrt_world *world,
+                                      const void *input,
+                                      void *output,
+                                      size_t count,
+                                      gdrt_type type,
+                                      gdrt_op op,
+                                      const struct gdrt_options *options);
+
+/**
+ * Copies `len` bytes from the `buffer` of rank `root` to that of every other.
+ */
+gdrt_status gdrt_world_broadcast(struct gdrt_world *world,
+                                 void *buffer,
+                                 size_t len,
+                                 int root,
+                                 const struct gdrt_options *options);
+
+/**
+ * Fills `output` with the `len` bytes of every rank's `input`, in order of rank. `input` may be this rank's own part of it.
+ */
+gdrt_status gdrt_world_all_gather(struct gdrt_world *world,
+                                  const void *input,
+                                  void *output,
+                                  size_t len,
+                                  const struct gdrt_options *options);
+
+/**
+ * Sends each rank its `len` bytes of `input`, and fills `output` with those from them. The two may be the same buffer.
+ */
+gdrt_status gdrt_world_all_to_all(struct gdrt_world *world,
+                                  const void *input,
+                                  void *output,
+                                  size_t len,
+                                  const struct gdrt_options *options);
+
+/**
+ * As `gdrt_world_all_to_all`, with `input_lens[r]` bytes for rank `r`, and `output_lens[r]` from it. The parts follow each
+ * other from the start of each buffer. A length must be the same at both of its ranks.
+ */
+gdrt_status gdrt_world_all_to_all_uneven(struct gdrt_world *world,
+                                         const void *input,
+                                         const size_t *input_lens,
+                                         void *output,
+                                         const size_t *output_lens,
+                                         const struct gdrt_options *options);
+
+/**
+ * Makes a world of the ranks that give the same `color`, numbered in order of `key`, and then of their ranks here.
+ *
+ * It shares this world's context, and is otherwise independent: other threads may use it meanwhile, and it may outlive
+ * this one.
+ */
+gdrt_status gdrt_world_split(struct gdrt_world *world,
+                             uint64_t color,
+                             int64_t key,
+                             const struct gdrt_options *options,
+                             struct gdrt_world **out);
+
+/**
+ * Ends the collective that is running, on any thread, and fails all later ones. It does not wait for that.
+ *
+ * They give `GDRT_ERROR_CANCELLED` here, and `GDRT_ERROR_PEER_FAILED` on the other ranks.
+ */
+gdrt_status gdrt_world_abort(struct gdrt_world *world);
 
 /**
  * Makes the layout of a box within a row-major array whose elements have `element` bytes: `size` elements from `start`
@@ -1589,6 +1772,11 @@ gdrt_status gdrt_explain_layout(struct gdrt_endpoint *endpoint,
  * Gives a snapshot of the context's counters.
  */
 gdrt_status gdrt_context_counters(struct gdrt_context *context, struct gdrt_counters *out);
+
+/**
+ * The same for the messages of a world's collectives, which the context's own counters leave out.
+ */
+gdrt_status gdrt_world_counters(struct gdrt_world *world, struct gdrt_counters *out);
 
 #ifdef __cplusplus
 }  // extern "C"

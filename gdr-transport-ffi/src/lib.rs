@@ -16,6 +16,8 @@ mod endpoint;
 mod listener;
 mod world;
 
+mod collective;
+
 mod layout;
 mod options;
 mod transfer;

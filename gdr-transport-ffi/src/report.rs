@@ -3,16 +3,17 @@
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
-use gdr_transport::{Copier, Path, Traffic};
+use gdr_transport::{Copier, Counters, Path, Traffic};
 
 use crate::arguments::{array, buffer, required};
-use crate::boundary::call;
+use crate::boundary::{Result, call};
 use crate::context::gdrt_context;
 use crate::endpoint::gdrt_endpoint;
 use crate::growable::{Growable, Output};
 use crate::layout::gdrt_layout;
 use crate::names::{Choice, GDRT_MAX_CHOICES, gdrt_copier, gdrt_link, gdrt_method, gdrt_path, gdrt_reason, number};
 use crate::status::gdrt_status;
+use crate::world::gdrt_world;
 
 /// Which path a buffer would take to a peer, and why not the others.
 #[derive(Clone, Copy)]
@@ -153,21 +154,32 @@ fn copy_cut(text: &str, room: &mut [MaybeUninit<u8>]) {
 /// Gives a snapshot of the context's counters.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrt_context_counters(context: Option<&gdrt_context>, out: *mut gdrt_counters) -> gdrt_status {
-    call(|| {
-        let counters = required(context, "context")?.home.context.counters();
-        // SAFETY: the C contract.
-        unsafe { Output::new(required((!out.is_null()).then_some(out), "out")?) }?.write(0, || gdrt_counters {
-            size: 0,
-            sent: by_number(|path: Path| counters.sent(path).into()),
-            received: by_number(|path: Path| counters.received(path).into()),
-            copied: by_number(|copier: Copier| counters.copied_by(copier).into()),
-            staged_bytes: counters.staged_bytes(),
-            fallbacks: counters.fallbacks(),
-            mappings_opened: counters.mappings_opened(),
-            mappings_closed: counters.mappings_closed(),
-            with_layout: counters.with_layout().into(),
-            served: counters.served().into(),
-        });
-        Ok(())
-    })
+    // SAFETY: the C contract.
+    call(|| unsafe { write_counters(&required(context, "context")?.home.context.counters(), out) })
+}
+
+/// The same for the messages of a world's collectives, which the context's own counters leave out.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrt_world_counters(world: Option<&gdrt_world>, out: *mut gdrt_counters) -> gdrt_status {
+    // SAFETY: the C contract.
+    call(|| unsafe { write_counters(&required(world, "world")?.world.counters(), out) })
+}
+
+/// # Safety
+/// As for [`Output::new`].
+unsafe fn write_counters(counters: &Counters, out: *mut gdrt_counters) -> Result {
+    // SAFETY: passed on to the caller.
+    unsafe { Output::new(required((!out.is_null()).then_some(out), "out")?) }?.write(0, || gdrt_counters {
+        size: 0,
+        sent: by_number(|path: Path| counters.sent(path).into()),
+        received: by_number(|path: Path| counters.received(path).into()),
+        copied: by_number(|copier: Copier| counters.copied_by(copier).into()),
+        staged_bytes: counters.staged_bytes(),
+        fallbacks: counters.fallbacks(),
+        mappings_opened: counters.mappings_opened(),
+        mappings_closed: counters.mappings_closed(),
+        with_layout: counters.with_layout().into(),
+        served: counters.served().into(),
+    });
+    Ok(())
 }

@@ -15,8 +15,8 @@ use crate::status::gdrt_status;
 
 /// The ranks of a job, with an endpoint for each.
 pub struct gdrt_world {
-    home: Arc<Home>,
-    world: World,
+    pub(crate) home: Arc<Home>,
+    pub(crate) world: World,
     launcher: CString,
 }
 
@@ -25,12 +25,12 @@ pub struct gdrt_world {
 pub type gdrt_all_gather =
     Option<unsafe extern "C" fn(user: *mut c_void, mine: *const c_void, all: *mut c_void, len: usize) -> c_int>;
 
-fn adopt(home: &Arc<Home>, world: World) -> *mut gdrt_world {
+pub(crate) fn adopt(home: &Arc<Home>, world: World) -> *mut gdrt_world {
     let launcher = one_line(world.launcher());
     home.adopt(gdrt_world { home: Arc::clone(home), world, launcher })
 }
 
-fn from_int(value: c_int, name: &str) -> Result<usize> {
+pub(crate) fn from_int(value: c_int, name: &str) -> Result<usize> {
     usize::try_from(value).map_err(|_| Failure::invalid(format_args!("the argument \"{name}\" is negative: {value}")))
 }
 

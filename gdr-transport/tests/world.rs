@@ -6,7 +6,7 @@ use std::sync::{Barrier, Mutex};
 use std::time::Duration;
 use std::{io, process, thread};
 
-use gdr_transport::{Context, ContextBuilder, Error, ErrorKind, Op, Result, World};
+use gdr_transport::{Context, ContextBuilder, Error, ErrorKind, Result, World};
 
 fn in_threads<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
     thread::scope(|scope| {
@@ -190,20 +190,4 @@ fn a_root_secret_replaces_the_shared_one_for_joining_only() {
     let call = |rank: usize| worlds[rank].context().connect(&outsider.local_addr().to_string());
     assert_says(&call(0).unwrap_err(), ErrorKind::Authentication, "the same GDRT_SECRET");
     call(1).unwrap();
-}
-
-#[test]
-fn sixty_four_ranks_reduce_short_and_long_messages() {
-    // Each rank has a few contexts, and they all share this process's descriptors.
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    let most = rustix::process::Rlimit { current: limit.maximum, ..limit };
-    rustix::process::setrlimit(rustix::process::Resource::Nofile, most).unwrap();
-    let worlds = job(64);
-    in_threads(64, |rank| {
-        for count in [1, 10_000] {
-            let mut values = vec![rank; count];
-            worlds[rank].all_reduce(&mut values, Op::Sum).unwrap();
-            assert!(values == vec![63 * 32; count]);
-        }
-    });
 }

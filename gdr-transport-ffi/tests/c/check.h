@@ -38,6 +38,7 @@ void test_layouts(void);
 void test_regions(void);
 void test_requests(void);
 void test_contexts(void);
+void test_collectives(void);
 void test_device(void);
 void test_streams(void);
 

@@ -51,6 +51,7 @@ int main(int argc, char **argv) {
         test_layouts();
         test_regions();
         test_requests();
+        test_collectives();
     } else if (argc == 2 && strcmp(argv[1], "device") == 0) {
         test_device();
         test_streams();

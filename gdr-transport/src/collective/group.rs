@@ -145,6 +145,10 @@ impl Group {
         self.attempt(kind, deadline, |group| group.gather_records(kind, record))
     }
 
+    pub fn refuse(&mut self, deadline: Option<Instant>) {
+        _ = self.attempt(Kind::Refusal, deadline, Self::send_refusal);
+    }
+
     /// Takes this rank out of a collective that the others have begun, and tells them.
     pub fn fail(&mut self, kind: Kind, error: Error) -> Error {
         self.attempt::<()>(kind, None, |_| Err(error.into())).expect_err("it was given a failure")
@@ -168,7 +172,7 @@ impl Group {
                 Ok(task) => task,
                 // The others would wait for this rank in vain.
                 Err(error) => {
-                    return group.agree(Header::new(Call::new(Kind::Refusal, 0), false), &[]).map(|_| Err(error));
+                    return group.send_refusal().map(|_| Err(error));
                 }
             };
             group.wait_for(&dependencies)?;
@@ -251,6 +255,10 @@ impl Group {
             return Err(Fault::violation(0));
         }
         Ok(verdict(&all).map(|()| all))
+    }
+
+    fn send_refusal(&mut self) -> Outcome<Header> {
+        self.agree(Header::new(Call::new(Kind::Refusal, 0), false), &[])
     }
 
     fn enter_barrier(&mut self) -> Result<(), Fault> {

@@ -153,6 +153,13 @@ impl<'a> Collective<'a> {
         self.world.split_by(color, key, deadline(self.timeout))
     }
 
+    /// Takes the place of a collective whose arguments the caller has found unusable, so that the other ranks get an error
+    /// and do not wait for this one. It is for wrappers that check arguments of their own.
+    pub fn refuse(self) {
+        let deadline = deadline(self.timeout);
+        _ = self.world.take_group(deadline).map(|mut group| group.refuse(deadline));
+    }
+
     fn in_place<B: RecvBuffer + ?Sized>(self, pattern: Pattern, own: Option<DataType>, buffer: &mut B) -> Result<()> {
         // SAFETY: the buffer stays borrowed during the call.
         buffer.describe_mut(|buffer| unsafe { self.run(pattern, [own, None], buffer, None) })

@@ -13,11 +13,19 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new(a_disagreement_is_an_error_everywhere_and_harms_nothing).ranks(4).over(SHM_AND_TCP),
         Scenario::variant(a_death_is_an_error_everywhere, "before_the_first", (None, Mem::Pageable))
+            .over(SHM_AND_TCP)
             .ranks(3)
             .victims(1),
-        Scenario::variant(a_death_is_an_error_everywhere, "short", (Some(8), Mem::Pageable)).ranks(3).victims(1),
+        Scenario::variant(a_death_is_an_error_everywhere, "short", (Some(8), Mem::Pageable))
+            .over(SHM_AND_TCP)
+            .ranks(3)
+            .victims(1),
         Scenario::variant(a_death_is_an_error_everywhere, "long", (Some(MIB), Mem::Pageable)).ranks(3).victims(1),
-        Scenario::variant(a_death_is_an_error_everywhere, "device", (Some(MIB), Mem::Device)).ranks(3).victims(1).gpu(),
+        Scenario::variant(a_death_is_an_error_everywhere, "device", (Some(MIB), Mem::Device))
+            .over(SHM_AND_TCP)
+            .ranks(3)
+            .victims(1)
+            .gpu(),
         Scenario::new(a_time_out_or_an_abort_ends_it_everywhere_and_spares_other_worlds).ranks(4).over(SHM_AND_TCP),
         Scenario::new(a_failure_between_two_steps_reaches_every_rank).ranks(5).stand_in().over(SHM_AND_TCP),
     ]

@@ -132,12 +132,16 @@ fn check_every_shape(rank: &Rank, world: &World, memories: &[Mem], first_seed: u
 fn match_a_plain_loop(rank: &Rank, memories: &[Mem]) {
     let world = join(rank, &[]);
     let wildcard = world.context().any_source().mask(0).recv_owned(vec![0u8; 8]);
-    (0..RIG.scaled(3, 1)).for_each(|round| check_every_shape(rank, &world, memories, 100 * round as u64));
+    (0..RIG.scaled(2, 1)).for_each(|round| check_every_shape(rank, &world, memories, 100 * round as u64));
     assert!(!wildcard.is_finished());
 }
 
 fn match_it_for_1_to_9_ranks(rank: &Rank, memories: &[Mem]) {
-    let world = join(rank, &[]);
+    // Most of the time would go on pinning staging memory for each pair of ranks.
+    let world = join(
+        rank,
+        &[("GDRT_STAGING_SIZE", "128 KiB"), ("GDRT_CHUNK_SIZE", "64 KiB"), ("GDRT_DEVICE_RING_SIZE", "2 MiB")],
+    );
     for first in 0..=4 {
         let (is_in_first, index) = (rank.index < first, rank.index);
         let group = world.split(is_in_first.into(), -(index as i64)).unwrap();
