@@ -186,7 +186,8 @@ impl Group {
     /// # Safety
     /// As for [`long::run`].
     unsafe fn move_data(&mut self, task: &Task) -> Outcome<()> {
-        let header = |has_bytes| Header::new(task.call(), has_bytes).offering(long::room(task), task.balance());
+        let gpu = self.workspace.gpu_of(task.input).map(|gpu| gpu.uuid);
+        let header = |has_bytes| Header::new(task.call(), has_bytes).offering(long::room(task), task.balance(), gpu);
         if !self.peers.reaches_all() {
             if let Err(error) = self.agree(header(false), &[])? {
                 return Ok(Err(error));
@@ -206,7 +207,7 @@ impl Group {
             if all.has_bytes() {
                 return short::conclude(task, &self.tree, &mut self.workspace).map(Ok);
             }
-            long::run(task, all.room(), &mut self.peers, &mut self.workspace)?;
+            long::run(task, &all, &mut self.peers, &mut self.workspace)?;
         }
         self.workspace.finish()?;
         self.end().map(Ok)

@@ -100,6 +100,8 @@ pub(super) struct Header {
     room: U64,
     /// A hash of each count that is sent, less one of each that is expected. Over all ranks it must come to 0.
     balance: U64,
+    /// The UUID of the GPU that holds every rank's input, or else zeros.
+    gpu: [u8; 16],
 }
 
 impl Header {
@@ -113,11 +115,12 @@ impl Header {
             has_bytes: has_bytes.into(),
             room: U64::MAX_VALUE,
             balance: 0.into(),
+            gpu: [0; _],
         }
     }
 
-    pub fn offering(self, room: usize, balance: u64) -> Self {
-        Self { room: U64::new(room as u64), balance: balance.into(), ..self }
+    pub fn offering(self, room: usize, balance: u64, gpu: Option<[u8; 16]>) -> Self {
+        Self { room: U64::new(room as u64), balance: balance.into(), gpu: gpu.unwrap_or_default(), ..self }
     }
 
     /// Adds the run of ranks that begins at `rank`, the next after those so far.
@@ -129,6 +132,9 @@ impl Header {
         self.has_bytes = (self.has_bytes() && next.has_bytes() && self.other == self.call).into();
         self.room = self.room.get().min(next.room.get()).into();
         self.balance = self.balance.get().wrapping_add(next.balance.get()).into();
+        if self.gpu != next.gpu {
+            self.gpu = [0; _];
+        }
     }
 
     pub fn has_bytes(&self) -> bool {
@@ -137,6 +143,10 @@ impl Header {
 
     pub fn room(&self) -> usize {
         self.room.get() as usize
+    }
+
+    pub fn is_on_one_gpu(&self) -> bool {
+        self.gpu != [0; _]
     }
 
     /// For the header of all ranks, why the collective cannot go ahead.

@@ -4,6 +4,7 @@
 //! each part.
 
 use super::fault::Fault;
+use super::header::Header;
 use super::peers::{DATA, Move, Peers};
 use super::task::{Pattern, Task};
 use super::workspace::{Contributions, Operand, Workspace};
@@ -32,14 +33,16 @@ pub(super) fn room(task: &Task) -> usize {
     }
 }
 
-/// Moves the data, with staging memory of `room`, on which the ranks have agreed.
+/// Moves the data, on the terms in the header of `all` ranks.
 ///
 /// # Safety
 /// The task's buffers must be valid and ready, and otherwise unused until the workspace has finished.
-pub(super) unsafe fn run(task: &Task, room: usize, peers: &mut Peers, workspace: &mut Workspace) -> Result<(), Fault> {
-    let slot_len = (room.min(self::room(task)) / task.info.size / ALIGNMENT).max(1) * ALIGNMENT;
+pub(super) unsafe fn run(task: &Task, all: &Header, peers: &mut Peers, workspace: &mut Workspace) -> Result<(), Fault> {
+    let slot_len = (all.room().min(self::room(task)) / task.info.size / ALIGNMENT).max(1) * ALIGNMENT;
     let (Task { input, output, .. }, rank, size) = (*task, task.info.rank, task.info.size);
-    let mut steps = Steps { rank, size, slot_len, peers, workspace };
+    // Ranks that share a GPU also share its bandwidth, so dividing the work among them would only add launches.
+    let least_part = if all.is_on_one_gpu() { slot_len } else { LEAST_PART };
+    let mut steps = Steps { rank, size, slot_len, least_part, peers, workspace };
     match task.pattern {
         _ if size == 1 && !matches!(task.pattern, Pattern::UnevenAllToAll { .. }) => steps.copy(output, input),
         Pattern::AllReduce(op) => steps.all_reduce(task.reduction(op), input, output),
@@ -72,6 +75,7 @@ struct Steps<'a> {
     size: usize,
     /// The most that is staged for one rank at a time.
     slot_len: usize,
+    least_part: usize,
     peers: &'a mut Peers,
     workspace: &'a mut Workspace,
 }
@@ -153,7 +157,7 @@ impl Steps<'_> {
     }
 
     fn part_len(&self, whole: Operand) -> usize {
-        whole.span.len.div_ceil(self.size).next_multiple_of(ALIGNMENT).max(LEAST_PART)
+        whole.span.len.div_ceil(self.size).next_multiple_of(ALIGNMENT).max(self.least_part).min(whole.span.len)
     }
 
     fn staging(&mut self, beside: Operand, len: usize) -> Result<Operand, Fault> {

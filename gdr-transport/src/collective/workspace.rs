@@ -110,6 +110,10 @@ impl Workspace {
         Ok(place)
     }
 
+    pub fn gpu_of(&self, operand: Operand) -> Option<&Gpu> {
+        operand.device.map(|device| &*self.devices[device].gpu)
+    }
+
     /// `len` bytes in the same memory as `beside`, which peers can map. They are the same bytes each time.
     pub fn staging(&mut self, context: &Context, beside: Operand, len: usize) -> Result<Operand> {
         let (place, gpu) = match beside.device.map(|device| &mut self.devices[device]) {
