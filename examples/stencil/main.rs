@@ -1,8 +1,9 @@
 //! Diffusion on a periodic 3-D grid: `gdrt run -n 4 target/debug/examples/stencil [SIDE [STEPS]]`.
 //!
 //! Each rank has a box of SIDE³ values on its GPU, and exchanges its six faces by a `Halo` at every step. It runs STEPS
-//! steps with blocking exchanges, as many on a stream, and as many in a graph. Then each rank works out the whole
-//! grid alone on its CPU, and its box must agree to the bit.
+//! steps with blocking exchanges, as many on a stream, and as many in a graph. An all-reduce gives the residual, which
+//! is the greatest change in the last step. Then each rank works out the whole grid alone on its CPU, and its box and the
+//! residual must agree to the bit.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use std::time::Instant;
 use std::{array, env};
 
 use cudarc::driver::{CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg, sys};
-use gdr_transport::{Context, Halo, World};
+use gdr_transport::{Context, Halo, Op, World};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 type Point = [usize; 3];
@@ -32,9 +33,18 @@ fn main() -> Result {
     let mut grid = Grid::new(&world, ranks, side, &values)?;
     run(&world, &mut grid, steps)?;
 
-    let expected = (0..3 * steps).fold(initial, |values, _| step_alone(whole, &values));
-    let found = grid.stream.clone_dtoh(grid.arrays[1].grid())?;
+    let (before, found) =
+        (grid.stream.clone_dtoh(grid.arrays[0].grid())?, grid.stream.clone_dtoh(grid.arrays[1].grid())?);
     grid.stream.synchronize()?;
+    let own = points([side; 3]).map(|at| index([side + 2; 3], at.map(|it| it + 1)));
+    let mut residual = greatest_change(&before, &found, own);
+    world.all_reduce(&mut residual, Op::Max)?;
+
+    let expected_before = (1..3 * steps).fold(initial, |values, _| step_alone(whole, &values));
+    let expected = step_alone(whole, &expected_before);
+    if residual != greatest_change(&expected_before, &expected, 0..expected.len()) {
+        return Err(format!("the residual {residual:e} of rank {} is wrong", world.rank()).into());
+    }
     if let Some((at, _)) = points([side + 2; 3]).zip(found).find(|(at, value)| {
         let is_edge_or_corner = at.iter().filter(|it| !(1..=side).contains(*it)).count() > 1;
         !is_edge_or_corner && *value != expected[in_whole(*at)]
@@ -43,7 +53,7 @@ fn main() -> Result {
     }
     world.barrier()?;
     if world.rank() == 0 {
-        println!("all {} values match the one-rank run", expected.len());
+        println!("the residual of {residual:.3e} and all {} values match the one-rank run", expected.len());
     }
     Ok(())
 }
@@ -112,6 +122,10 @@ impl Grid {
         unsafe { launch.arg(&mut next).arg(current).arg(&side).arg(&side).arg(&side).launch(config) }?;
         Ok(&self.arrays[step % 2])
     }
+}
+
+fn greatest_change(before: &[f64], after: &[f64], places: impl Iterator<Item = usize>) -> f64 {
+    places.map(|at| (after[at] - before[at]).abs()).fold(0.0, f64::max)
 }
 
 /// How many ranks lie along each axis. The last axis, whose faces are the least contiguous, is divided first.

@@ -9,6 +9,7 @@ use crate::cuda::{
     CudaResult, Dependency, Gpu, Kernels, Pinnable, Reduction, Stream, after_synchronous_calls, kernels_reach,
 };
 use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::copy_to_device;
 use crate::memory::BufferRef;
 use crate::os::Span;
 
@@ -160,9 +161,9 @@ impl Workspace {
         device.is_busy = true;
         // SAFETY: passed on to the caller.
         unsafe {
-            // The driver would give one short row to the compute engine, where it waits for other processes' kernels.
-            if source.device.is_none() && to.len <= super::tree::SHORT_LIMIT && to.len.is_multiple_of(2) {
-                device.stream.copy_as_two_rows(to, from)
+            // Under MPS no copy waits for a switch between processes, and a short plain one is the quicker.
+            if source.device.is_none() && !device.gpu.mps {
+                copy_to_device(&device.stream, to, from)
             } else {
                 device.stream.copy(to, from)
             }

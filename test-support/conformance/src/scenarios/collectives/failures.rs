@@ -154,7 +154,7 @@ fn a_time_out_or_an_abort_ends_it_everywhere_and_spares_other_worlds(rank: &Rank
 /// The rank that fails lives on, while the others wait for its part.
 fn a_failure_between_two_steps_reaches_every_rank(rank: &Rank) {
     let world = join(rank, &[]);
-    let block = Block::new(rank, world.context(), Mem::Device, 400 * KIB);
+    let block = Block::new(rank, world.context(), if rank.leads() { Mem::Pageable } else { Mem::Device }, 400 * KIB);
     let call = || world.collective().data_type(DataType::F64).all_reduce(&mut block.whole(), Op::Max);
     call().unwrap();
     if rank.index == 4 {

@@ -14,7 +14,8 @@ use crate::harness::{Rank, Scenario};
 use crate::kit::*;
 
 const HOST: &[Mem] = &[Mem::Pageable, Mem::LibraryHost];
-const DEVICE: &[Mem] = &[Mem::Device, Mem::Device, Mem::Pool];
+/// Ranks whose inputs are all on one GPU divide the work differently, so now and then one is not.
+const DEVICE: &[Mem] = &[Mem::Device, Mem::Device, Mem::Device, Mem::Device, Mem::Pool, Mem::Pool, Mem::Pinned];
 /// For scenarios with too many ranks for an emulated host.
 const SHM_AND_TCP: &[Link] = &[Link::Shm, Link::Tcp];
 
