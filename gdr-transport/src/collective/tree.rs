@@ -57,9 +57,7 @@ impl Tree {
             self.message[..Header::LEN].copy_from_slice(header.as_bytes());
         }
         // One child's death must not keep the other waiting.
-        children
-            .map(|child| self.send(peers, child))
-            .fold(Ok(self.header()), |so_far, sent| so_far.and_then(|it| sent.map(|()| it)))
+        children.map(|child| self.send(peers, child)).fold(Ok(()), Result::and).map(|()| self.header())
     }
 
     fn begin(&mut self, header: &Header, bytes: &[u8]) {
