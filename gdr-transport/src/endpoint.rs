@@ -136,7 +136,8 @@ impl Endpoint {
     ///
     /// It waits for as long as the peer lives, unless `GDRT_CLOSE_TIMEOUT` sets a bound. Sends that have not finished
     /// get 5 s, or that bound, to find their receives. It fails if anything was given up, or lost with the peer.
-    /// Receives that have not matched fail with [`ErrorKind::Closed`](crate::ErrorKind::Closed). Its channels close too.
+    /// Receives that have not matched fail with [`ErrorKind::Closed`](crate::ErrorKind::Closed), as do gets and puts that
+    /// have not finished in that time. Its channels close too.
     pub fn close(&self) -> Result<()> {
         let channels = self.context().close_channels(self.id());
         self.context().engine().close(self.id()).and(channels)

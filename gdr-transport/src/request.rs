@@ -84,7 +84,7 @@ type Keep<B> = unsafe fn(&mut StableBox<B>) -> Box<dyn Send>;
 
 // SAFETY: the request owns the buffer as a `Box<B>` would.
 unsafe impl<B: Send> Send for Request<B> {}
-// SAFETY: no method on `&self` reaches the buffer.
+// SAFETY: no safe method on `&self` reaches the buffer.
 unsafe impl<B> Sync for Request<B> {}
 impl<B> Unpin for Request<B> {}
 
@@ -211,6 +211,7 @@ impl<B> Request<B> {
 
     /// # Safety
     /// The outcome must not have been taken, and the operation must not write anything that `&B` reaches.
+    /// `B` must be `Sync`.
     pub(crate) unsafe fn buffer(&self) -> &B {
         // SAFETY: passed on to the caller.
         unsafe { self.buffer.pointer().as_ref() }
@@ -218,7 +219,6 @@ impl<B> Request<B> {
 
     /// # Safety
     /// As for [`buffer`](Self::buffer), and the memory that the operation uses must stay where it is.
-    #[cfg(feature = "cudarc-0-19")]
     pub(crate) unsafe fn buffer_mut(&mut self) -> &mut B {
         // SAFETY: passed on to the caller.
         unsafe { self.buffer.pointer().as_mut() }

@@ -16,6 +16,7 @@ pub(super) struct Queued {
     pub request: RequestId,
     pub access: Access,
     layout: Option<Layout>,
+    /// Empty until it is first in the queue, since any number of requests may share one long layout.
     encoded_layout: Vec<u8>,
     sent: usize,
 }
@@ -42,13 +43,15 @@ pub(super) struct Outgoing {
 
 impl Outgoing {
     pub fn push(&mut self, request: RequestId, access: Access, layout: Option<&Layout>) {
-        let encoded_layout = layout.map(layout::encode).unwrap_or_default();
-        self.queue.push_back(Queued { request, access, layout: layout.cloned(), encoded_layout, sent: 0 });
+        self.queue.push_back(Queued { request, access, layout: layout.cloned(), encoded_layout: Vec::new(), sent: 0 });
     }
 
     /// Sends as much of the first request as the window and the link allow. Returns its id once all of it has left.
     pub fn send_first(&mut self, connection: &mut Connection) -> Option<AccessId> {
-        let Queued { encoded_layout, sent, .. } = self.queue.front_mut()?;
+        let Queued { layout, encoded_layout, sent, .. } = self.queue.front_mut()?;
+        if let Some(layout) = layout.as_ref().filter(|_| encoded_layout.is_empty()) {
+            *encoded_layout = layout::encode(layout);
+        }
         let layout_len = encoded_layout.len();
         if !self.window.has_room(layout_len) {
             return None;

@@ -103,6 +103,9 @@ impl Worker {
         if !is_past_bound && self.transfers_with(id).any(|it| !is_impatient || it.in_flight.is_copying()) {
             return false;
         }
+        if !is_past_bound && !is_impatient && asking::is_unanswered(&mut self.env, id) {
+            return false;
+        }
         if !is_flushed {
             self.report_undelivered(id, timed_out(name));
         } else if self.is_exiting {
@@ -198,7 +201,6 @@ impl Worker {
         }
         let requests = self.requests_with(id);
         let Self { env, sends, receives, .. } = self;
-        asking::on_peer_end(env, receives, id, &error);
         if let Some(Addressee::Put(admitted)) = env.peers[id].addressee.take() {
             env.peers[id].incoming_accesses.on_served(&admitted);
         }
@@ -209,6 +211,7 @@ impl Worker {
             sends.on_peer_end(env, request, &error);
             receives.on_peer_end(env, request, &error);
         }
+        asking::on_peer_end((env, sends, receives), id, &error);
         for (request, _) in mem::take(&mut env.peers[id].pings) {
             // A path that failed just before the peer was lost has failed because of that.
             if let Some(outcome) = env.requests.get_mut(request).and_then(|request| request.outcome_mut())

@@ -185,7 +185,8 @@ impl Peer {
         let receives =
             self.inbox.places().filter_map(|place| if let Place::Matched(id) = place { Some(id) } else { None });
         let waiting = self.queue.sends.iter().chain(&self.connection.pieces).copied();
-        waiting.chain(self.outbox.sends()).chain(receives)
+        let accesses = self.outgoing_accesses.queue.iter().map(|it| it.request);
+        waiting.chain(accesses).chain(self.outbox.sends()).chain(receives)
     }
 }
 

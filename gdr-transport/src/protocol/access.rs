@@ -63,6 +63,7 @@ wire_enum! {
         2 OutOfBounds,
         3 TooManyNotifications,
         4 Failed,
+        5 Closing,
     }
 }
 

@@ -57,6 +57,8 @@ pub struct Region<B> {
     request: Request<B>,
     key: Key,
     span: Span,
+    /// Whether the buffer has a stream of its own, as only cudarc's have.
+    has_stream: bool,
 }
 
 impl Context {
@@ -73,7 +75,7 @@ impl Context {
                     return Err(invalid(format_args!("a region is one buffer; expose each buffer of the list")));
                 }
                 let key = Key::new(buffer.span.len, access == Access::ReadWrite)?;
-                exposed = Some((key, buffer.span));
+                exposed = Some((key, buffer.span, buffer.has_stream()));
                 // SAFETY: the request keeps the buffer in place until it has finished.
                 unsafe { engine::expose(self.engine(), buffer, key.secret, key.is_writable()) }
             });
@@ -82,8 +84,8 @@ impl Context {
         if let Some(error) = request.start_error() {
             return Err(error.clone());
         }
-        let (key, span) = exposed.expect("it has started");
-        Ok(Region { request, key, span })
+        let (key, span, has_stream) = exposed.expect("it has started");
+        Ok(Region { request, key, span, has_stream })
     }
 }
 
@@ -105,22 +107,38 @@ impl<B> Region<B> {
         self.span.len == 0
     }
 
-    /// Fills `target` with the region's bytes from `offset` on. Bytes that a put is writing may be old or new.
-    pub fn read<T: RecvBuffer + ?Sized>(&self, offset: usize, target: &mut T) -> Result<()> {
-        target.describe_mut(|target| {
-            let target = target.picked_by(None, Role::Recv)?;
-            // SAFETY: the region owns its buffer, and `target` stays borrowed during the call.
-            unsafe { copy_when_ready(target, self.part(offset, target.view().len())?) }
-        })
+    /// Fills `target` with the region's bytes from `offset` on, after the work that is queued on a cudarc buffer. Bytes
+    /// that a put is writing may be old or new.
+    pub fn read<T: RecvBuffer + ?Sized>(&self, offset: usize, target: &mut T) -> Result<()>
+    where
+        B: SendBuffer,
+    {
+        let mut copy = |whole: BufferRef| {
+            target.describe_mut(|target| {
+                let target = target.picked_by(None, Role::Recv)?;
+                // SAFETY: the region owns its buffer, and `target` stays borrowed during the call.
+                unsafe { copy_when_ready(target, part(whole, offset, target.view().len())?) }
+            })
+        };
+        // SAFETY: a buffer with a stream is a `Sync` handle to device memory, to which no reference points.
+        if self.has_stream { unsafe { self.request.buffer() }.describe(copy) } else { copy(self.whole()) }
     }
 
-    /// Copies `source` into the region at `offset`. A get of those bytes meanwhile may see old ones or new.
-    pub fn write<S: SendBuffer + ?Sized>(&mut self, offset: usize, source: &S) -> Result<()> {
-        source.describe(|source| {
-            let source = source.picked_by(None, Role::Send)?;
-            // SAFETY: as for `read`. The buffer was given as one that may be written.
-            unsafe { copy_when_ready(self.part(offset, source.view().len())?, source) }
-        })
+    /// Copies `source` into the region at `offset`, after the work that is queued on a cudarc buffer. A get of those
+    /// bytes meanwhile may see old ones or new.
+    pub fn write<S: SendBuffer + ?Sized>(&mut self, offset: usize, source: &S) -> Result<()>
+    where
+        B: RecvBuffer,
+    {
+        let copy = |whole: BufferRef| {
+            source.describe(|source| {
+                let source = source.picked_by(None, Role::Send)?;
+                // SAFETY: as for `read`. The buffer was given as one that may be written.
+                unsafe { copy_when_ready(part(whole, offset, source.view().len())?, source) }
+            })
+        };
+        // SAFETY: as for `read`, and describing the buffer does not move its memory.
+        if self.has_stream { unsafe { self.request.buffer_mut() }.describe_mut(copy) } else { copy(self.whole()) }
     }
 
     /// Refuses new gets and puts, waits for those whose bytes are moving, and gives the buffer back.
@@ -138,9 +156,9 @@ impl<B> Region<B> {
         self.request.await.1
     }
 
-    fn part(&self, offset: usize, len: usize) -> Result<BufferRef<'static>> {
-        let span = self.span.get(offset, len).ok_or_else(|| out_of_bounds(offset, len, self.span.len))?;
-        Ok(BufferRef::unknown(span.address, span.len))
+    /// Its bytes, with no reference to host memory that a put may be writing.
+    fn whole(&self) -> BufferRef<'static> {
+        BufferRef::unknown(self.span.address, self.span.len)
     }
 }
 
@@ -163,6 +181,11 @@ impl<B> fmt::Debug for Region<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Region").field("len", &self.len()).field("is_writable", &self.key.is_writable()).finish()
     }
+}
+
+fn part(whole: BufferRef<'_>, offset: usize, len: usize) -> Result<BufferRef<'_>> {
+    let span = whole.span.get(offset, len).ok_or_else(|| out_of_bounds(offset, len, whole.span.len))?;
+    Ok(BufferRef { span, ..whole })
 }
 
 fn invalid(text: fmt::Arguments<'_>) -> Error {

@@ -1,5 +1,7 @@
 //! The receives of gets and puts, which get their messages without matching.
 
+use std::mem;
+
 use super::matching::{Announced, Arrival, Message, Receive, Receives};
 use crate::engine::env::Env;
 use crate::engine::peer::Place;
@@ -74,6 +76,25 @@ pub(in crate::engine) fn await_reply(
     let id = env.requests.insert(Some(Role::Recv), |_| Stage::Getting(from));
     receives.keep_buffer(env, id, buffer);
     id
+}
+
+/// Has a get whose message was withdrawn after all wait for the owner's answer, which says why. Returns false if `id` is
+/// no get, or has been cancelled.
+pub(super) fn await_refusal(receives: &mut Receives, env: &mut Env, from: PeerId, id: RequestId) -> bool {
+    let is_wanted = receives.matched[id].interruption.is_none();
+    let found = env.peers[from].outgoing_accesses.asked.iter_mut().find(|(_, it)| is_wanted && it.request == id);
+    let Some((_, asked)) = found else { return false };
+    let request = &mut env.requests[id];
+    request.pings -= u32::from(mem::take(&mut asked.is_awaited));
+    request.stage = Stage::Getting(from);
+    let buffer = receives.matched.take(id).expect("it has matched").transfer.buffer;
+    receives.keep_buffer(env, id, buffer);
+    true
+}
+
+/// Has a get that has its message end with `error`, once its buffer is free.
+pub(in crate::engine) fn fail_matched(receives: &mut Receives, env: &mut Env, id: RequestId, error: Error) {
+    receives.update(env, id, |recv, _| recv.state.decide(Err(error)));
 }
 
 /// Has an empty message arrive that its sender has not paid for.

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::addressed::await_refusal;
 use super::blocked::Blocked;
 use super::matching::{Announced, Arrival, Receive, Receives, copy_eager, note_match};
 use super::recv::Event;
@@ -120,7 +121,9 @@ impl Receives {
             (Fate::Withdrawn, Place::Matched(id)) => {
                 env.peers[from].history.undo(env.requests[id].delivery.arrival);
                 self.matched[id].leave_message(env);
-                self.undo_match(env, id);
+                if !await_refusal(self, env, from, id) {
+                    self.undo_match(env, id);
+                }
             }
             (Fate::Stays, Place::Matched(id)) => self.settle(env, id),
             _ => {}

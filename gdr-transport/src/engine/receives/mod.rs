@@ -10,6 +10,6 @@ mod probes;
 mod recv;
 mod spares;
 
-pub(super) use addressed::{Addressed, await_reply, notify, reject_claimed, waiting_messages};
+pub(super) use addressed::{Addressed, await_reply, fail_matched, notify, reject_claimed, waiting_messages};
 pub(super) use blocked::Blocked;
 pub(super) use matching::Receives;

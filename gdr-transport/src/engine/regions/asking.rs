@@ -7,7 +7,7 @@ use crate::engine::env::Env;
 use crate::engine::names::PeerName;
 use crate::engine::peer::Peer;
 use crate::engine::peers::closed;
-use crate::engine::receives::{Addressed, Receives, await_reply};
+use crate::engine::receives::{Addressed, Receives, await_reply, fail_matched};
 use crate::engine::requests::{RequestId, Requests, Stage};
 use crate::engine::sends::{Params, Purpose, Sends};
 use crate::error::{Error, ErrorKind, Result};
@@ -46,7 +46,12 @@ pub fn post(
 }
 
 fn is_queued(requests: &mut Requests, sends: &Sends, id: RequestId) -> bool {
-    sends.is_queued(id) || requests.get_mut(id).is_some_and(|request| matches!(request.stage, Stage::Getting(_)))
+    sends.is_queued(id) || is_getting(requests, id)
+}
+
+/// Whether `id` is a get that has no message yet.
+fn is_getting(requests: &mut Requests, id: RequestId) -> bool {
+    requests.get_mut(id).is_some_and(|request| matches!(request.stage, Stage::Getting(_)))
 }
 
 /// Sends queued requests, in order, for as long as the first can leave. Returns true if any has.
@@ -76,7 +81,7 @@ pub fn on_reply(env: &mut Env, receives: &mut Receives, id: AccessId, message: A
     if message.envelope.len != len {
         return Err(Violation("the message of a get has the wrong length"));
     }
-    if !env.requests.get_mut(request).is_some_and(|it| matches!(it.stage, Stage::Getting(_))) {
+    if !is_getting(&mut env.requests, request) {
         message.reject(env);
         return Ok(());
     }
@@ -97,15 +102,13 @@ pub fn on_served(
     refusal: Option<Refusal>,
 ) -> Result<(), Violation> {
     let peer = &mut env.peers[from];
+    // The get stays among those asked, where the end of the connection finds it.
+    if refusal.is_none() && is_getting(&mut env.requests, peer.outgoing_accesses.get_mut(id)?.request) {
+        return Err(Violation("a get was served with no message"));
+    }
     let (Asked { request, is_awaited, .. }, name) = (peer.outgoing_accesses.on_served(id)?, peer.name);
-    match (env.requests.get_mut(request).map(|it| &mut it.stage), refusal) {
-        (Some(Stage::Getting(_)), None) => return Err(Violation("a get was served with no message")),
-        (Some(Stage::Getting(_)), Some(refusal)) => receives.cancel(env, request, refused(name, refusal)),
-        (Some(Stage::Finishing(outcome, _)), Some(refusal)) if is_awaited => {
-            outcome.error.get_or_insert_with(|| refused(name, refusal));
-        }
-        (_, Some(refusal)) => sends.fail(env, request, refused(name, refusal)),
-        (_, None) => {}
+    if let Some(refusal) = refusal {
+        fail((env, sends, receives), request, is_awaited, refused(name, refusal));
     }
     if is_awaited {
         env.on_ping_answered(request);
@@ -113,16 +116,38 @@ pub fn on_served(
     Ok(())
 }
 
-/// Fails the gets that have no message yet, and lets go the requests that wait only for the peer's answer.
-pub fn on_peer_end(env: &mut Env, receives: &mut Receives, peer: PeerId, error: &Error) {
+/// Fails the gets and puts that still need the peer's answer, even if their messages have arrived. Without that answer,
+/// nothing tells that a put's bytes are in place, or that a notification has been delivered.
+pub fn on_peer_end((env, sends, receives): (&mut Env, &mut Sends, &mut Receives), peer: PeerId, error: &Error) {
     let accesses = mem::take(&mut env.peers[peer].outgoing_accesses);
     let asked = accesses.asked.iter().map(|(_, it)| (it.request, it.is_awaited));
     for (request, is_awaited) in asked.chain(accesses.queue.iter().map(|it| (it.request, false))) {
+        fail((env, sends, receives), request, is_awaited, error.clone());
         if is_awaited {
             env.on_ping_answered(request);
-        } else if env.requests.get_mut(request).is_some_and(|it| matches!(it.stage, Stage::Getting(_))) {
-            receives.cancel(env, request, error.clone());
         }
+    }
+}
+
+/// Whether a get or a put between us and the peer, that somebody may be waiting for, still lacks its answer.
+pub fn is_unanswered(env: &mut Env, peer: PeerId) -> bool {
+    let Peer { outgoing_accesses, incoming_accesses, .. } = &env.peers[peer];
+    !incoming_accesses.is_idle()
+        || outgoing_accesses.asked.iter().any(|(_, it)| it.is_awaited || is_getting(&mut env.requests, it.request))
+}
+
+/// Gives a get or a put `error`, unless it has one. A get that has its message and needs no answer goes on.
+fn fail(
+    (env, sends, receives): (&mut Env, &mut Sends, &mut Receives),
+    request: RequestId,
+    is_awaited: bool,
+    error: Error,
+) {
+    match env.requests.get_mut(request).map(|it| &mut it.stage) {
+        Some(Stage::Getting(_)) => receives.cancel(env, request, error),
+        Some(Stage::Finishing(outcome, _)) if is_awaited => _ = outcome.error.get_or_insert(error),
+        Some(Stage::Moving) if is_awaited => fail_matched(receives, env, request, error),
+        _ => sends.fail(env, request, error),
     }
 }
 
@@ -137,6 +162,7 @@ fn refused(owner: PeerName, refusal: Refusal) -> Error {
         Refusal::TooManyNotifications => {
             (ErrorKind::Limit, "has too many messages waiting to take another notification; it has to receive them")
         }
+        Refusal::Closing => (ErrorKind::Closed, "is closing its endpoint"),
         Refusal::Failed => (ErrorKind::PeerFailed, "could not serve this get or put; its log has the cause"),
     };
     owner.error(kind, format_args!("{owner} {what}"))

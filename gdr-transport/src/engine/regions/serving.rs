@@ -110,7 +110,8 @@ impl Regions {
         admitted: Admitted,
         message: Option<Addressed>,
     ) {
-        let (region, span) = match self.check(receives, &admitted) {
+        let is_closing = env.peers[peer].closing.is_some();
+        let (region, span) = match if is_closing { Err(Refusal::Closing) } else { self.check(receives, &admitted) } {
             Ok(found) => found,
             Err(refusal) => {
                 // The answer goes first, so that a put fails with its cause.
@@ -210,6 +211,7 @@ impl Regions {
         let refusal = match error {
             None => None,
             Some(error) if error.kind() == ErrorKind::Cancelled && entry.is_closing => Some(Refusal::NoRegion),
+            Some(error) if error.kind() == ErrorKind::Closed => Some(Refusal::Closing),
             Some(error) => {
                 // The peer's own failures, cancels and death are reported elsewhere.
                 if error.peer().is_none() && error.kind() != ErrorKind::Cancelled {

@@ -85,14 +85,14 @@ fn new_streams<const N: usize>() -> [Arc<CudaStream>; N] {
 }
 
 /// A stream for [`delay`], whose kernel has been loaded.
-fn kernel_stream(rank: &Rank) -> Stream {
+pub(super) fn kernel_stream(rank: &Rank) -> Stream {
     let kernels = rank.gpu().stream();
     kernels.delay(Duration::ZERO);
     kernels
 }
 
 /// Keeps the later work of `stream` from running for `time`.
-fn delay(kernels: &Stream, stream: &CudaStream, time: Duration) {
+pub(super) fn delay(kernels: &Stream, stream: &CudaStream, time: Duration) {
     kernels.delay(time);
     let event = stream.context().new_event(None).unwrap();
     // SAFETY: the event and the stream are alive, and of the current context.

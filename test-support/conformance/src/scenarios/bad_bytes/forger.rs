@@ -5,8 +5,8 @@ use std::fmt;
 use fastrand::Rng;
 
 /// The fields of each kind of frame, by its number: a message's `i`d, a `n`umber, a `b`yte, a `r`oute, an optional
-/// `g`PU, an optional `c`ause, and a `w`hole GPU number.
-const LAYOUTS: [&str; 30] = [
+/// `g`PU, an optional `c`ause, and a `w`hole number of 16 bits.
+const LAYOUTS: [&str; 37] = [
     "nnbc",
     "n",
     "innngbbbbnn",
@@ -37,12 +37,26 @@ const LAYOUTS: [&str; 30] = [
     "ibc",
     "in",
     "i",
+    "inn",
+    "i",
+    "i",
+    "n",
+    "wnnbnnbnnn",
+    "w",
+    "wbb",
 ];
+const EAGER: u8 = 0;
 const ANNOUNCE: u8 = 2;
 const ACCEPT: u8 = 4;
 const CLOSED: u8 = 12;
 /// Its last field is an address in the liar, which the other side writes to.
 const HELP: u8 = 24;
+const ACCESS_LAYOUT: u8 = 33;
+const ACCESS: u8 = 34;
+const REPLY: u8 = 35;
+const SERVED: u8 = 36;
+/// In a script, for frames of every kind.
+const ANY: u8 = u8::MAX;
 const EDGES: [u64; 10] = [0, 1, 8, 4096, 1 << 17, u32::MAX as u64, 1 << 32, i64::MAX as u64, u64::MAX - 7, u64::MAX];
 
 #[derive(Clone, Default)]
@@ -96,6 +110,35 @@ pub const SCRIPTS: [Script; 9] = [
     },
 ];
 
+/// For a peer that gets and puts, with and without layouts, and serves the same.
+pub const ACCESS_SCRIPTS: [Script; 7] = [
+    Script { kind: ACCESS_LAYOUT, lie: |it| vec![it.with(1, &[8])], complaint: "has a gap" },
+    Script { kind: ACCESS_LAYOUT, lie: |_| vec![], complaint: "a layout is malformed" },
+    // The length of one that has a layout, and then whether it is a put.
+    Script {
+        kind: ACCESS,
+        lie: |it| vec![if it.header[53] > 0 { it.with(28, &[1, 0, 0]) } else { it }],
+        complaint: "does not fit its layout",
+    },
+    Script { kind: ACCESS, lie: |it| vec![it.with(19, &[1])], complaint: "get or put is missing" },
+    Script { kind: REPLY, lie: |it| vec![it.with(1, &[99])], complaint: "to no get or put" },
+    Script { kind: REPLY, lie: |it| vec![it.with(0, &[SERVED]).with(3, &[0])], complaint: "served with no message" },
+    Script { kind: SERVED, lie: |it| vec![it.with(1, &[99])], complaint: "to no get or put" },
+];
+
+/// Answers no get or put, and in place of a short message, closes the first message that the other side has opened.
+pub const EARLY_CLOSE: Script = Script {
+    kind: ANY,
+    lie: |it| match it.header[0] {
+        SERVED => vec![],
+        EAGER => {
+            vec![Record { header: [&[CLOSED], &(1u64 << 17).to_le_bytes()[..], &[3]].concat(), ..Record::default() }]
+        }
+        _ => vec![it],
+    },
+    complaint: "closed before it was announced",
+};
+
 #[derive(Clone, Copy)]
 pub enum Plot {
     Honest,
@@ -139,7 +182,7 @@ impl Forger {
     /// What to send in place of `record`.
     pub fn forge(&mut self, record: Record) -> Vec<Record> {
         if let Plot::Scripted(script) = self.plot
-            && record.header[0] == script.kind
+            && [record.header[0], ANY].contains(&script.kind)
         {
             self.has_lied = true;
             return (script.lie)(record);

@@ -4,15 +4,16 @@
 //! end every request once the liar has left, and must go on serving an honest connection.
 
 use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use gdr_transport::{Context, Endpoint, Error, ErrorKind, Link, RawBuffer, Request};
+use gdr_transport::{Access, Context, Endpoint, Error, ErrorKind, Layout, Link, RawBuffer, Region, Request};
 
-use super::forger::{Forger, Plot, Record, SCRIPTS};
+use super::forger::{ACCESS_SCRIPTS, EARLY_CLOSE, Forger, Plot, Record, SCRIPTS};
 use super::relay::{Place, Stream, faithfully};
 use super::segments::{self, Segments};
 use crate::harness::{RIG, Rank, Scenario};
@@ -20,6 +21,7 @@ use crate::kit::*;
 
 pub fn scenarios() -> Vec<Scenario> {
     let few = on_every_way(wrong_frames_harm_only_their_own_connection).map(Scenario::many_rounds);
+    let of_accesses = on_every_way(wrong_gets_and_puts_harm_only_their_own_connection).map(Scenario::many_rounds);
     let many = on_every_way(many_wrong_frames).map(Scenario::on_request);
     // It is shared by descriptors, and in several windows.
     let vmm = Way::new("ipc_vmm", IPC_ONLY, Mem::Vmm, Mem::Vmm);
@@ -27,8 +29,9 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::variant(wrong_frames_harm_only_their_own_connection, "vmm", vmm).many_rounds(),
         Scenario::variant(many_wrong_frames, "vmm", vmm).on_request(),
     ];
-    let on_both_links = few.into_iter().chain(many).map(|it| it.over(&[Link::Shm, Link::Tcp]));
-    on_both_links.chain(with_vmm.map(|it| it.gpu().shm_only())).collect()
+    let on_both_links = few.into_iter().chain(of_accesses).chain(many).map(|it| it.over(&[Link::Shm, Link::Tcp]));
+    let early_close = Scenario::new(a_put_that_has_not_left_ends_with_its_connection).over(&[Link::Tcp]);
+    on_both_links.chain(with_vmm.map(|it| it.gpu().shm_only())).chain([early_close]).collect()
 }
 
 /// One message each way of each length. Its tag is its place here. The last is never received, and is withdrawn.
@@ -44,13 +47,39 @@ const HANDSHAKE_LEN: u64 = 217;
 const PATIENCE: Duration = Duration::from_millis(5);
 
 fn wrong_frames_harm_only_their_own_connection(rank: &Rank, way: Way) {
-    play(rank, way, SCRIPTS.map(Plot::Scripted).into_iter().chain(seeded(6)));
+    play(rank, way, Moved::ByMessages, SCRIPTS.map(Plot::Scripted).into_iter().chain(seeded(6)));
+}
+
+fn wrong_gets_and_puts_harm_only_their_own_connection(rank: &Rank, way: Way) {
+    play(rank, way, Moved::ByAccesses, ACCESS_SCRIPTS.map(Plot::Scripted).into_iter().chain(seeded(4)));
+}
+
+/// The put waits behind a full window of gets.
+fn a_put_that_has_not_left_ends_with_its_connection(rank: &Rank) {
+    let context = context_with(&[("GDRT_CLOSE_TIMEOUT", "0 s")]);
+    let listener = rank.leads().then(|| context.listen(&rank.any_port()).unwrap());
+    let door = Place::Port(rank.swap(listener.as_ref().map_or(0, |it| it.local_addr().port())));
+    let Some(listener) = listener else {
+        let liar = Liar::new(door);
+        *liar.forger.lock().unwrap() = Forger::new(Plot::Scripted(EARLY_CLOSE), LENGTHS);
+        let peer = context.connect(&liar.door.to_string()).unwrap();
+        rank.meet();
+        peer.send(&0u8).unwrap();
+        return rank.meet();
+    };
+    let stale = context.expose(0u8, Access::ReadWrite).unwrap().key().to_vec();
+    let remote = listener.accept().unwrap().attach(&stale).unwrap();
+    let mut requests: Vec<_> = (0..1025).map(|_| remote.options().get_owned(0u8)).collect();
+    requests.push(remote.options().put_owned(0u8));
+    rank.meet();
+    requests.into_iter().for_each(|it| assert_mentions(finish(it).unwrap_err(), &[EARLY_CLOSE.complaint]));
+    rank.meet();
 }
 
 fn many_wrong_frames(rank: &Rank, way: Way) {
-    let caught = play(rank, way, seeded(250));
+    let caught: usize = [Moved::ByMessages, Moved::ByAccesses].map(|by| play(rank, way, by, seeded(250))).iter().sum();
     if rank.leads() {
-        println!("{}: {caught} of 250 connections ended in a protocol error", way.name);
+        println!("{}: {caught} of 500 connections ended in a protocol error", way.name);
         assert!(caught > 0, "no lie was noticed, so perhaps none was told");
     }
 }
@@ -59,13 +88,20 @@ fn seeded(rounds: u64) -> impl Iterator<Item = Plot> {
     (0..rounds).map(move |round| Plot::Seeded(RIG.seed.wrapping_mul(rounds).wrapping_add(round)))
 }
 
+/// How the bytes get from each rank's source to the other's target.
+#[derive(Clone, Copy, PartialEq)]
+enum Moved {
+    ByMessages,
+    ByAccesses,
+}
+
 /// Returns how many of the connections rank 0 ended with a protocol error.
-fn play(rank: &Rank, way: Way, plots: impl Iterator<Item = Plot>) -> usize {
+fn play(rank: &Rank, way: Way, by: Moved, plots: impl Iterator<Item = Plot>) -> usize {
     let staging = if rank.leads() { "64 KiB" } else { "192 KiB" };
     let small = [("GDRT_STAGING_SIZE", staging), ("GDRT_CHUNK_SIZE", "32 KiB"), ("GDRT_DEVICE_RING_SIZE", "64 KiB")];
     let pair = way.pair_with(rank, &[&small[..], &[("GDRT_CLOSE_TIMEOUT", "0 s")]].concat());
     let [source, target] = [way.source, way.target].map(|mem| pair.alloc(mem, LENGTHS.len() * STRIDE));
-    let (buffers, honest) = (Buffers::new(source, target), way.block(&pair, LENGTHS[0]));
+    let (buffers, honest) = (Buffers::new(&pair, by, source, target), way.block(&pair, LENGTHS[0]));
 
     let mut caught = 0;
     let listener = rank.leads().then(|| pair.context().listen(&rank.any_port()).unwrap());
@@ -101,7 +137,18 @@ fn endure(rank: &Rank, peer: &Endpoint, buffers: &Buffers, plot: Plot) -> Error 
     };
     polling_until("every request ends", &|| requests.iter().all(Request::is_finished));
     if !matches!(plot, Plot::Seeded(_)) {
-        rank.meet();
+        // The liar's gets and puts may still have to be served, and a frame in a forged ring wakes nobody.
+        let has_met = AtomicBool::new(false);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                eventually("the liar's requests end", || {
+                    while peer.context().progress().unwrap() {}
+                    has_met.load(Acquire)
+                });
+            });
+            rank.meet();
+            has_met.store(true, Release);
+        });
     }
     let ending = || peer.tag(UNUSED_TAG).try_probe().err();
     polling_until("the connection ends", &|| ending().is_some());
@@ -109,6 +156,7 @@ fn endure(rank: &Rank, peer: &Endpoint, buffers: &Buffers, plot: Plot) -> Error 
     let delivered = requests.into_iter().filter_map(|request| request.wait().0.ok()).count();
     match (plot, rank.swap(false)) {
         (Plot::Scripted(script), true) => assert_mentions(ending().unwrap(), &[script.complaint]),
+        (Plot::Honest | Plot::Scripted(_), _) if buffers.regions.is_some() => assert_eq!(delivered, LENGTHS.len() - 1),
         // All but the message that was withdrawn, its receive, and the one that was cut short.
         (Plot::Honest | Plot::Scripted(_), _) => assert_eq!(delivered, 2 * LENGTHS.len() - 3),
         (Plot::Seeded(_), _) => {}
@@ -198,19 +246,37 @@ fn forge_stream(mut from: &Stream, mut to: &Stream, forger: &Mutex<Forger>, acti
     }
 }
 
+/// For each room of the target, one region: the source's bytes for the first two, which are got, and else the room.
+struct Regions {
+    _ours: Vec<Region<RawBuffer>>,
+    their_keys: Vec<Vec<u8>>,
+}
+
+const GETS: usize = 2;
+
 struct Buffers {
+    /// Dropped before their memory. That waits for every get and put that was served.
+    regions: Option<Regions>,
     source: Block,
     target: Block,
 }
 
 impl Buffers {
-    fn new(source: Block, target: Block) -> Self {
+    fn new(pair: &Pair, by: Moved, source: Block, target: Block) -> Self {
         source.fill(0, 0..source.len());
-        Self { source, target }
+        let expose = |(tag, room): (usize, Range<usize>)| match tag {
+            ..GETS => pair.context().expose(source.part(tag * STRIDE..tag * STRIDE + room.len()), Access::Read),
+            _ => pair.context().expose(target.part(room), Access::ReadWrite),
+        };
+        let regions = (by == Moved::ByAccesses).then(|| {
+            let ours: Vec<_> = Self::rooms().enumerate().map(|it| expose(it).unwrap()).collect();
+            Regions { their_keys: pair.rank.swap(ours.iter().map(|it| it.key().to_vec()).collect()), _ours: ours }
+        });
+        Self { regions, source, target }
     }
 
     /// The part of the target that each receive is given.
-    fn rooms() -> impl Iterator<Item = std::ops::Range<usize>> {
+    fn rooms() -> impl Iterator<Item = Range<usize>> {
         let room = |tag| LENGTHS[tag] - if tag == TRUNCATED.0 { TRUNCATED.1 } else { 0 };
         (0..LENGTHS.len() - 1).map(move |tag| tag * STRIDE + MARGIN..tag * STRIDE + MARGIN + room(tag))
     }
@@ -220,11 +286,28 @@ impl Buffers {
     }
 
     fn post(&self, peer: &Endpoint) -> Vec<Request<RawBuffer>> {
+        if let Some(Regions { their_keys, .. }) = &self.regions {
+            return Self::rooms()
+                .enumerate()
+                .map(|(tag, room)| self.access(peer, &their_keys[tag], tag, room))
+                .collect();
+        }
         let send = |(tag, len)| peer.tag(tag as u64).send_owned(self.source.part(tag * STRIDE..tag * STRIDE + len));
         let mut requests: Vec<_> = LENGTHS.iter().enumerate().map(send).collect();
         requests.last().unwrap().cancel();
         requests.extend((0..).zip(Self::rooms()).map(|(tag, room)| peer.tag(tag).recv_owned(self.target.part(room))));
         requests
+    }
+
+    /// Every other one has layouts and notifies.
+    fn access(&self, peer: &Endpoint, key: &[u8], tag: usize, room: Range<usize>) -> Request<RawBuffer> {
+        let (remote, halves) = (peer.attach(key).unwrap(), Layout::blocks(room.len() / 2, &[1, 0]).unwrap());
+        let options =
+            if tag % 2 == 1 { remote.layout(&halves).local_layout(&halves).notify(7) } else { remote.options() };
+        match tag {
+            ..GETS => options.get_owned(self.target.part(room)),
+            _ => options.put_owned(self.source.part(tag * STRIDE..tag * STRIDE + room.len())),
+        }
     }
 
     fn check(&self, was_honest: bool) {

@@ -1,6 +1,6 @@
 //! Regions that close, and owners and callers that stop, exit or die.
 
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -25,6 +25,10 @@ pub fn scenarios() -> Vec<Scenario> {
         killing("device", KILLED_DEVICE).gpu(),
         Scenario::new(a_stopped_owner_holds_up_no_time_out_and_no_send).stops_a_rank(),
         Scenario::new(a_dropped_region_keeps_its_buffer_for_a_put_that_has_begun).gpu(),
+        Scenario::new(a_get_that_a_close_takes_back_fails_as_stale).stops_a_rank(),
+        Scenario::new(a_callers_close_waits_for_its_gets_and_puts).stops_a_rank(),
+        Scenario::new(an_owner_that_is_closing_says_so),
+        Scenario::new(a_get_fails_if_its_notification_is_never_confirmed).gpu().shm_only().stops_a_rank(),
         Scenario::new(an_exit_after_a_get_loses_no_notification),
     ];
     all.extend(on_every_way(after_a_close_nothing_is_read_or_written));
@@ -120,7 +124,7 @@ fn survive(rank: &Rank, peer: &Endpoint, victim: usize, kind: Kind, block: &Bloc
     let _region = if kind == Kind::Get {
         let remote = peer.attach(&rank.hear::<Vec<u8>>(victim)).unwrap();
         fails_with::<()>(ErrorKind::PeerLost, Err(access_until_it_fails(&remote, kind, block, || {})));
-        fails_with(ErrorKind::PeerLost, remote.put(&block.part(0..0)).or_else(|_| remote.get(&mut block.whole())));
+        fails_with(ErrorKind::PeerLost, remote.get(&mut block.whole()));
         None
     } else {
         let region = peer.context().expose(block.whole(), Access::ReadWrite).unwrap();
@@ -191,6 +195,105 @@ fn a_dropped_region_keeps_its_buffer_for_a_put_that_has_begun(rank: &Rank) {
         puts.into_iter().for_each(|put| _ = finish(put).unwrap());
     }
     rank.meet();
+}
+
+/// The caller is stopped from before the owner's reply until after the close.
+fn a_get_that_a_close_takes_back_fails_as_stale(rank: &Rank) {
+    let pair = Pair::with(rank, IMPATIENT);
+    let (other, its_id) = rank.swap((Process::this(), std::process::id()));
+    if !rank.leads() {
+        let region = pair.context().expose(vec![1u8; SMALL], Access::Read).unwrap();
+        rank.tell(0, region.key());
+        pair.peer.recv(&mut 0u8).unwrap();
+        region.close();
+        other.resume();
+        rank.meet();
+        return assert!(pair.peer.tag(7).try_probe().unwrap().is_none());
+    }
+    let remote = pair.peer.attach(&rank.hear::<Vec<u8>>(1)).unwrap();
+    other.stop();
+    let gets = [remote.options(), remote.notify(7)].map(|options| options.get_owned(vec![2u8; SMALL]));
+    pair.peer.send(&0u8).unwrap();
+    let is_running = format!("grep -q '^State:.[RSD]' /proc/{}/task/*/status", std::process::id());
+    shell(&format!("kill -STOP {}; while {is_running}; do sleep 0.01; done; kill -CONT {its_id}", std::process::id()));
+    for (result, buffer) in gets.map(|get| get.wait()) {
+        assert_mentions(fails_with(ErrorKind::InvalidArgument, result), &["has been closed"]);
+        assert_eq!(buffer, [2; SMALL]);
+    }
+    rank.meet();
+}
+
+fn a_callers_close_waits_for_its_gets_and_puts(rank: &Rank) {
+    let pair = Pair::new(rank);
+    let other = rank.swap(Process::this());
+    if !rank.leads() {
+        let region = pair.context().expose(vec![1u8; SMALL], Access::Read).unwrap();
+        rank.tell(0, region.key());
+        pair.peer.tag(7).recv(&mut [0u8]).unwrap();
+        return rank.meet();
+    }
+    let remote = pair.peer.attach(&rank.hear::<Vec<u8>>(1)).unwrap();
+    other.stop();
+    let get = remote.notify(7).get_owned(vec![2u8; SMALL]);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            sleep(MOMENT);
+            other.resume();
+        });
+        pair.peer.close().unwrap();
+    });
+    let (result, buffer) = get.wait();
+    assert_eq!((result.unwrap().len(), buffer), (SMALL, vec![1; SMALL]));
+    rank.meet();
+}
+
+/// A send that has no receive keeps the close going.
+fn an_owner_that_is_closing_says_so(rank: &Rank) {
+    let pair = Pair::new(rank);
+    if rank.leads() {
+        let region = pair.context().expose(vec![1u8; SMALL], Access::ReadWrite).unwrap();
+        let send = pair.peer.options().synchronous().send_owned(0u8);
+        rank.tell(1, region.key());
+        pair.peer.close().unwrap();
+        finish(send).unwrap();
+    } else {
+        let (remote, mut buffer) = (pair.peer.attach(&rank.hear::<Vec<u8>>(0)).unwrap(), [0u8; SMALL]);
+        eventually("a get fails", || remote.get(&mut buffer).is_err());
+        for result in [remote.get(&mut buffer), remote.put(&buffer)] {
+            assert_mentions(fails_with(ErrorKind::Closed, result), &["is closing"]);
+        }
+        pair.peer.recv(&mut 0u8).unwrap();
+    }
+    rank.meet();
+}
+
+/// The owner is stopped once it has replied, and the caller copies by itself when its stream allows.
+fn a_get_fails_if_its_notification_is_never_confirmed(rank: &Rank) {
+    let (pair, stream) = (Way::HOST_PULL.pair_with(rank, &[("GDRT_CLOSE_TIMEOUT", "0 s")]), rank.gpu().stream());
+    let (other, block) = (rank.swap(Process::this()), Way::HOST_PULL.block(&pair, length()));
+    block.fill(1, 0..length());
+    match share(&pair, Kind::Get, block.whole()) {
+        Side::Owner(_region) => rank.meet(),
+        Side::Caller(remote) => {
+            remote.get(&mut block.whole()).unwrap();
+            block.clear(0..length());
+            stream.delay(RIG.allow(5 * MOMENT));
+            let get = remote.notify(7).stream(on(&stream)).get_owned(block.whole());
+            remote.get(&mut [0u8; 0]).unwrap();
+            other.stop();
+            stream.synchronize();
+            get.finishes_within(MOMENT);
+            let was_confirmed = get.is_finished();
+            _ = pair.peer.close();
+            other.resume();
+            block.check(1, 0..length());
+            // On a busy machine, the stream may have ended before the owner was stopped.
+            if !was_confirmed {
+                fails_with(ErrorKind::Closed, finish(get));
+            }
+            rank.meet();
+        }
+    }
 }
 
 fn an_exit_after_a_get_loses_no_notification(rank: &Rank) {

@@ -10,6 +10,7 @@ use gpu_kit::pattern;
 use super::{Kind, Side, pair_for, share};
 use crate::harness::{RIG, Rank, Scenario};
 use crate::kit::*;
+use crate::scenarios::typed::{delay, kernel_stream};
 
 pub fn scenarios() -> Vec<Scenario> {
     let mut all = vec![
@@ -17,6 +18,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(a_layout_may_be_longer_than_the_links_queue),
         Scenario::new(streams_that_wait_hold_up_neither_side).gpu(),
         Scenario::new(a_slice_is_exposed_after_its_stream_and_stays_in_use).gpu(),
+        Scenario::new(the_owners_copies_wait_for_the_work_on_a_slice).ranks(1).gpu(),
         Scenario::new(a_put_waits_for_its_stream).gpu(),
     ];
     all.extend(on_every_way(any_layout_matches_any_other));
@@ -213,6 +215,26 @@ fn a_slice_is_exposed_after_its_stream_and_stays_in_use(rank: &Rank) {
         remote.notify(8).local_layout(&last).put(&cache).unwrap();
     }
     rank.meet();
+}
+
+fn the_owners_copies_wait_for_the_work_on_a_slice(rank: &Rank) {
+    let (kernels, cuda, context) = (kernel_stream(rank), CudaContext::new(0).unwrap(), context_with(&[]));
+    let [own, other] = [(); 2].map(|()| cuda.new_stream().unwrap());
+    let mut region = context.expose(own.alloc_zeros::<u8>(SMALL).unwrap(), Access::Read).unwrap();
+    for stream in [&own, &other] {
+        let mut seen = [2u8; SMALL];
+        delay(&kernels, stream, MOMENT);
+        stream.memset_zeros(&mut region.view_mut()).unwrap();
+        region.write(0, &[1u8; SMALL]).unwrap();
+        stream.synchronize().unwrap();
+        region.read(0, &mut seen).unwrap();
+        assert_eq!(seen, [1; SMALL], "the write has overtaken the stream");
+
+        delay(&kernels, stream, MOMENT);
+        stream.memset_zeros(&mut region.view_mut()).unwrap();
+        region.read(0, &mut seen).unwrap();
+        assert_eq!(seen, [0; SMALL], "the read has overtaken the stream");
+    }
 }
 
 fn a_put_waits_for_its_stream(rank: &Rank) {
