@@ -22,14 +22,18 @@ const SLOT_FLAGS: usize = MESSAGE_WORDS + 2 * MIB;
 /// Whole pages, with all of the ring that one short connection uses.
 const DECOY_LEN: usize = 64 * KIB;
 
+/// A segment's addresses, and its inode, since a new link may get the addresses of one that has just gone.
+type Mapped = (Range<usize>, u64);
+
 /// The segments that this process has mapped.
-pub fn mapped() -> Vec<Range<usize>> {
+pub fn mapped() -> Vec<Mapped> {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     let ranges = maps.lines().filter(|line| line.contains("memfd:gdr-transport")).map(|line| {
         let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
-        usize::from_str_radix(start, 16).unwrap()..usize::from_str_radix(end, 16).unwrap()
+        let inode = line.split(' ').nth(4).unwrap().parse().unwrap();
+        (usize::from_str_radix(start, 16).unwrap()..usize::from_str_radix(end, 16).unwrap(), inode)
     });
-    ranges.filter(|range| range.len() > SLOT_FLAGS).collect()
+    ranges.filter(|(range, _)| range.len() > SLOT_FLAGS).collect()
 }
 
 /// A second mapping of shared pages, which outlasts the library's.
@@ -70,8 +74,8 @@ pub struct Segments {
 impl Segments {
     /// Takes over the one link that has been made since `before`. It must not have sent yet, and ours must be the
     /// segment with more staging memory.
-    pub fn seize(before: &[Range<usize>]) -> Self {
-        let mut new: Vec<_> = mapped().into_iter().filter(|range| !before.contains(range)).collect();
+    pub fn seize(before: &[Mapped]) -> Self {
+        let mut new: Vec<_> = mapped().into_iter().filter(|it| !before.contains(it)).map(|it| it.0).collect();
         new.sort_by_key(Range::len);
         let [theirs, ours] = new.try_into().expect("one new link");
         let (start, theirs, ours) = (ours.start, View::of(theirs), View::of(ours));
