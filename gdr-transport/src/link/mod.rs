@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 
 use crate::cuda::{CudaResult, Gpu};
 use crate::error::Error;
+use crate::layout::View;
 use crate::os::{ProcessMemory, Span};
 use crate::protocol::{Bid, Frame, MessageId, RemoteKeys, Violation};
 use crate::route::Link;
@@ -88,9 +89,26 @@ pub(crate) enum Received {
 /// A part of a caller's buffer that a link reads or writes itself.
 #[derive(Clone)]
 pub(crate) struct Direct {
+    /// With `scattered`, it has positions in the message in place of addresses.
     pub span: Span,
-    /// What covers the span, on an `rdma` link.
+    /// What covers its bytes, on an `rdma` link.
     pub registration: Option<Arc<rdma::Registration>>,
+    /// The whole buffer, if that has a layout. Only an `rdma` link takes one.
+    pub scattered: Option<View>,
+}
+
+impl Direct {
+    /// The most contiguous runs in a piece that is sent.
+    pub const MAX_RUNS: usize = 256;
+
+    pub fn new(span: Span, registration: Option<Arc<rdma::Registration>>) -> Self {
+        Self { span, registration, scattered: None }
+    }
+
+    /// Where its bytes lie.
+    pub fn view(&self) -> View {
+        self.scattered.as_ref().map_or(self.span.into(), |whole| whole.part(self.span.address, self.span.len))
+    }
 }
 
 /// When the background thread should wake for a descriptor.
@@ -203,7 +221,7 @@ pub(crate) trait NetworkTransport {
     /// The longest piece that [`send_direct`](Self::send_direct) takes now; 0 while enough is in flight.
     fn direct_room(&mut self) -> usize;
 
-    /// Sends `piece` as the next chunk of `message`, in order with all other frames.
+    /// Sends `piece`, of up to [`Direct::MAX_RUNS`] runs, as the next chunk of `message`, in order with all other frames.
     ///
     /// # Safety
     /// It must stay valid until [`take_returned`](Self::take_returned) has counted it, or the peer has quiesced.
@@ -212,7 +230,7 @@ pub(crate) trait NetworkTransport {
     /// How many more pieces, in the order of their sending, the link has finished with.
     fn take_returned(&mut self) -> usize;
 
-    /// Messages whose pieces the peer cannot reach, each with the address of the first byte that it lacks. Those pieces
+    /// Messages whose pieces the peer cannot reach, each with the place in its span of the first byte it lacks. Those pieces
     /// are returned unread, never sooner than this tells, and the rest has to be sent in slots.
     fn take_unreachable(&mut self) -> Vec<(MessageId, usize)> {
         Vec::new()

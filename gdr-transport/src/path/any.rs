@@ -81,7 +81,12 @@ impl AnyMover {
     pub fn expose_by_key(&mut self, cx: &mut Cx) -> Exposed {
         let buffer = &cx.transfer.buffer;
         let may_use_gdr = cx.connection.capabilities.needs_registration && buffer.gpu().is_some() && buffer.is_ready();
-        if !may_use_gdr || cx.transfer.cursor.len() == 0 || choose(cx).ok() != Some(Route::GDR) {
+        // An announcement has no room for a list of runs.
+        if !may_use_gdr
+            || buffer.layout.is_some()
+            || cx.transfer.cursor.len() == 0
+            || choose(cx).ok() != Some(Route::GDR)
+        {
             return Exposed::No;
         }
         let mut mover = ZeroCopy::default();

@@ -120,7 +120,7 @@ impl Resources {
     pub fn register_device(&mut self, gpu: GpuId, span: Span) -> Result<Direct, FallbackCause> {
         let registration = self.gdr.register_device(&self.gpus[gpu].gpu, span)?;
         self.schedule_sweep();
-        Ok(Direct { span, registration: Some(registration) })
+        Ok(Direct::new(span, Some(registration)))
     }
 
     pub(super) fn is_worth_registering(&self, host: Span) -> bool {

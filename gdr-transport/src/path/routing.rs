@@ -10,10 +10,11 @@ use super::route_cache::Key;
 use super::transfer::RemoteBuffer;
 use crate::error::{Error, Result};
 use crate::gdr::SMALL_COPY_LIMIT;
+use crate::layout::Layout;
 use crate::log::log_warning;
 use crate::memory::{Located, Location};
 use crate::protocol::{Exposed, GpuId, Role};
-use crate::route::{self, Facts, Failures, Path, Plan, Reason, Route, Side};
+use crate::route::{self, CostModel, Facts, Failures, Path, Plan, Reason, Route, Side};
 
 /// What a short send does when its receive is not in sight.
 pub(crate) enum WithoutReceive {
@@ -156,7 +157,7 @@ impl Connection {
         if ours.is_bounced() {
             failures.note(Plan::ZeroCopy, Reason::StreamOrdered);
         }
-        if ours.layout.is_some() {
+        if ours.gpu().is_some() && ours.layout.as_ref().is_some_and(|layout| !self.suits_scatter_lists(layout)) {
             failures.note(Plan::ZeroCopy, Reason::Scattered);
         } else if let Some(gpu) =
             our_gpu.filter(|_| self.capabilities.needs_registration && self.paths.contains(Path::Gdr))
@@ -183,6 +184,14 @@ impl Connection {
             in_place: false,
             failures,
         }
+    }
+
+    /// Whether a network card should move the pieces of a device buffer, which takes it a request each.
+    fn suits_scatter_lists(&self, layout: &Layout) -> bool {
+        let count = layout.pieces().count();
+        let is_worth_it = layout.len() / count >= CostModel::SCATTER_PIECE_MIN || !self.paths.contains(Path::Staged);
+        // The members of a list have a registration each, and a transfer has only one.
+        is_worth_it && count <= Layout::MAX_PIECES && !layout.is_list()
     }
 
     /// The route by which `buffer` can go without waiting for its receive, if it can.

@@ -2,6 +2,8 @@
 //!
 //! Each side decides this for its own buffer, and the frames are those of the [pipeline](super::pipeline). So a side
 //! whose buffer the link cannot reach, from the start or from midway, goes on as a pipeline.
+//!
+//! A device buffer with a layout goes as lists of its runs, each of which the receiver's card reads into its place.
 
 use std::sync::Arc;
 
@@ -49,7 +51,12 @@ impl Mover for ZeroCopy {
         let (Some(direct), Some(network)) = (&self.direct, cx.connection.transport.network()) else {
             return Pipeline.step(cx);
         };
-        let span = cx.transfer.cursor.take(network.direct_room());
+        let mut len = network.direct_room();
+        if direct.scattered.is_some() {
+            let rest = Direct { span: cx.transfer.cursor.peek(len), ..direct.clone() }.view();
+            len = rest.runs().take(Direct::MAX_RUNS).map(|run| run.len).sum();
+        }
+        let span = cx.transfer.cursor.take(len);
         if span.len == 0 {
             return Progress::NoRoom;
         }
@@ -114,17 +121,22 @@ impl ZeroCopy {
         Exposed::ByKey { address: source.span.address, keys }
     }
 
-    /// Lets the link at the buffer. A host buffer that cannot be registered is staged, on the same path.
+    /// Lets the link at the buffer. A host buffer that has a layout, or cannot be registered, is staged, on the same path.
     fn register(&mut self, cx: &mut Cx) -> Result<(), Reason> {
-        let span = cx.transfer.cursor.span();
-        self.direct = match cx.transfer.buffer.gpu() {
-            Some(gpu) => Some(cx.resources.register_device(gpu, span).map_err(|cause| cx.connection.note(cause))?),
+        let (span, buffer) = (cx.transfer.cursor.span(), &cx.transfer.buffer);
+        self.direct = match buffer.gpu() {
+            Some(gpu) => {
+                let extent = cx.resources.register_device(gpu, cx.transfer.extent());
+                let extent = extent.map_err(|cause| cx.connection.note(cause))?;
+                Some(Direct { span, scattered: buffer.layout.is_some().then(|| buffer.view()), ..extent })
+            }
+            None if buffer.layout.is_some() => None,
             None if let Some(memory) = &cx.transfer.buffer.registered => {
                 let lost = cx.connection.transport.network().map_or(0, |network| network.unreachable_nics());
                 if memory.registration().nics() & !lost == 0 {
                     return Err(Reason::NicLost);
                 }
-                Some(Direct { span, registration: Some(Arc::clone(memory.registration())) })
+                Some(Direct::new(span, Some(Arc::clone(memory.registration()))))
             }
             None if cx.connection.capabilities.needs_registration => {
                 let (receives, peer_is_on_device) = (cx.transfer.role == Role::Recv, cx.transfer.remote.on_device);
@@ -135,9 +147,9 @@ impl ZeroCopy {
                     .network()
                     .map_or(0, |it| it.nic_for_host_buffer(direction, peer_is_on_device));
                 let registration = cx.resources.gdr.register_host(span, receives, nic);
-                registration.map(|it| Direct { span, registration: Some(it) })
+                registration.map(|it| Direct::new(span, Some(it)))
             }
-            None => Some(Direct { span, registration: None }),
+            None => Some(Direct::new(span, None)),
         };
         if self.direct.is_none() && cx.transfer.route.path == Path::Host {
             cx.transfer.route.plan = Plan::Pipeline;

@@ -24,6 +24,10 @@ pub(crate) struct CostModel {
 }
 
 impl CostModel {
+    /// The least average length of a layout's pieces for which a network card reads each. Shorter ones are packed, since
+    /// a rail has only a few reads under way at a time.
+    pub const SCATTER_PIECE_MIN: usize = 4 << 10;
+
     /// From this length, two copies on the GPU save a bounced message more than their launches cost.
     pub const DEVICE_BOUNCE_MIN: usize = 512 << 10;
 

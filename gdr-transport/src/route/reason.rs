@@ -94,8 +94,8 @@ reasons! {
         Some("post the receive before the send");
     NoRail, "no-rail", "the network cards nearest to the GPU have no subnet or route in common with those that carry the message at the peer",
         Some("exchange messages between GPUs on the same rail, or add routes between the rails' subnets; check that the peer's ports are up");
-    Scattered, "scattered", "the buffer has a layout of several pieces, and the network card takes device memory only in one",
-        Some("allow staged in GDRT_PATHS, or send long pieces as messages of their own");
+    Scattered, "scattered", "the device buffer is a list of buffers, or its layout's pieces average less than 4 KiB, so they are packed",
+        Some("allow staged in GDRT_PATHS, or pick longer pieces of one buffer");
     NoKernel, "no-kernel", "the driver copies a layout piece by piece, since the library's kernels are not loaded or cannot reach the memory",
         Some("call warm_up before the GPU gets busy, and give this GPU read and write access to all memory between the pieces");
 }

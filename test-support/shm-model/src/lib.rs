@@ -18,4 +18,4 @@ mod route;
 mod surroundings;
 
 pub use atomics::{Site, orderings_used, weaken};
-use surroundings::{cuda, error, os};
+use surroundings::{cuda, error, layout, os};

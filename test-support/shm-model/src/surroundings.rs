@@ -45,6 +45,26 @@ pub mod error {
     }
 }
 
+pub mod layout {
+    use crate::memory::Span;
+
+    /// Only a network link is given one.
+    #[derive(Clone)]
+    pub struct View(Span);
+
+    impl From<Span> for View {
+        fn from(span: Span) -> Self {
+            Self(span)
+        }
+    }
+
+    impl View {
+        pub fn part(&self, _offset: usize, _len: usize) -> Self {
+            unreachable!("the model has no buffer with a layout")
+        }
+    }
+}
+
 #[path = "../../../gdr-transport/src/os/ranges.rs"]
 mod ranges;
 

@@ -55,7 +55,7 @@ enum Shortcut {
     /// A send's step copies to a bounce buffer on the GPU.
     Sending {
         on_device: Arc<DeviceBounce>,
-        standby: Launch,
+        standby: Box<Launch>,
     },
     /// An enqueued receive's step has been told to read the sender's.
     Redirected,
@@ -141,7 +141,7 @@ impl Bounce {
         let standby = Launch::new(cuda, Side::Sending, on_device.span().into(), StepWait::Not, StepKind::Standby);
         standby.keep(on_device.clone());
         let bytes = standby.bounce.get_or_init(|| bounce).bytes();
-        Self { shortcut: Shortcut::Sending { on_device, standby }, ..Self::new(first, bytes, None) }
+        Self { shortcut: Shortcut::Sending { on_device, standby: Box::new(standby) }, ..Self::new(first, bytes, None) }
     }
 
     fn with_buffer(launch: Launch, bounce: BounceBuffer) -> Self {

@@ -1,11 +1,9 @@
 //! Frames that have arrived: their pieces are read ahead, and they are delivered in order.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::Registration;
 use super::lanes::{Choice, Tickets};
 use super::message_ring::{Cell, Message};
 use super::rails::Rails;
@@ -39,8 +37,8 @@ struct Arrival {
 /// A read that has been started, with what it takes to repeat it.
 struct Read {
     source: Piece,
-    /// That of the target, if it is a caller's buffer.
-    registration: Option<Arc<Registration>>,
+    /// The target, if it is a caller's buffer.
+    target: Option<Direct>,
     tickets: Tickets,
 }
 
@@ -72,6 +70,7 @@ impl Incoming {
         let (frame, bytes) = unsafe { (Frame::decode(frame.bytes())?, body.bytes()) };
         let body = match kind {
             Kind::Piece => Body::Piece(Piece::decode(&frame, bytes, peer_nics)?, 0),
+            Kind::List => Body::Piece(Piece::decode_list(&frame, bytes, peer_nics)?, 0),
             _ if matches!(frame, Frame::Chunk { .. }) => return Err(Violation("a chunk came inline")),
             _ if body.len > INLINE_LIMIT => return Err(Violation("an inline payload is over the limit")),
             _ => Body::Inline(body),
@@ -96,13 +95,13 @@ impl Incoming {
         {
             let (frame, rest) = (*frame, piece.span.part(*started, piece.span.len - *started));
             let chunk_of = if let Frame::Chunk { id } = frame { Some(id) } else { None };
-            let (received, registration, tickets) =
+            let (received, target, tickets) =
                 if let Some((id, target)) = chunk_of.and_then(|id| Some((id, self.expected.get_mut(&id)?))) {
                     let span = target.span.get(0, rest.len).ok_or(Violation("a chunk runs past its message"))?;
                     let part = Direct { span, ..target.clone() };
                     let tickets = match rails.choose(&regions(&part), &piece.keys, piece.span.len) {
                         // SAFETY: `expect`'s caller keeps it valid until its delivery or the fence, and `part` registered.
-                        Choice::Lanes(lanes) => unsafe { rails.read(&lanes, span, rest.address) },
+                        Choice::Lanes(lanes) => unsafe { rails.read(&lanes, &part.view(), &piece.view_of(rest)) },
                         Choice::Connecting => break,
                         Choice::Unreachable => return self.give_up_an_end(rails, staging),
                     };
@@ -110,7 +109,7 @@ impl Incoming {
                     if target.span.len == 0 {
                         self.expected.remove(&id);
                     }
-                    (Received::Placed(span), part.registration, tickets)
+                    (Received::Placed(span), Some(part), tickets)
                 } else {
                     let slot = match chunk_of {
                         Some(_) => share.take_up_to(Direction::Incoming, rest.len.min(share.max_slot())),
@@ -124,20 +123,16 @@ impl Incoming {
                         share.give_back(Direction::Incoming, slot);
                         return if is_unreachable { self.give_up_an_end(rails, staging) } else { Ok(()) };
                     };
+                    let source = piece.view_of(rest.part(0, slot.span().len));
                     // SAFETY: the slot is ours until its delivery, and the link drops its rails before its share.
-                    let tickets = unsafe { rails.read(lanes, slot.span(), rest.address) };
+                    let tickets = unsafe { rails.read(lanes, &slot.span().into(), &source) };
                     (Received::Slot(slot), None, tickets)
                 };
             let len = received.span().len;
-            let source = Piece { span: rest.part(0, len), keys: piece.keys.clone(), ..*piece };
+            let source = piece.narrowed_to(rest.part(0, len));
             *started += len;
             let cell = self.arrivals.pop_front_if(|_| len == rest.len).and_then(|arrival| arrival.cell);
-            self.deliveries.push_back(Delivery {
-                frame,
-                received,
-                read: Some(Read { source, registration, tickets }),
-                cell,
-            });
+            self.deliveries.push_back(Delivery { frame, received, read: Some(Read { source, target, tickets }), cell });
         }
         Ok(())
     }
@@ -159,8 +154,8 @@ impl Incoming {
                     share.give_back(Direction::Incoming, slot);
                     Body::Piece(read.source, 0)
                 }
-                (Received::Placed(span), Some(Read { source, registration, .. }), Frame::Chunk { id }) => {
-                    let rest = self.expected.entry(id).or_insert(Direct { span, registration });
+                (Received::Placed(span), Some(Read { source, target: Some(target), .. }), Frame::Chunk { id }) => {
+                    let rest = self.expected.entry(id).or_insert(target);
                     rest.span = span.hull(rest.span);
                     Body::Piece(source, 0)
                 }

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::pairing::{Pair, Pairs, Sender};
 use super::rails::{Rails, State};
 use super::wire::{Key, nics_of};
-use crate::os::Span;
+use crate::layout::View;
 use crate::verbs::{MemoryRegion, RemoteSegment};
 
 /// A shorter piece takes one rail.
@@ -102,18 +102,22 @@ impl Rails {
         ))
     }
 
-    /// Queues an equal stripe on each lane.
+    /// Queues an equal stripe on each lane, with a read for each run that is contiguous at both ends.
     ///
     /// # Safety
     /// `into` stays registered and unused until it has been read, or the fence.
-    pub unsafe fn read(&mut self, lanes: &[Lane<'_>], into: Span, from: usize) -> Tickets {
+    pub unsafe fn read(&mut self, lanes: &[Lane<'_>], into: &View, from: &View) -> Tickets {
         let mut tickets = SmallVec::new();
-        let stripe = into.len.div_ceil(lanes.len()).next_multiple_of(STRIPE_GRANULE);
-        for (lane, at) in lanes.iter().zip((0..into.len).step_by(stripe)) {
-            let target = lane.target.segment(into.part(at, stripe.min(into.len - at)));
-            let source = RemoteSegment { address: (from + at) as u64, key: lane.source_key };
-            // SAFETY: the caller's promise.
-            tickets.push((lane.rail, unsafe { self.rail_mut(lane.rail).read(target, source) }));
+        let stripe = into.len().div_ceil(lanes.len()).next_multiple_of(STRIPE_GRANULE);
+        for (lane, at) in lanes.iter().zip((0..into.len()).step_by(stripe)) {
+            let [into, from] = [into, from].map(|view| view.part(at, stripe.min(view.len() - at)));
+            let rail = self.rail_mut(lane.rail);
+            let ticket = into.copies_from(&from).fold(0, |_, (target, source)| {
+                let source = RemoteSegment { address: source.address as u64, key: lane.source_key };
+                // SAFETY: the caller's promise.
+                unsafe { rail.read(lane.target.segment(target), source) }
+            });
+            tickets.push((lane.rail, ticket));
         }
         Tickets(tickets)
     }

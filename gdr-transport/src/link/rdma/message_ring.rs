@@ -128,7 +128,7 @@ impl MessageRing {
 
     /// Frames must be freed in the order of their arrival, for that is how the peer tells which pieces have been read.
     pub fn free(&mut self, rail: &mut Rail, Cell { index, kind }: Cell) {
-        self.credits.free(kind.class(), kind == Kind::Piece);
+        self.credits.free(kind.class(), kind.is_piece());
         self.is_held[index] = false;
         self.post_receive(rail, index);
     }

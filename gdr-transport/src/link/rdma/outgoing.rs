@@ -16,7 +16,7 @@ const MAX_BACKLOG: usize = 8 * MAX_OPEN_MESSAGES;
 
 pub(super) enum Exposed {
     Slot(Slot),
-    Direct(Direct),
+    Direct(MessageId, Direct),
 }
 
 #[derive(Default)]
@@ -41,7 +41,7 @@ impl Outgoing {
 
     /// Keeps the memory that the next frame describes until the peer has read it.
     pub fn expose(&mut self, exposed: Exposed) {
-        if let Exposed::Direct(direct) = &exposed {
+        if let Exposed::Direct(_, direct) = &exposed {
             self.direct_len += direct.span.len;
         }
         self.exposed.push_back((self.frames + 1, exposed));
@@ -78,7 +78,7 @@ impl Outgoing {
         while let Some((_, exposed)) = self.exposed.pop_front_if(|(number, _)| *number <= frames) {
             match exposed {
                 Exposed::Slot(slot) => share.give_back(Direction::Outgoing, slot),
-                Exposed::Direct(direct) => {
+                Exposed::Direct(_, direct) => {
                     self.direct_len -= direct.span.len;
                     self.directs_returned += 1;
                 }
@@ -89,7 +89,9 @@ impl Outgoing {
     /// Notes that a piece stays unread from `address` on, and gives the NICs that it is registered with.
     pub fn mark_unreachable(&mut self, message: MessageId, address: usize) -> Result<u64, Violation> {
         let registration = self.exposed.iter().find_map(|(_, exposed)| match exposed {
-            Exposed::Direct(it) if (it.span.address..it.span.end()).contains(&address) => it.registration.as_ref(),
+            Exposed::Direct(id, it) if *id == message && (it.span.address..it.span.end()).contains(&address) => {
+                it.registration.as_ref()
+            }
             _ => None,
         });
         let nics = registration.ok_or(Violation("it cannot read a piece that was not lent"))?.nics();

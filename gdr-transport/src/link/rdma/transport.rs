@@ -138,16 +138,18 @@ impl Rdma {
             Event::Arrived { cell, len } => self.ring.on_arrival(cell, len)?,
         };
         match message.kind {
-            Kind::Inline | Kind::Piece if !self.is_shut => {
+            Kind::Inline | Kind::Piece | Kind::List if !self.is_shut => {
                 return Ok(self.incoming.admit(message, self.rails.peer_nics())?);
             }
             // Its credit would tell the sender that the chunk had been read.
-            // SAFETY: we hold the cell.
-            Kind::Piece if matches!(Frame::decode(unsafe { message.frame.bytes() })?, Frame::Chunk { .. }) => {
+            Kind::Piece | Kind::List
+                // SAFETY: we hold the cell.
+                if matches!(Frame::decode(unsafe { message.frame.bytes() })?, Frame::Chunk { .. }) =>
+            {
                 return Err(shut());
             }
             // A peer that is closing too needs its credit back to finish.
-            Kind::Inline | Kind::Piece => self.ring.credits.hurry(),
+            Kind::Inline | Kind::Piece | Kind::List => self.ring.credits.hurry(),
             Kind::Status => {}
             Kind::Unreachable => {
                 // SAFETY: we hold the cell.
@@ -416,9 +418,12 @@ impl NetworkTransport for Rdma {
 
     unsafe fn send_direct(&mut self, message: MessageId, piece: Direct) {
         if self.is_open() {
-            let body = Piece::encode(piece.span, &regions(&piece));
-            self.outgoing.expose(Exposed::Direct(piece));
-            self.push(Kind::Piece, &Frame::Chunk { id: message }, &body);
+            let (kind, body) = match piece.scattered {
+                None => (Kind::Piece, Piece::encode(piece.span, &regions(&piece))),
+                Some(_) => (Kind::List, Piece::encode_list(piece.span.address, &piece.view(), &regions(&piece))),
+            };
+            self.outgoing.expose(Exposed::Direct(message, piece));
+            self.push(kind, &Frame::Chunk { id: message }, &body);
         }
     }
 

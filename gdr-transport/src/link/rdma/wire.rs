@@ -6,6 +6,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unali
 
 use super::credits::{Class, Returns};
 use crate::config::{MAX_EAGER_LIMIT, MAX_STAGING_SIZE};
+use crate::layout::{Layout, View};
+use crate::link::Direct;
 use crate::os::Span;
 use crate::protocol::{Frame, MessageId, RemoteKeys, Violation};
 use crate::verbs::{MemoryRegion, QueuePairAddress};
@@ -32,11 +34,17 @@ pub(super) enum Kind {
     Unreachable = 6,
     /// The sender's new [`Home`](super::pairing::Home).
     Home = 7,
+    /// A [`Piece`] that is [encoded as a list](Piece::encode_list).
+    List = 8,
 }
 
 impl Kind {
     pub fn class(self) -> Class {
-        if matches!(self, Self::Inline | Self::Piece) { Class::Frame } else { Class::Note }
+        if self == Self::Inline || self.is_piece() { Class::Frame } else { Class::Note }
+    }
+
+    pub fn is_piece(self) -> bool {
+        matches!(self, Self::Piece | Self::List)
     }
 }
 
@@ -110,9 +118,12 @@ pub(super) fn nics_of(keys: &[Key]) -> u64 {
 }
 
 /// Bytes in the sender's memory, for the receiver to read.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 pub(super) struct Piece {
+    /// With a `list`, it has positions in the message in place of addresses.
     pub span: Span,
+    /// The position of the first byte that its frame has listed, and where all those lie.
+    list: Option<(usize, View)>,
     /// Never empty.
     pub keys: Keys,
     /// Whether it came with an announcement and not in a frame of its own, so that its sender keeps no track of it.
@@ -137,6 +148,43 @@ impl Piece {
         body
     }
 
+    /// The position of the first byte and the number of runs, the address and the length of each run, and the keys.
+    pub fn encode_list(position: usize, view: &View, regions: &[(usize, &MemoryRegion)]) -> SmallVec<[u8; 64]> {
+        let runs: Vec<_> = view.runs().map(|run| [run.address, run.len].map(|field| U64::new(field as u64))).collect();
+        let mut body = SmallVec::from_slice([position as u64, runs.len() as u64].map(U64::new).as_bytes());
+        body.extend_from_slice(runs.as_bytes());
+        for &region in regions {
+            body.extend_from_slice(Key::new(region, view.extent()).as_bytes());
+        }
+        body
+    }
+
+    /// As [`decode`](Self::decode), for a list.
+    pub fn decode_list(frame: &Frame, body: &[u8], nics: usize) -> Result<Self, Violation> {
+        let parse = || {
+            let (head, rest) = <[U64; 2]>::read_from_prefix(body).ok()?;
+            let [position, count] = head.map(|field| field.get() as usize);
+            let (runs, keys) = <[[U64; 2]]>::ref_from_prefix_with_elems(rest, count).ok()?;
+            let range =
+                |[address, len]: &[U64; 2]| address.get() as usize..address.get().saturating_add(len.get()) as usize;
+            let layout = Layout::of_list(runs.iter().map(range)).ok().filter(|_| count <= Direct::MAX_RUNS)?;
+            let extent = Span { address: layout.extent().start, len: layout.extent().len() };
+            let (span, list) =
+                (Span { address: position, len: layout.len() }, Some((position, View::new(extent, Some(&layout)))));
+            Some(Self { span, list, keys: <[Key]>::ref_from_bytes(keys).ok()?.into(), is_announced: false })
+        };
+        parse().filter(|_| matches!(frame, Frame::Chunk { .. })).ok_or(MALFORMED_PIECE)?.checked(MAX_STAGING_SIZE, nics)
+    }
+
+    /// Where `part` of its span lies.
+    pub fn view_of(&self, part: Span) -> View {
+        self.list.as_ref().map_or(part.into(), |(first, view)| view.part(part.address - first, part.len))
+    }
+
+    pub fn narrowed_to(&self, span: Span) -> Self {
+        Self { span, ..self.clone() }
+    }
+
     /// `nics` is how many the sender has.
     pub fn decode(frame: &Frame, body: &[u8], nics: usize) -> Result<Self, Violation> {
         let limit = match frame {
@@ -147,7 +195,7 @@ impl Piece {
         let (place, keys) = <[U64; 2]>::read_from_prefix(body).map_err(|_| MALFORMED_PIECE)?;
         let [address, len] = place.map(|field| field.get() as usize);
         let keys = <[Key]>::ref_from_bytes(keys).map_err(|_| MALFORMED_PIECE)?;
-        Self { span: Span { address, len }, keys: keys.into(), is_announced: false }.checked(limit, nics)
+        Self { span: Span { address, len }, list: None, keys: keys.into(), is_announced: false }.checked(limit, nics)
     }
 
     /// Reverses [`announced_keys`].
@@ -155,7 +203,7 @@ impl Piece {
         let keys: [Key; 2] = transmute!(keys);
         let mut keys = Keys::from_slice(&keys);
         keys.dedup();
-        Self { span, keys, is_announced: true }.checked(MAX_STAGING_SIZE, nics)
+        Self { span, list: None, keys, is_announced: true }.checked(MAX_STAGING_SIZE, nics)
     }
 
     fn checked(self, limit: usize, nics: usize) -> Result<Self, Violation> {
@@ -198,13 +246,42 @@ mod tests {
     }
 
     #[test]
+    fn a_list_is_checked_in_every_field() {
+        let chunk = Frame::Chunk { id: MessageId::from_bits(1) };
+        let list = |position: u64, count: usize, runs: &[[u64; 2]], nic: u8| {
+            let words: Vec<_> =
+                [position, count as u64].iter().chain(runs.as_flattened()).map(|it| U64::new(*it)).collect();
+            [words.as_bytes(), Key { nic, key: 7.into() }.as_bytes()].concat()
+        };
+        let good = list(100, 2, &[[9000, 10], [4096, 20]], 1);
+        let piece = Piece::decode_list(&chunk, &good, 2).unwrap();
+        let runs: Vec<_> = piece.view_of(piece.span.part(4, 8)).runs().map(|run| (run.address, run.len)).collect();
+        assert_eq!((piece.span, &runs[..]), (Span { address: 100, len: 30 }, &[(9004, 6), (4096, 2)][..]));
+        assert!(Piece::decode_list(&EAGER, &good, 2).is_err());
+        for bad in [
+            list(0, 0, &[], 0),
+            list(0, 1, &[[4096, 0]], 0),
+            list(0, 2, &[[4096, 1]], 0),
+            list(0, usize::MAX, &[[4096, 1]], 0),
+            list(0, 1, &[[4096, 1]], 2),
+            list(0, 1, &[[u64::MAX, 2]], 0),
+            list(u64::MAX, 1, &[[4096, 2]], 0),
+            list(0, 2, &[[4096, MAX_STAGING_SIZE as u64], [0, 1]], 0),
+            list(0, Direct::MAX_RUNS + 1, &[[4096, 1]; Direct::MAX_RUNS + 1], 0),
+            good[..good.len() - 1].to_vec(),
+        ] {
+            assert!(Piece::decode_list(&chunk, &bad, 2).is_err(), "{bad:?}");
+        }
+    }
+
+    #[test]
     fn an_announced_piece_is_checked_too() {
         let piece = |address, len, nics: [u8; 2]| {
             Piece::announced(Span { address, len }, transmute!(nics.map(|nic| Key { nic, key: 7.into() })), 2)
         };
         assert_eq!([[1, 1], [1, 0]].map(|nics| piece(4096, 1, nics).unwrap().keys.len()), [1, 2]);
         for bad in [piece(4096, MAX_STAGING_SIZE + 1, [0, 0]), piece(usize::MAX, 2, [0, 0]), piece(4096, 1, [0, 2])] {
-            assert_eq!(bad, Err(MALFORMED_PIECE));
+            assert_eq!(bad.unwrap_err(), MALFORMED_PIECE);
         }
     }
 
@@ -212,7 +289,7 @@ mod tests {
     fn a_message_must_be_of_a_known_kind_and_hold_its_frame() {
         let (header, frame, body) = Header::parse(&[0, 1, 5, 6, 18, 9]).unwrap();
         assert_eq!((header.kind, header.returns, frame, body), (Kind::Inline, [5, 6], &[18][..], &[9][..]));
-        for bad in [&[0, 0, 0][..], &[8, 0, 0, 0], &[0, 2, 0, 0, 18]] {
+        for bad in [&[0, 0, 0][..], &[9, 0, 0, 0], &[0, 2, 0, 0, 18]] {
             assert!(Header::parse(bad).is_err(), "{bad:?}");
         }
     }

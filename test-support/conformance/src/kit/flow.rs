@@ -69,7 +69,9 @@ impl Traffic {
             Self::with_layouts(Calls::Enqueued, "enqueued_layouts"),
             Self::with_layouts(Calls::Channel, "channel_layouts"),
         ];
-        ways.map(Self::ordinary).chain(in_stream_order).chain(with_layouts)
+        let by_scatter_lists = Way::available(&[Way::GDR])
+            .map(|way| Self { has_layouts: true, ..Self::ordinary(Way { name: "gdr_layouts", ..way }) });
+        ways.map(Self::ordinary).chain(in_stream_order).chain(with_layouts).chain(by_scatter_lists)
     }
 
     pub fn needs_gpu(self) -> bool {

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use gdr_transport::{ErrorKind, Link, Path, Reason};
+use gdr_transport::{ErrorKind, Layout, Link, Path, Reason, Transfer};
 
 use super::cards::lay_out;
 use super::links::assert_lost_in_time;
@@ -58,6 +58,7 @@ struct Stranding {
     read: u64,
     /// Without a time-out, a source's key comes with its announcement, and its loss starts the message afresh.
     has_time_out: bool,
+    has_layouts: bool,
 }
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -80,10 +81,13 @@ pub fn scenarios() -> Vec<Scenario> {
         ("cut::source", Mishap::Cut, Mem::Device, Mem::Pageable, 4, true),
         ("cut::announced_source", Mishap::Cut, Mem::Device, Mem::Pool, 4, false),
         ("cut::target", Mishap::Cut, Mem::Pool, Mem::Device, 6, false),
+        ("cut::source_layout", Mishap::Cut, Mem::Device, Mem::Pageable, 50, true),
+        ("cut::target_layout", Mishap::Cut, Mem::Pageable, Mem::Device, 50, true),
         ("removed::both_ends", Mishap::Removal, Mem::Device, Mem::Device, 1, true),
         ("removed::target", Mishap::Removal, Mem::Pageable, Mem::Device, 6, false),
     ] {
-        let case = (Stranding { mishap, source, target, read, has_time_out }, numbers.next().unwrap());
+        let has_layouts = label.ends_with("layout");
+        let case = (Stranding { mishap, source, target, read, has_time_out, has_layouts }, numbers.next().unwrap());
         let scenario = Scenario::variant(a_gpu_that_loses_its_only_near_card_goes_on_by_staging, label, case);
         all.push(scenario.under("unshare --mount").on_request());
     }
@@ -167,7 +171,7 @@ fn losing_a_card_loses_no_message(rank: &Rank, (mishap, card, number): (Mishap, 
 
 fn a_gpu_that_loses_its_only_near_card_goes_on_by_staging(rank: &Rank, (stranding, number): (Stranding, u8)) {
     const LEN: usize = 700 * KIB + 1;
-    let Stranding { mishap, source, target, read, has_time_out } = stranding;
+    let Stranding { mishap, source, target, read, has_time_out, has_layouts } = stranding;
     let fabrics = two_fabrics(rank, number);
     let pair = pair_with_one_near_card(rank, &fabrics, &[]);
     let mut traffic = Traffic::new(&pair);
@@ -179,7 +183,11 @@ fn a_gpu_that_loses_its_only_near_card_goes_on_by_staging(rank: &Rank, (strandin
         verbs::before_read(read, move || mishap.befall(&Fabric::existing(number)));
     }
     rank.meet();
-    let transfer = pair.deliver_timed(1, &block, 0..LEN, has_time_out);
+    let transfer = if has_layouts {
+        deliver_backwards(&pair, &block, LEN)
+    } else {
+        pair.deliver_timed(1, &block, 0..LEN, has_time_out)
+    };
     let staged = pair.context().counters().staged_bytes() - staged_before;
     println!("{transfer}; {staged} bytes were staged");
     // A removal leaves rank 1 its card, which may still reach rank 0's other.
@@ -200,6 +208,20 @@ fn a_gpu_that_loses_its_only_near_card_goes_on_by_staging(rank: &Rank, (strandin
         traffic.round();
     }
     block.check_untouched(0..block.len());
+}
+
+/// Passes `len` bytes from rank 1 to rank 0, in pages from the last to the first.
+fn deliver_backwards(pair: &Pair, block: &Block, len: usize) -> Transfer {
+    let pages = Layout::ranges((0..len).step_by(8 * KIB).rev().map(|start| start..len.min(start + 8 * KIB))).unwrap();
+    if !pair.rank.leads() {
+        block.fill(9, 0..len);
+        return pair.peer.layout(&pages).send(&block.whole()).unwrap();
+    }
+    block.clear(0..block.len());
+    let transfer = pair.peer.layout(&pages).recv(&mut block.whole()).unwrap();
+    block.check(9, 0..len);
+    block.check_untouched(len..block.len());
+    transfer
 }
 
 fn without_staging_that_message_fails_and_the_peer_stays(rank: &Rank, number: u8) {

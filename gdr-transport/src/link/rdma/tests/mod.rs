@@ -69,7 +69,7 @@ struct Buffer {
 
 impl Buffer {
     fn direct(&self) -> Direct {
-        Direct { span: self.memory.span(), registration: Some(Arc::clone(&self.registration)) }
+        Direct::new(self.memory.span(), Some(Arc::clone(&self.registration)))
     }
 
     fn is_held(&self) -> bool {

@@ -3,6 +3,7 @@
 mod calls;
 mod channels;
 mod enqueued;
+mod gdr;
 mod halos;
 mod kernels;
 mod lists;
@@ -20,6 +21,7 @@ pub fn scenarios() -> Vec<Scenario> {
         kernels::scenarios,
         channels::scenarios,
         enqueued::scenarios,
+        gdr::scenarios,
         halos::scenarios,
         lists::scenarios,
     ]
@@ -28,7 +30,7 @@ pub fn scenarios() -> Vec<Scenario> {
     .collect()
 }
 
-/// A pair for `way`, on which a buffer with a layout may be staged in place of `gdr`. Its kernels are loaded.
+/// A pair for `way`, on which short pieces may be staged in place of `gdr`. Its kernels are loaded.
 fn pair_for<'a>(rank: &'a Rank, way: Way, more: Settings) -> Pair<'a> {
     let pair = if way.settings == GDR_ONLY { Pair::with(rank, more) } else { way.pair_with(rank, more) };
     if !(way.source.is_host() && way.target.is_host()) {

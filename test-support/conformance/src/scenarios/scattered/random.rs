@@ -1,7 +1,7 @@
 //! Random pairs of layouts, against a plain loop.
 
 use fastrand::Rng;
-use gdr_transport::{ErrorKind, Link, Method, Path, Reason, Transfer};
+use gdr_transport::{ErrorKind, Method, Reason, Transfer};
 
 use super::{Case, pair_for};
 use crate::harness::{RIG, Rank, Scenario};
@@ -15,7 +15,6 @@ pub fn scenarios() -> Vec<Scenario> {
         kinds("mps").stand_in().shm_only().env("CUDA_STAND_IN_MPS", "on"),
         Scenario::new(a_process_sends_to_itself).gpu().ranks(1),
         Scenario::new(a_layout_may_span_chunks_of_virtual_memory).gpu().shm_only(),
-        Scenario::new(a_card_takes_no_scattered_device_memory).gpu().over(&[Link::Rdma]),
     ];
     all.extend(on_every_way(any_layout_matches_any_other));
     all.extend(on_every_way(pieces_may_straddle_chunks));
@@ -128,16 +127,4 @@ fn a_list_may_be_longer_than_the_links_queue(rank: &Rank, way: Way) {
     let (pair, mut random) = (pair_for(rank, way, &[]), seeded(way));
     let [source, target] = [(); 2].map(|()| Picked::shuffled_blocks(&mut random, 2, RIG.scaled(60_000, 20_000)));
     Case { source, target, seed: 5 }.pass(&pair, way);
-}
-
-fn a_card_takes_no_scattered_device_memory(rank: &Rank) {
-    let (pair, case) = (Pair::new(rank), Case::face_to_blocks(128));
-    let transfer = case.pass(&pair, Way::GDR);
-    assert_eq!((transfer.path(), transfer.reason()), (Path::Staged, Some(Reason::Scattered)));
-
-    let strict = Pair::with(rank, GDR_ONLY);
-    let block = case.block(&strict, Way::GDR);
-    let (options, mut buffer) = (case.ours(&strict).on(&strict.peer), case.buffer(&strict, &block));
-    let result = if rank.leads() { options.send(&buffer) } else { options.recv(&mut buffer) };
-    assert_eq!(fails_with(ErrorKind::NoPath, result).reason(), Some(Reason::Scattered));
 }
