@@ -28,7 +28,7 @@ fn measure(
 ) {
     let mut group = criterion.benchmark_group(name);
     for waiting in WAITING {
-        let (mut matcher, mut number) = (Matcher::new(), waiting);
+        let (mut matcher, mut number) = (Matcher::default(), waiting);
         (0..waiting).for_each(|number| add_waiting(&mut matcher, number));
         group.bench_function(BenchmarkId::from_parameter(waiting), |bencher| {
             bencher.iter(|| {

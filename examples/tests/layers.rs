@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 const LIBRARY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../gdr-transport");
 const PURE_STD: &[&str] =
     &["array", "cell", "cmp", "collections", "fmt", "hash", "iter", "marker", "mem", "num", "ops", "time"];
-const PURE_CRATES: &[&str] = &["proptest", "rustc_hash", "slab", "smallvec", "thiserror", "zerocopy"];
+const PURE_CRATES: &[&str] =
+    &["derive_more", "proptest", "rustc_hash", "slab", "smallvec", "smart_default", "strum", "thiserror", "zerocopy"];
 
 /// The row of each module, from 0 at the top.
 fn rows() -> BTreeMap<&'static str, usize> {

@@ -1,6 +1,5 @@
 //! Encrypts and authenticates the tokens that one peer hands another, with ChaCha20-Poly1305.
 
-use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,6 +8,8 @@ use chacha20poly1305::{ChaCha20Poly1305, KeyInit, Nonce};
 
 /// A key for each direction of one connection. A sealed record begins with its nonce, so records may be opened in any
 /// order.
+#[derive(derive_more::Debug)]
+#[debug("Cipher {{ .. }}")]
 pub(crate) struct Cipher {
     outgoing: ChaCha20Poly1305,
     incoming: ChaCha20Poly1305,
@@ -41,12 +42,6 @@ impl Cipher {
     pub fn open(&self, sealed: &[u8]) -> Option<Vec<u8>> {
         let (nonce, encrypted) = sealed.split_first_chunk::<12>()?;
         self.incoming.decrypt(nonce.into(), encrypted).ok()
-    }
-}
-
-impl fmt::Debug for Cipher {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cipher").finish_non_exhaustive()
     }
 }
 

@@ -49,7 +49,9 @@ pub enum ErrorKind {
 }
 
 /// An error, with its cause and, where there is one, the remedy.
-#[derive(Clone, thiserror::Error)]
+#[derive(Clone, derive_more::Debug, thiserror::Error)]
+// `main` prints a returned error with `Debug`, so that should read as a sentence too.
+#[debug("{:?}: {}", _0.kind, _0.text)]
 #[error("{}", .0.text)]
 pub struct Error(Arc<Details>);
 
@@ -192,13 +194,6 @@ pub(crate) fn name_limit(resource: Resource) -> String {
 /// Someone else's text, fit to be quoted: what would break a line or steer a terminal becomes a question mark.
 pub(crate) fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_ascii_graphic() || c.escape_debug().len() == 1 { c } else { '?' }).collect()
-}
-
-// `main` prints a returned error with `Debug`, so that should read as a sentence too.
-impl fmt::Debug for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {}", self.0.kind, self.0.text)
-    }
 }
 
 impl From<Violation> for Error {

@@ -1,6 +1,5 @@
 //! The completion queue.
 
-use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,6 +16,8 @@ use crate::request::Request;
 ///
 /// Once its context is closed and every watched request has been reported, the descriptor stays readable, and `poll`
 /// and [`wait`](Self::wait) fail with [`ErrorKind::Closed`].
+#[derive(derive_more::Debug)]
+#[debug("CompletionQueue {{ .. }}")]
 pub struct CompletionQueue {
     context: Context,
     completions: Arc<Completions>,
@@ -69,11 +70,5 @@ impl Dependent for Completions {
 impl AsFd for CompletionQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.completions.descriptor()
-    }
-}
-
-impl fmt::Debug for CompletionQueue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CompletionQueue").finish_non_exhaustive()
     }
 }

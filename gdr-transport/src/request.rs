@@ -1,11 +1,11 @@
 //! Requests that own their buffers.
 
+use std::mem;
 use std::pin::Pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{self, Poll};
 use std::time::Duration;
-use std::{fmt, mem};
 
 use crate::buffer::StableBox;
 use crate::buffer::sealed::{Ownership, Target};
@@ -64,6 +64,8 @@ impl Drop for Running<'_> {
 /// Its message is kept unless [`is_finished`](Self::is_finished), [`finishes_within`](Self::finishes_within) or a
 /// completion queue may have reported it.
 #[must_use = "dropping a request cancels it"]
+#[derive(derive_more::Debug)]
+#[debug("Request {{ of: {owner:?}, .. }}")]
 pub struct Request<B> {
     owner: Owner,
     /// `None` once the outcome has been taken.
@@ -281,11 +283,5 @@ impl<B> Drop for Request<B> {
             // SAFETY: the operation has ended, and with `started` taken nothing else takes the buffer.
             drop(unsafe { self.buffer.take() });
         }
-    }
-}
-
-impl<B> fmt::Debug for Request<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request").field("of", &self.owner).finish_non_exhaustive()
     }
 }

@@ -51,7 +51,8 @@ impl Fields {
 /// What a peer needs to connect to a context, from [`Context::address`](crate::Context::address).
 ///
 /// It is opaque, has a fixed length, and holds a secret: pass it as you would a password. `Debug` does not show it.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, derive_more::Debug)]
+#[debug("Address {{ context: {:?}, .. }}", hex(&_0.context[..4]))]
 pub struct Address(pub(super) Fields);
 
 impl Address {
@@ -148,12 +149,6 @@ impl Address {
             return Err(invalid(format_args!("it has {} digits, not {}", text.trim().len(), 2 * Self::LEN)));
         }
         Self::from_bytes(&digits.chunks(2).map(|pair| (pair[0] << 4 | pair[1]) as u8).collect::<Vec<_>>())
-    }
-}
-
-impl fmt::Debug for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Address").field("context", &hex(&self.0.context[..4])).finish_non_exhaustive()
     }
 }
 

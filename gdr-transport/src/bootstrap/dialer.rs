@@ -10,6 +10,7 @@ use std::{io, mem, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use smart_default::SmartDefault;
 
 use super::handshake::{Failure, WAITING_STEP};
 use crate::error::{Error, ErrorKind, is_out_of_descriptors};
@@ -58,14 +59,18 @@ struct Attempt {
     connect_by: Option<Instant>,
 }
 
+#[derive(SmartDefault)]
 pub(super) struct Dialer {
     /// What is said on each connection to draw an answer. If it is empty, connecting is enough.
     opening: &'static [u8],
+    #[default(Instant::now())]
     began: Instant,
+    #[default(Instant::now())]
     pub deadline: Instant,
     untried: VecDeque<SocketAddr>,
     /// Oldest first. They carry over from one round to the next.
     attempts: Vec<Attempt>,
+    #[default(Instant::now())]
     next_start: Instant,
     head_start: Duration,
     /// Whether any address has ever taken a connection.
@@ -76,18 +81,7 @@ pub(super) struct Dialer {
 
 impl Dialer {
     pub fn new(opening: &'static [u8], deadline: Instant) -> Self {
-        let (began, (untried, attempts, failures)) = (Instant::now(), Default::default());
-        Self {
-            opening,
-            began,
-            deadline,
-            untried,
-            attempts,
-            next_start: began,
-            head_start: HEAD_START,
-            has_connected: false,
-            failures,
-        }
+        Self { opening, deadline, ..Self::default() }
     }
 
     /// Tries each address once, and runs `call` on the first that answers and does not turn out to be someone else.

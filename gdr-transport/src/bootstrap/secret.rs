@@ -18,7 +18,8 @@ pub(super) struct Secret {
     pub source: Source,
 }
 
-#[derive(Debug, Clone)]
+/// A source's position is its code on the wire.
+#[derive(Debug, Clone, strum::EnumDiscriminants)]
 pub(super) enum Source {
     Address,
     Variable,
@@ -30,13 +31,7 @@ pub(super) enum Source {
 
 impl Source {
     pub fn code(&self) -> u8 {
-        match self {
-            Self::Address => 0,
-            Self::Variable => 1,
-            Self::File(_) => 2,
-            Self::RootVariable => 3,
-            Self::User => 4,
-        }
+        SourceDiscriminants::from(self) as u8
     }
 
     /// Words the failure of a proof. A code is all that the peer tells of its own source, if it tells anything.

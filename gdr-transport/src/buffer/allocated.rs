@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::{fmt, ptr, slice};
+use std::{ptr, slice};
 
 use super::sealed::{Ownership, Source, Target};
 use crate::cuda::{drop_in_background, free_after_drop};
@@ -37,6 +37,8 @@ impl Memory {
 /// except that while a graph with a channel exists it may wait for running kernels, as `cudaFree` does.
 ///
 /// Drop a device buffer only once your kernels are done with it, since its memory may go to the next allocation.
+#[derive(derive_more::Debug)]
+#[debug("Buffer {{ memory: {memory:?}, len: {len} }}")]
 pub struct Buffer {
     allocation: ManuallyDrop<Allocation>,
     memory: Memory,
@@ -113,11 +115,5 @@ impl Drop for Buffer {
         if let Some(engine) = Arc::into_inner(engine) {
             drop_in_background(engine);
         }
-    }
-}
-
-impl fmt::Debug for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Buffer").field("memory", &self.memory).field("len", &self.len).finish()
     }
 }

@@ -231,13 +231,13 @@ impl Value for Distance {
     }
 }
 
-impl<T: Named> Value for Allowed<T> {
+impl<T: Named + std::fmt::Display> Value for Allowed<T> {
     fn parse(text: &str) -> Result<Self, String> {
         let expected = || format!("one or more of {}, separated by commas", Self::all());
         let squeezed = |name: &str| name.replace(['-', '_'], "");
         let text = tidy(text);
         let names: Vec<_> = text.split([',', ';', ' ', '\t']).filter(|name| !name.is_empty()).collect();
-        let find = |name: &&str| T::EVERY.iter().copied().find(|it| squeezed(it.label()) == squeezed(name));
+        let find = |name: &&str| T::EVERY.iter().copied().find(|it| squeezed(&it.to_string()) == squeezed(name));
         match names[..] {
             [] => Err(expected()),
             ["all"] => Ok(Self::all()),

@@ -1,6 +1,5 @@
 //! Device memory that we allocate, and host memory that we pin.
 
-use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -15,6 +14,8 @@ use crate::os::{Mapping, Ranges, Span};
 /// Tells whether every other user of a block is done with it. It must not block.
 type IsUnused = Box<dyn Fn() -> bool + Send + Sync>;
 
+#[derive(derive_more::Debug)]
+#[debug("DeviceMemory({span:?})")]
 pub(crate) struct DeviceMemory {
     span: Span,
     gpu: Arc<Gpu>,
@@ -112,12 +113,6 @@ impl Drop for DeviceMemory {
         if self.span.len > 0 {
             free_or_defer(self.take_block());
         }
-    }
-}
-
-impl fmt::Debug for DeviceMemory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("DeviceMemory").field(&self.span).finish()
     }
 }
 

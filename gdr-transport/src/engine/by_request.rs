@@ -6,20 +6,16 @@
 use std::ops::{Index, IndexMut};
 
 use slotmap::Key;
+use smart_default::SmartDefault;
 
 use crate::path::TransferId as RequestId;
 
+#[derive(SmartDefault)]
 pub(super) struct ByRequest<T>(Vec<Option<(RequestId, T)>>);
 
 /// A request's place in its slot map, which the low half of its id gives.
 fn position(id: RequestId) -> usize {
     id.data().as_ffi() as u32 as usize
-}
-
-impl<T> Default for ByRequest<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
 }
 
 impl<T> ByRequest<T> {

@@ -57,7 +57,7 @@ impl Worker {
     pub fn next_peer_event(&mut self, key: usize) -> Option<Result<PeerEvent>> {
         let peers = &mut self.env.peers;
         let is_over = peers.is_closed && peers.iter_mut().all(|peer| peer.has_ended());
-        self.subscriptions.get_mut(key).next().or_else(|| is_over.then(|| Err(context_closed())))
+        self.subscriptions.all[key].next().or_else(|| is_over.then(|| Err(context_closed())))
     }
 
     pub fn begin_close(&mut self, id: PeerId, has_caller: bool) {

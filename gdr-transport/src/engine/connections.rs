@@ -86,7 +86,7 @@ impl Engine {
 
     pub fn unsubscribe(&self, key: usize) {
         // Its waker is dropped after the lock, since that may run anything.
-        let _subscription = self.lock().map(|mut worker| worker.subscriptions.remove(key));
+        let _subscription = self.lock().map(|mut worker| worker.subscriptions.all.remove(key));
     }
 
     pub fn wait_for_peer_event(&self, key: usize, timeout: Option<Duration>) -> Result<Option<PeerEvent>> {
@@ -100,7 +100,7 @@ impl Engine {
         if let Some(event) = worker.next_peer_event(key) {
             return Poll::Ready(event);
         }
-        mem::swap(&mut worker.subscriptions.get_mut(key).waker, &mut waker);
+        mem::swap(&mut worker.subscriptions.all[key].waker, &mut waker);
         worker.hand_over();
         Poll::Pending
     }
@@ -170,7 +170,7 @@ impl Engine {
         // A service drops a peer when it hears of its end, which may be before it has received the last messages.
         let keeps_messages = record.ended.is_some()
             && record.is_published
-            && !subscriptions.is_empty()
+            && !subscriptions.all.is_empty()
             && receives.has_messages_from(peer);
         if record.attachments > 0 || record.stays_connected || keeps_messages {
             return receives.forget_if_unreachable(env, peer);

@@ -1,10 +1,10 @@
 //! Requests: what callers wait for. A request is small, and knows nothing of how its message moves.
 
 use std::collections::BTreeSet;
-use std::ops::{Index, IndexMut};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use derive_more::{Index, IndexMut};
 use slotmap::SlotMap;
 
 use super::by_request::ByRequest;
@@ -116,8 +116,10 @@ impl Request {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Index, IndexMut)]
 pub(super) struct Requests {
+    #[index]
+    #[index_mut]
     all: SlotMap<RequestId, Request>,
     waiters: ByRequest<Waiters>,
     newest: RequestId,
@@ -292,19 +294,5 @@ impl Requests {
     pub fn next_expired(&mut self) -> Option<RequestId> {
         self.next_deadline().filter(|deadline| *deadline <= Instant::now())?;
         self.deadlines.pop_first().map(|(_, id)| id)
-    }
-}
-
-impl Index<RequestId> for Requests {
-    type Output = Request;
-
-    fn index(&self, id: RequestId) -> &Request {
-        &self.all[id]
-    }
-}
-
-impl IndexMut<RequestId> for Requests {
-    fn index_mut(&mut self, id: RequestId) -> &mut Request {
-        &mut self.all[id]
     }
 }

@@ -29,7 +29,7 @@ impl PeerEvent {
 }
 
 pub(super) struct Subscriptions {
-    all: Slab<Subscription>,
+    pub all: Slab<Subscription>,
     /// The most events that one subscription holds.
     limit: usize,
 }
@@ -50,18 +50,6 @@ impl Subscriptions {
     /// Adds a subscription that begins with the peers that are `connected`.
     pub fn add(&mut self, connected: impl Iterator<Item = PeerId>) -> usize {
         self.all.insert(Subscription { events: connected.map(PeerEvent::Connected).collect(), ..Default::default() })
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.all.is_empty()
-    }
-
-    pub fn get_mut(&mut self, key: usize) -> &mut Subscription {
-        &mut self.all[key]
-    }
-
-    pub fn remove(&mut self, key: usize) -> Subscription {
-        self.all.remove(key)
     }
 
     pub fn publish(&mut self, event: &PeerEvent, requests: &mut Requests) {

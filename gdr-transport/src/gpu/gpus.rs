@@ -2,6 +2,8 @@
 
 use std::ops::{Index, IndexMut};
 
+use smart_default::SmartDefault;
+
 use super::Device;
 use super::guard::Guards;
 use crate::cuda::{DevicePointer, Gpu, RawStream, SynchronousAllocations, have_synchronous_calls_finished};
@@ -12,6 +14,7 @@ use crate::protocol::GpuId;
 /// The most GPUs that one context can use, counting a GPU again after each reset.
 pub(crate) const MAX_GPUS: usize = 1024;
 
+#[derive(SmartDefault)]
 pub(crate) struct Gpus<A> {
     devices: Vec<Device<A>>,
     /// The buffer id of the device memory that was located last, and its GPU.
@@ -21,15 +24,6 @@ pub(crate) struct Gpus<A> {
 }
 
 impl<A> Gpus<A> {
-    pub fn new() -> Self {
-        Self {
-            devices: Vec::new(),
-            last_allocation: None,
-            synchronous: SynchronousAllocations::default(),
-            guards: Guards::default(),
-        }
-    }
-
     #[inline]
     pub fn ids(&self) -> std::ops::Range<GpuId> {
         0..self.devices.len() as GpuId

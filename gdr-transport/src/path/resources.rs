@@ -89,7 +89,7 @@ impl Resources {
         }
         Ok(Self {
             model: settings.cost_model(),
-            gpus: Gpus::new(),
+            gpus: Gpus::default(),
             gdr: Gdr::new(Arc::clone(&settings), Arc::clone(&nics)),
             nics,
             shared_host: SharedHostMemory::default(),

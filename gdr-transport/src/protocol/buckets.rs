@@ -4,9 +4,10 @@ use std::collections::hash_map::Entry;
 use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
+use smart_default::SmartDefault;
 
 /// Each list is a circle, so that its first index is all the map has to hold.
-#[derive(Debug)]
+#[derive(Debug, SmartDefault)]
 pub(super) struct Buckets<K> {
     firsts: FxHashMap<K, usize>,
     neighbours: Vec<Neighbours>,
@@ -19,10 +20,6 @@ struct Neighbours {
 }
 
 impl<K: Hash + Eq> Buckets<K> {
-    pub fn new() -> Self {
-        Self { firsts: FxHashMap::default(), neighbours: Vec::new() }
-    }
-
     pub fn first(&self, key: &K) -> Option<usize> {
         count_step();
         self.firsts.get(key).copied()

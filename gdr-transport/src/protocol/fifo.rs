@@ -3,16 +3,19 @@
 use std::ops::{Index, IndexMut};
 
 use slab::Slab;
+use smart_default::SmartDefault;
 
 use super::buckets::count_step;
 
 /// Says who came first. Tickets start at 1, so 0 comes before all.
 pub(crate) type Ticket = u64;
 
-#[derive(Debug)]
+#[derive(Debug, SmartDefault)]
 pub(super) struct Fifo<T> {
     places: Slab<Place<T>>,
+    #[default(NOBODY)]
     first: usize,
+    #[default(NOBODY)]
     last: usize,
     issued: Ticket,
 }
@@ -29,10 +32,6 @@ struct Place<T> {
 const NOBODY: usize = usize::MAX;
 
 impl<T> Fifo<T> {
-    pub fn new() -> Self {
-        Self { places: Slab::new(), first: NOBODY, last: NOBODY, issued: 0 }
-    }
-
     pub fn len(&self) -> usize {
         self.places.len()
     }
@@ -129,7 +128,7 @@ mod tests {
     #[test]
     fn tickets_keep_their_order_across_a_boundary() {
         for boundary in BOUNDARIES {
-            let mut fifo = Fifo { issued: boundary - 3, ..Fifo::new() };
+            let mut fifo = Fifo { issued: boundary - 3, ..Fifo::default() };
             let places = ['a', 'b', 'c', 'd'].map(|value| fifo.push(value));
             assert!(places.is_sorted_by(|a, b| fifo.ticket(*a) < fifo.ticket(*b)));
             assert!(fifo.since(fifo.ticket(places[0])).map(|(_, value)| *value).eq(['b', 'c', 'd']));

@@ -11,6 +11,8 @@
 //! fails. Even then the newest few are left out and searched, since they tend to leave soon, and a write to a large
 //! table misses the cache.
 
+use smart_default::SmartDefault;
+
 use super::buckets::Buckets;
 use super::fifo::{Fifo, Ticket};
 use super::shape::Shape;
@@ -60,7 +62,7 @@ pub(crate) struct PostedKey(usize);
 pub(crate) struct UnexpectedKey(usize);
 
 /// Receives `R` that wait for messages, and messages `M` that wait for receives.
-#[derive(Debug)]
+#[derive(Debug, SmartDefault)]
 pub(crate) struct Matcher<R, M> {
     posted: Fifo<(Filter, R)>,
     posted_index: PostedIndex,
@@ -71,17 +73,13 @@ pub(crate) struct Matcher<R, M> {
 }
 
 /// The front part of a line, by key.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Index {
     buckets: Buckets<Filter>,
     up_to: Ticket,
 }
 
 impl Index {
-    fn new() -> Self {
-        Self { buckets: Buckets::new(), up_to: 0 }
-    }
-
     fn catch_up<T>(&mut self, fifo: &Fifo<T>, mut key: impl FnMut(&T) -> Filter) {
         if fifo.since(self.up_to).nth(MAX_UNINDEXED).is_some() {
             fifo.since(self.up_to).for_each(|(index, newcomer)| self.buckets.push(key(newcomer), index));
@@ -127,21 +125,21 @@ impl MessageIndexes {
         }
         if self.by_shape.len() < MAX_MESSAGE_INDEXES {
             self.built += 1;
-            self.by_shape.push((wanted, Index::new()));
+            self.by_shape.push((wanted, Index::default()));
             return self.by_shape.len() - 1;
         }
         let nearest = wanted.nearest(self.by_shape.iter().map(|(shape, _)| *shape));
         let common = wanted.common(self.by_shape[nearest].0);
         if common != self.by_shape[nearest].0 {
             self.built += 1;
-            self.by_shape[nearest] = (common, Index::new());
+            self.by_shape[nearest] = (common, Index::default());
         }
         nearest
     }
 }
 
 /// The front part of the posted receives, each under one shape: its own, or one that compares less.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct PostedIndex {
     buckets: Buckets<Filter>,
     up_to: Ticket,
@@ -153,10 +151,6 @@ struct PostedIndex {
 }
 
 impl PostedIndex {
-    fn new() -> Self {
-        Self { buckets: Buckets::new(), up_to: 0, shapes: Vec::new(), members: Buckets::new(), shape_at: Vec::new() }
-    }
-
     fn catch_up<R>(&mut self, fifo: &Fifo<(Filter, R)>) {
         if fifo.since(self.up_to).nth(MAX_UNINDEXED).is_some() {
             for (place, (filter, _)) in fifo.since(self.up_to) {
@@ -209,16 +203,6 @@ impl PostedIndex {
 }
 
 impl<R, M> Matcher<R, M> {
-    pub fn new() -> Self {
-        Self {
-            posted: Fifo::new(),
-            posted_index: PostedIndex::new(),
-            posted_by_peer: Index::new(),
-            unexpected: Fifo::new(),
-            unexpected_indexes: MessageIndexes::default(),
-        }
-    }
-
     /// The oldest posted receive that takes `envelope`.
     #[inline]
     pub fn find_receive(&mut self, envelope: &Envelope) -> Option<PostedKey> {
@@ -250,7 +234,7 @@ impl<R, M> Matcher<R, M> {
 
     /// Posts a receive again, in its old place. That is rare, so the indexes are simply started afresh.
     pub fn repost(&mut self, ticket: Ticket, filter: Filter, receive: R) -> PostedKey {
-        (self.posted_index, self.posted_by_peer) = (PostedIndex::new(), Index::new());
+        (self.posted_index, self.posted_by_peer) = Default::default();
         PostedKey(self.posted.insert(ticket, (filter, receive)))
     }
 
@@ -272,10 +256,6 @@ impl<R, M> Matcher<R, M> {
 
     pub fn messages(&self) -> usize {
         self.unexpected.len()
-    }
-
-    pub fn has_messages(&self) -> bool {
-        self.unexpected.len() > 0
     }
 
     /// The posted receives that name `peer`, or with `None`, that name nobody.

@@ -104,7 +104,7 @@ impl World {
         };
         Self {
             connections: (0..SENDERS).map(connection).collect(),
-            matcher: Matcher::new(),
+            matcher: Matcher::default(),
             posted: BTreeMap::new(),
             matches: BTreeMap::new(),
             model: Model::default(),

@@ -30,7 +30,7 @@ fn assert_quick(case: &str, mut match_one: impl FnMut(u64)) {
 }
 
 fn with_messages() -> Matcher<u64, u64> {
-    let mut matcher = Matcher::new();
+    let mut matcher = Matcher::default();
     for number in 0..WAITING {
         matcher.add_message(envelope(number), number);
     }
@@ -66,7 +66,7 @@ fn masks_that_are_no_longer_used_do_not_slow_a_new_one_for_long() {
 #[test]
 fn receives_are_found_quickly_under_any_number_of_masks() {
     for masks in [1, 64, 65, 1000, WAITING] {
-        let mut matcher = Matcher::<u64, u64>::new();
+        let mut matcher = Matcher::<u64, u64>::default();
         for number in 0..WAITING {
             matcher.post(filter(number, masks), number);
         }
@@ -96,7 +96,7 @@ proptest! {
     fn shared_indexes_give_the_oldest_message(
         rounds in prop::collection::vec((prop::collection::vec(any_envelope(), 0..4), any_filter()), 1500),
     ) {
-        let (mut matcher, mut model) = (Matcher::<(), ()>::new(), Vec::new());
+        let (mut matcher, mut model) = (Matcher::<(), ()>::default(), Vec::new());
         for (envelopes, filter) in rounds {
             model.extend(envelopes.into_iter().map(|envelope| (envelope, matcher.add_message(envelope, ()))));
             let oldest = model.iter().position(|(envelope, _)| filter.takes(envelope)).map(|at| model.remove(at).1);
@@ -111,7 +111,7 @@ proptest! {
     fn shared_indexes_give_the_oldest_receive(
         rounds in prop::collection::vec((prop::collection::vec(any_filter(), 0..4), any_envelope()), 1500),
     ) {
-        let (mut matcher, mut model) = (Matcher::<(), ()>::new(), Vec::new());
+        let (mut matcher, mut model) = (Matcher::<(), ()>::default(), Vec::new());
         for (filters, envelope) in rounds {
             model.extend(filters.into_iter().map(|filter| (filter, matcher.post(filter, ()))));
             let oldest = model.iter().position(|(filter, _)| filter.takes(&envelope)).map(|at| model.remove(at).1);

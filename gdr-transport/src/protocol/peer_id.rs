@@ -1,6 +1,5 @@
 //! The name of a peer.
 
-use std::fmt;
 use std::num::NonZeroU64;
 
 const INDEX_BITS: u32 = 24;
@@ -8,7 +7,9 @@ const INDEX_BITS: u32 = 24;
 pub(crate) const MAX_PEERS: usize = 1 << INDEX_BITS;
 
 /// Names a peer within its context. It is never reused; [`Context::endpoint`](crate::Context::endpoint) looks it up.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, derive_more::Debug, derive_more::Display)]
+#[debug("PeerId({})", self.serial())]
+#[display("peer {}", self.serial())]
 pub struct PeerId(NonZeroU64);
 
 impl PeerId {
@@ -26,18 +27,6 @@ impl PeerId {
     #[inline]
     pub(crate) fn index(self) -> usize {
         self.0.get() as usize % MAX_PEERS
-    }
-}
-
-impl fmt::Display for PeerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "peer {}", self.serial())
-    }
-}
-
-impl fmt::Debug for PeerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("PeerId").field(&self.serial()).finish()
     }
 }
 

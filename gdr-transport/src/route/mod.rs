@@ -17,7 +17,7 @@ pub(crate) use reason::FallbackCause;
 pub use reason::Reason;
 
 /// Who copies what. A [`Method`], with the detail that only the library needs. Each is a module in `path`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::VariantArray)]
 pub(crate) enum Plan {
     Eager,
     Pipeline,
@@ -51,20 +51,7 @@ impl Plan {
 }
 
 impl Named for Plan {
-    const EVERY: &'static [Self] = &[
-        Self::Eager,
-        Self::Pipeline,
-        Self::Pull,
-        Self::Push,
-        Self::Ring,
-        Self::ZeroCopy,
-        Self::Cma,
-        Self::DeviceBounce,
-    ];
-
-    fn label(self) -> &'static str {
-        self.method().name()
-    }
+    const EVERY: &'static [Self] = <Self as strum::VariantArray>::VARIANTS;
 }
 
 /// Aligned so that it moves as one word. Reading back what was stored in pieces stalls the processor.

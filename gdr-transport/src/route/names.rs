@@ -3,10 +3,9 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-/// A closed set of choices, each with a name and a stable number for the wire.
+/// A closed set of choices, each with a stable number for the wire.
 pub(crate) trait Named: Copy + PartialEq + 'static {
     const EVERY: &'static [Self];
-    fn label(self) -> &'static str;
 
     fn number(self) -> u8 {
         Self::EVERY.iter().position(|other| *other == self).expect("every choice is listed") as u8
@@ -17,8 +16,8 @@ pub(crate) trait Named: Copy + PartialEq + 'static {
     }
 }
 
-/// New choices go at the end of a list, since their position is their number on the wire.
-macro_rules! named {
+/// Declares a public enum of choices. New ones go at the end, since their position is their number on the wire.
+macro_rules! choices {
     ($(#[$doc:meta])* $type:ident { $($(#[$variant_doc:meta])* $variant:ident = $name:literal,)* }) => {
         $(#[$doc])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -31,7 +30,7 @@ macro_rules! named {
             /// Every one that this version knows.
             pub const ALL: &'static [Self] = &[$(Self::$variant),*];
 
-            /// Its name, as reports and settings spell it.
+            /// Its short, stable name, as reports and settings spell it.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)*
@@ -41,11 +40,16 @@ macro_rules! named {
 
         impl Named for $type {
             const EVERY: &'static [Self] = Self::ALL;
-
-            fn label(self) -> &'static str {
-                self.name()
-            }
         }
+    };
+}
+
+pub(super) use choices;
+
+/// As [`choices`], for those that print as their names.
+macro_rules! named {
+    ($(#[$doc:meta])* $type:ident $variants:tt) => {
+        choices! { $(#[$doc])* $type $variants }
 
         impl fmt::Display for $type {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -141,9 +145,9 @@ impl<T: Named> FromIterator<T> for Allowed<T> {
     }
 }
 
-impl<T: Named> fmt::Display for Allowed<T> {
+impl<T: Named + fmt::Display> fmt::Display for Allowed<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names: Vec<_> = T::EVERY.iter().filter(|it| self.contains(**it)).map(|it| it.label()).collect();
+        let names: Vec<_> = T::EVERY.iter().filter(|it| self.contains(**it)).map(T::to_string).collect();
         f.write_str(&names.join(","))
     }
 }

@@ -2,29 +2,17 @@
 
 use std::fmt;
 
-use super::Named;
+use super::names::{Named, choices};
 
 /// New reasons go at the end, since their position is their number on the wire.
 macro_rules! reasons {
     ($($variant:ident, $name:literal, $cause:literal, $remedy:expr;)*) => {
-        /// Why a path, or a more direct way along it, was not taken. It prints as the cause.
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        pub enum Reason {
-            $(#[doc = concat!("Because ", $cause, ".")] $variant,)*
+        choices! {
+            /// Why a path, or a more direct way along it, was not taken. It prints as the cause.
+            Reason { $(#[doc = concat!("Because ", $cause, ".")] $variant = $name,)* }
         }
 
         impl Reason {
-            /// Every one that this version knows.
-            pub const ALL: &'static [Self] = &[$(Self::$variant),*];
-
-            /// A short, stable name, such as `shared-gpu`.
-            pub fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $name,)*
-                }
-            }
-
             /// What to change to get the path, if anything can be.
             pub fn remedy(self) -> Option<&'static str> {
                 match self {
@@ -38,14 +26,6 @@ macro_rules! reasons {
                 f.write_str(match self {
                     $(Self::$variant => $cause,)*
                 })
-            }
-        }
-
-        impl Named for Reason {
-            const EVERY: &'static [Self] = Self::ALL;
-
-            fn label(self) -> &'static str {
-                self.name()
             }
         }
     };

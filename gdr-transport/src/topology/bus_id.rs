@@ -1,11 +1,12 @@
 //! The address of a PCI function.
 
-use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
 /// Written `0000:3b:00.0`. Parsing also takes upper case, and a domain that is absent or has up to eight digits.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Debug, derive_more::Display)]
+#[debug("{self}")]
+#[display("{domain:04x}:{bus:02x}:{device:02x}.{function:x}")]
 pub(crate) struct BusId {
     domain: u32,
     bus: u8,
@@ -45,18 +46,6 @@ impl FromStr for BusId {
     fn from_str(text: &str) -> Result<Self, String> {
         let remedy = "write domain:bus:device.function in hexadecimal, as in 0000:3b:00.0";
         Self::parse(text.trim()).ok_or_else(|| format!("{:?} is not a PCI bus id; {remedy}", excerpt(text)))
-    }
-}
-
-impl fmt::Display for BusId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{:04x}:{:02x}:{:02x}.{:x}", self.domain, self.bus, self.device, self.function))
-    }
-}
-
-impl fmt::Debug for BusId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

@@ -1,6 +1,5 @@
 //! A port's global identifiers, and which of them to use.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
 use gdr_rdma_core_sys as sys;
@@ -22,7 +21,8 @@ pub(crate) enum GidKind {
 }
 
 /// An occupied slot of a GID table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{} ({kind}, index {index})", address.to_canonical())]
 pub(crate) struct Gid {
     pub(crate) index: u8,
     pub(crate) kind: GidKind,
@@ -42,12 +42,6 @@ impl Gid {
             IpAddr::V4(address) => !address.is_link_local() && !address.is_loopback(),
             IpAddr::V6(address) => !address.is_unicast_link_local() && !address.is_loopback(),
         }
-    }
-}
-
-impl fmt::Display for Gid {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({}, index {})", self.address.to_canonical(), self.kind, self.index)
     }
 }
 

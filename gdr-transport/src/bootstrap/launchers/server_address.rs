@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self as unix, UnixListener};
-use std::{fmt, io, iter};
+use std::{io, iter};
 
 use super::cannot_join;
 use crate::bootstrap::binding;
@@ -17,14 +17,16 @@ use crate::os::{Socket, connect_locally};
 /// The kernel's limit on the name of a Unix socket.
 const MAX_NAME_LEN: usize = 107;
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, derive_more::Display)]
 pub(super) enum ServerAddress {
+    #[display("{at}")]
     Network {
         at: HostPort,
         /// Where the server is if its port was taken, in order. Only a port that nobody chose has these.
         spare_ports: Vec<u16>,
     },
     /// A name in the abstract namespace of Unix sockets: a job on one host needs no free port.
+    #[display("@{}", _0.escape_debug())]
     Local(String),
 }
 
@@ -111,15 +113,6 @@ impl ServerAddress {
                 };
                 dialer.round(&addresses, || true, call_or_pass_over)
             }
-        }
-    }
-}
-
-impl fmt::Display for ServerAddress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Local(name) => write!(f, "@{}", name.escape_debug()),
-            Self::Network { at, .. } => at.fmt(f),
         }
     }
 }

@@ -105,6 +105,7 @@ pub(super) struct Message {
     pub arrival: Arrival,
 }
 
+#[derive(Default)]
 pub(in crate::engine) struct Receives {
     pub(super) matcher: Matcher<Posted, Arrival>,
     pub blocked: Blocked,
@@ -126,25 +127,13 @@ pub(in crate::engine) struct Receives {
 
 impl Receives {
     pub fn new(eager_credit: usize) -> Self {
-        Self {
-            matcher: Matcher::new(),
-            blocked: Blocked::Nobody,
-            probes: Probes::new(),
-            buffers: ByRequest::default(),
-            claimed: FxHashMap::default(),
-            matched: ByRequest::default(),
-            kept: SlotMap::with_key(),
-            spares: Spares::new(eager_credit),
-            polled: Vec::new(),
-            unmatched: Default::default(),
-            losses: VecDeque::new(),
-        }
+        Self { spares: Spares::new(eager_credit), ..Self::default() }
     }
 
     /// Starts a receive into host memory that waits for nothing.
     #[inline(always)]
     pub fn post_host(&mut self, env: &mut Env, filter: Filter, target: Span) -> Result<RequestId> {
-        if self.matcher.has_messages() {
+        if self.matcher.messages() > 0 {
             return self.post(env, filter, target.into());
         }
         self.post_blocked(env);

@@ -6,17 +6,10 @@
 use crate::engine::requests::{Outcome, RequestId, Requests, Stage};
 use crate::protocol::{Envelope, Filter, Matcher, PeerId, PostedKey};
 
+#[derive(Default)]
 pub(in crate::engine) struct Probes(Matcher<RequestId, ()>);
 
 impl Probes {
-    pub fn new() -> Self {
-        Self(Matcher::new())
-    }
-
-    pub fn len(&self) -> usize {
-        self.0.receives()
-    }
-
     pub fn post(&mut self, requests: &mut Requests, filter: Filter) -> RequestId {
         requests.insert(None, |id| Stage::Probing(self.0.post(filter, id)))
     }
@@ -32,7 +25,7 @@ impl Probes {
     /// Wakes those that would find a message which has begun to wait.
     #[inline]
     pub fn wake_for(&mut self, requests: &mut Requests, envelope: &Envelope) {
-        while self.len() > 0
+        while self.0.receives() > 0
             && let Some(key) = self.0.find_receive(envelope)
         {
             self.finish(requests, key, Outcome::default());

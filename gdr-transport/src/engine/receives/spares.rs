@@ -16,6 +16,7 @@ const BYTES_PER_LOOK: usize = 1 << 20;
 
 pub(super) type EagerBytes = SmallVec<[u8; INLINE]>;
 
+#[derive(Default)]
 pub(super) struct Spares {
     /// By the logarithm of their capacity.
     by_size: [Vec<EagerBytes>; MAX_EAGER_LIMIT.ilog2() as usize + 1],
@@ -30,7 +31,7 @@ pub(super) struct Spares {
 impl Spares {
     /// It keeps enough for what one peer can have waiting, with each length rounded up to a power of two.
     pub fn new(eager_credit: usize) -> Self {
-        Self { by_size: Default::default(), kept: 0, limit: 2 * eager_credit, allocated: 0, headroom: FIRST_LOOK }
+        Self { limit: 2 * eager_credit, headroom: FIRST_LOOK, ..Self::default() }
     }
 
     /// Checks that there is memory for more than so many `messages`, since a failed allocation aborts. A message cannot
