@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{OnceLock, mpsc};
 use std::time::{Duration, Instant};
-use std::{mem, process, thread};
+use std::{iter, mem, process};
 
 use parking_lot::Mutex;
 
@@ -41,11 +41,9 @@ impl Drop for Running {
 /// Has the exit wait for clean-up threads. Call it after the driver has started, since exit handlers run last first.
 pub(super) fn finish_before_exit() {
     extern "C" fn wait() {
-        let deadline = Instant::now() + PATIENCE_AT_EXIT;
         IS_EXITING.store(true, SeqCst);
-        while OWNER.get() == Some(&process::id()) && RUNNING.load(SeqCst) > 0 && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(1));
-        }
+        let have_ended = || OWNER.get() != Some(&process::id()) || RUNNING.load(SeqCst) == 0;
+        os::poll_until(Instant::now() + PATIENCE_AT_EXIT, have_ended);
     }
     OWNER.get_or_init(|| {
         // SAFETY: `wait` is a plain function, and unloading this library runs and removes it.
@@ -58,14 +56,17 @@ pub(super) fn finish_before_exit() {
 /// the process is exiting, what it owns is leaked.
 pub(crate) fn spawn_cleanup(task: impl FnOnce() + Send + 'static) {
     let task = mem::ManuallyDrop::new(task);
-    let Some(running) = Running::begin() else { return };
-    let spawned = os::spawn("gdrt-clean-up", || {
-        mem::ManuallyDrop::into_inner(task)();
+    warn_of_leak(spawn_before_exit(|| mem::ManuallyDrop::into_inner(task)()));
+}
+
+/// Runs `task` on a thread of its own, which the end of the process waits for. After an error the caller's thread drops it.
+fn spawn_before_exit(task: impl FnOnce() + Send + 'static) -> Result<()> {
+    let running = Running::begin().ok_or_else(|| Error::new(ErrorKind::Closed, "the process is exiting"))?;
+    let work = || {
+        task();
         drop(running);
-    });
-    if let Err(error) = spawned {
-        crate::log::warn!(%error, "cannot start a thread to free GPU resources");
-    }
+    };
+    os::spawn("gdrt-clean-up", work).map(drop).map_err(Error::system("start the clean-up thread"))
 }
 
 type Task = Box<dyn FnOnce() + Send>;
@@ -85,14 +86,7 @@ fn in_background(task: impl FnOnce() + Send + 'static) -> Result<()> {
     let mut background = BACKGROUND.lock();
     if background.running_in != Some(process::id()) {
         background.tasks.drain(..).for_each(mem::forget);
-        let running = Running::begin().ok_or_else(|| Error::new(ErrorKind::Closed, "the process is exiting"))?;
-        let work = || {
-            while let Some(task) = next_task() {
-                task();
-            }
-            drop(running);
-        };
-        os::spawn("gdrt-clean-up", work).map_err(Error::system("start the clean-up thread"))?;
+        spawn_before_exit(|| iter::from_fn(next_task).for_each(|task| task()))?;
         background.running_in = Some(process::id());
     }
     background.tasks.push_back(Box::new(mem::ManuallyDrop::into_inner(task)));
@@ -109,7 +103,11 @@ fn next_task() -> Option<Task> {
 }
 
 pub(crate) fn drop_in_background(value: impl Send + 'static) {
-    if let Err(error) = in_background(|| drop(value))
+    warn_of_leak(in_background(|| drop(value)));
+}
+
+fn warn_of_leak(started: Result<()>) {
+    if let Err(error) = started
         && error.kind() != ErrorKind::Closed
     {
         crate::log::warn!(%error, "memory that was given back cannot be freed");
@@ -131,6 +129,8 @@ pub(crate) fn wait_for_background() {
 
 #[cfg(test)]
 mod tests {
+    use std::thread;
+
     use super::*;
     use crate::cuda::FreeGuard;
 

@@ -45,8 +45,7 @@ pub(crate) struct Dependency {
 /// An event in the current context.
 pub(super) fn create_event() -> CudaResult<Handle> {
     const DISABLE_TIMING: u32 = 2;
-    // SAFETY: it takes only a number.
-    output(|event| unsafe { cuEventCreate(event, DISABLE_TIMING) })
+    output(|event| cuEventCreate(event, DISABLE_TIMING))
 }
 
 impl Dependency {

@@ -75,8 +75,7 @@ fn extent_at(gpu: &Gpu, address: usize) -> CudaResult<(Extent, Pinning)> {
     // For virtual memory, that was the whole reservation.
     if context == 0 && pool == 0 {
         let _current = gpu.enter()?;
-        // SAFETY: a plain query.
-        unsafe { cuMemGetAddressRange_v2(&mut span.address, &mut span.len, address) }?;
+        cuMemGetAddressRange_v2(&mut span.address, &mut span.len, address)?;
     }
     let pinning = match (managed != 0, rdma_capable != 0, pool != 0) {
         (true, _, _) => Pinning::Impossible("managed memory"),
@@ -123,6 +122,5 @@ pub(crate) fn wants_flush(gpu: &Gpu) -> bool {
 pub(crate) fn flush_remote_writes(gpu: &Gpu) -> CudaResult<()> {
     const CURRENT_CONTEXT: c_uint = 0;
     let _current = gpu.enter()?;
-    // SAFETY: the call only waits.
-    unsafe { cuFlushGPUDirectRDMAWrites(CURRENT_CONTEXT, SCOPE_OWNER as c_uint) }
+    cuFlushGPUDirectRDMAWrites(CURRENT_CONTEXT, SCOPE_OWNER as c_uint)
 }

@@ -76,8 +76,9 @@ pub(crate) enum CudaError {
 
 pub(crate) type CudaResult<T> = Result<T, CudaError>;
 
+/// A call is `#[safe]` if it takes only numbers and references, and neither frees memory nor copies any.
 macro_rules! entry_points {
-    ($(fn $name:ident($($argument:ident: $type:ty),*);)*) => {
+    ($($(#[$safe:ident])? fn $name:ident($($argument:ident: $type:ty),*);)*) => {
         #[allow(non_snake_case)]
         struct Table {
             $($name: Option<unsafe extern "C" fn($($type),*) -> c_int>,)*
@@ -90,58 +91,65 @@ macro_rules! entry_points {
             }
         }
 
-        $(
-            /// # Safety
-            /// As the driver's documentation says for this call.
-            #[allow(non_snake_case, clippy::too_many_arguments)]
-            pub(super) unsafe fn $name($($argument: $type),*) -> CudaResult<()> {
+        $(entry_points! {
+            [$($safe)?] fn $name($($argument: $type),*) -> CudaResult<()> {
                 let function = table()?.$name.ok_or(CudaError::NoSymbol(stringify!($name)))?;
-                // SAFETY: passed on to the caller.
+                // SAFETY: the call has no preconditions, or they are passed on to the caller.
                 match unsafe { function($($argument),*) } {
                     0 => Ok(()),
                     code => Err(CudaError::Call(stringify!($name), code)),
                 }
             }
-        )*
+        })*
+    };
+    ([safe] $($function:tt)*) => {
+        #[allow(non_snake_case)]
+        pub(super) $($function)*
+    };
+    ([] $($function:tt)*) => {
+        /// # Safety
+        /// As the driver's documentation says for this call.
+        #[allow(non_snake_case, clippy::too_many_arguments)]
+        pub(super) unsafe $($function)*
     };
 }
 
 entry_points! {
-    fn cuInit(flags: c_uint);
+    #[safe] fn cuInit(flags: c_uint);
     fn cuGetErrorName(code: c_int, name: &mut *const c_char);
-    fn cuDeviceGetCount(count: &mut c_int);
-    fn cuDeviceGet(device: &mut c_int, ordinal: c_int);
-    fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: c_int);
+    #[safe] fn cuDeviceGetCount(count: &mut c_int);
+    #[safe] fn cuDeviceGet(device: &mut c_int, ordinal: c_int);
+    #[safe] fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: c_int);
     fn cuDeviceGetName(name: *mut u8, capacity: c_int, device: c_int);
     fn cuDeviceGetPCIBusId(id: *mut u8, capacity: c_int, device: c_int);
-    fn cuDeviceGetAttribute(value: &mut c_int, attribute: c_uint, device: c_int);
-    fn cuDevicePrimaryCtxRetain(context: &mut Handle, device: c_int);
+    #[safe] fn cuDeviceGetAttribute(value: &mut c_int, attribute: c_uint, device: c_int);
+    #[safe] fn cuDevicePrimaryCtxRetain(context: &mut Handle, device: c_int);
     fn cuDevicePrimaryCtxRelease_v2(device: c_int);
-    fn cuDevicePrimaryCtxGetState(device: c_int, flags: &mut c_uint, active: &mut c_int);
-    fn cuCtxGetCurrent(context: &mut Handle);
+    #[safe] fn cuDevicePrimaryCtxGetState(device: c_int, flags: &mut c_uint, active: &mut c_int);
+    #[safe] fn cuCtxGetCurrent(context: &mut Handle);
     fn cuCtxPushCurrent_v2(context: Handle);
     fn cuCtxPopCurrent_v2(context: &mut Handle);
-    fn cuThreadExchangeStreamCaptureMode(mode: &mut c_uint);
-    fn cuCtxGetDevice(device: &mut c_int);
-    fn cuCtxGetFlags(flags: &mut c_uint);
-    fn cuCtxSetFlags(flags: c_uint);
+    #[safe] fn cuThreadExchangeStreamCaptureMode(mode: &mut c_uint);
+    #[safe] fn cuCtxGetDevice(device: &mut c_int);
+    #[safe] fn cuCtxGetFlags(flags: &mut c_uint);
+    #[safe] fn cuCtxSetFlags(flags: c_uint);
     fn cuCtxGetId(context: Handle, id: &mut u64);
     fn cuCtxRecordEvent(context: Handle, event: Handle);
     fn cuCtxEnablePeerAccess(peer: Handle, flags: c_uint);
-    fn cuCtxGetStreamPriorityRange(least: &mut c_int, greatest: &mut c_int);
+    #[safe] fn cuCtxGetStreamPriorityRange(least: &mut c_int, greatest: &mut c_int);
     fn cuPointerSetAttribute(value: &c_uint, name: c_uint, of: DevicePointer);
     fn cuPointerGetAttributes(count: c_uint, names: *const c_uint, values: *const *mut c_void, of: DevicePointer);
     fn cuMemGetHandleForAddressRange(descriptor: &mut c_int, of: DevicePointer, len: usize, kind: c_uint, flags: u64);
-    fn cuFlushGPUDirectRDMAWrites(target: c_uint, scope: c_uint);
-    fn cuMemGetAddressRange_v2(base: &mut DevicePointer, len: &mut usize, of: DevicePointer);
-    fn cuMemAlloc_v2(address: &mut DevicePointer, len: usize);
+    #[safe] fn cuFlushGPUDirectRDMAWrites(target: c_uint, scope: c_uint);
+    #[safe] fn cuMemGetAddressRange_v2(base: &mut DevicePointer, len: &mut usize, of: DevicePointer);
+    #[safe] fn cuMemAlloc_v2(address: &mut DevicePointer, len: usize);
     fn cuMemFree_v2(address: DevicePointer);
     fn cuMemHostRegister_v2(address: usize, len: usize, flags: c_uint);
     fn cuMemHostUnregister(address: usize);
-    fn cuMemHostGetDevicePointer_v2(device: &mut DevicePointer, host: usize, flags: c_uint);
+    #[safe] fn cuMemHostGetDevicePointer_v2(device: &mut DevicePointer, host: usize, flags: c_uint);
     fn cuMemcpyAsync(target: DevicePointer, source: DevicePointer, len: usize, stream: Handle);
     fn cuMemcpy2DAsync_v2(copy: &Copy2d, stream: Handle);
-    fn cuStreamCreateWithPriority(stream: &mut Handle, flags: c_uint, priority: c_int);
+    #[safe] fn cuStreamCreateWithPriority(stream: &mut Handle, flags: c_uint, priority: c_int);
     fn cuStreamDestroy_v2(stream: Handle);
     fn cuStreamQuery(stream: Handle);
     fn cuStreamSynchronize(stream: Handle);
@@ -171,11 +179,11 @@ entry_points! {
         function: Handle, blocks_x: c_uint, blocks_y: c_uint, blocks_z: c_uint, threads_x: c_uint, threads_y: c_uint,
         threads_z: c_uint, shared_len: c_uint, stream: Handle, arguments: *const *const c_void, extra: usize
     );
-    fn cuEventCreate(event: &mut Handle, flags: c_uint);
+    #[safe] fn cuEventCreate(event: &mut Handle, flags: c_uint);
     fn cuEventRecord(event: Handle, stream: Handle);
     fn cuEventQuery(event: Handle);
     fn cuEventDestroy_v2(event: Handle);
-    fn cuIpcGetMemHandle(handle: &mut IpcHandle, base: DevicePointer);
+    #[safe] fn cuIpcGetMemHandle(handle: &mut IpcHandle, base: DevicePointer);
     fn cuIpcOpenMemHandle_v2(address: &mut DevicePointer, handle: IpcHandleByValue, flags: c_uint);
     fn cuIpcCloseMemHandle(address: DevicePointer);
     fn cuMemRetainAllocationHandle(handle: &mut u64, address: DevicePointer);
@@ -186,7 +194,7 @@ entry_points! {
     fn cuMemAddressFree(address: DevicePointer, len: usize);
     fn cuMemMap(address: DevicePointer, len: usize, offset: usize, handle: u64, flags: u64);
     fn cuMemUnmap(address: DevicePointer, len: usize);
-    fn cuMemGetAccess(flags: &mut u64, location: &[c_int; 2], address: DevicePointer);
+    #[safe] fn cuMemGetAccess(flags: &mut u64, location: &[c_int; 2], address: DevicePointer);
     fn cuMemSetAccess(address: DevicePointer, len: usize, access: &AccessDescription, count: usize);
 }
 

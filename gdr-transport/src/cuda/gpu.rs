@@ -33,8 +33,7 @@ impl Current {
             unsafe { cuCtxPushCurrent_v2(context) }?;
         }
         let mut mode = CAPTURE_MODE_RELAXED;
-        // SAFETY: it only swaps a setting of this thread.
-        let capture_mode = unsafe { cuThreadExchangeStreamCaptureMode(&mut mode) }.ok().map(|()| mode);
+        let capture_mode = cuThreadExchangeStreamCaptureMode(&mut mode).ok().map(|()| mode);
         Ok(Self { pushed, capture_mode, _this_thread: PhantomData })
     }
 }
@@ -42,8 +41,7 @@ impl Current {
 impl Drop for Current {
     fn drop(&mut self) {
         if let Some(mode) = &mut self.capture_mode {
-            // SAFETY: as in `enter`.
-            _ = unsafe { cuThreadExchangeStreamCaptureMode(mode) };
+            _ = cuThreadExchangeStreamCaptureMode(mode);
         }
         if self.pushed {
             // SAFETY: undoes our own push.
@@ -54,11 +52,9 @@ impl Drop for Current {
 
 /// Initializes the driver, which starts a thread the first time.
 fn start_driver() -> CudaResult<()> {
-    // SAFETY: the call has no preconditions.
-    os::with_signals_blocked(|| unsafe { cuInit(0) })
+    os::with_signals_blocked(|| cuInit(0))
 }
 
-/// The calling thread's current context, or 0 if it has none.
 pub(super) fn is_context_alive(context: Handle, id: u64) -> bool {
     // SAFETY: the driver validates the handle.
     match output(|now| unsafe { cuCtxGetId(context, now) }) {
@@ -69,9 +65,13 @@ pub(super) fn is_context_alive(context: Handle, id: u64) -> bool {
     }
 }
 
+/// The calling thread's current context, or 0 if it has none.
 pub(super) fn current_context() -> CudaResult<Handle> {
-    // SAFETY: a plain query.
-    output(|context| unsafe { cuCtxGetCurrent(context) })
+    output(cuCtxGetCurrent)
+}
+
+fn device(ordinal: usize) -> CudaResult<c_int> {
+    output(|device| cuDeviceGet(device, ordinal.try_into().unwrap_or(c_int::MAX)))
 }
 
 /// Holds a reference to a device's primary context.
@@ -83,13 +83,11 @@ struct Primary {
 
 impl Primary {
     fn is_active(device: c_int) -> CudaResult<bool> {
-        // SAFETY: a plain query.
-        output(|active| unsafe { cuDevicePrimaryCtxGetState(device, &mut 0, active) }).map(|active| active != 0)
+        output(|active| cuDevicePrimaryCtxGetState(device, &mut 0, active)).map(|active| active != 0)
     }
 
     fn retain(device: c_int) -> CudaResult<Self> {
-        // SAFETY: released on drop.
-        let retain = || output(|context| unsafe { cuDevicePrimaryCtxRetain(context, device) });
+        let retain = || output(|context| cuDevicePrimaryCtxRetain(context, device));
         // The driver starts threads when it makes a context.
         Ok(Self { device, context: os::with_signals_blocked(retain)? })
     }
@@ -118,39 +116,34 @@ impl Gpu {
     /// Opens a GPU in `context`. The default is the calling thread's if that is on this GPU, else the primary context.
     pub fn open(ordinal: usize, context: Option<usize>) -> CudaResult<Arc<Self>> {
         start_driver()?;
-        // SAFETY: plain queries of a device number, and of a context that the driver named.
-        unsafe {
-            let device = output(|device| cuDeviceGet(device, ordinal.try_into().unwrap_or(c_int::MAX)))?;
-            let current_if_here = || {
-                let here = output(|current| cuCtxGetDevice(current)) == Ok(device);
-                current_context().ok().filter(|_| here)
-            };
-            let (context, primary) = match context.or_else(current_if_here) {
-                Some(context) if !Primary::is_active(device)? => (context, None),
-                Some(context) => (context, Some(Primary::retain(device)?).filter(|it| it.context == context)),
-                None => Primary::retain(device).map(|primary| (primary.context, Some(primary)))?,
-            };
-            super::cleanup::finish_before_exit();
-            // Drivers before CUDA 12.3 don't know the attribute.
-            let mps = output(|value| cuDeviceGetAttribute(value, ATTRIBUTE_MPS_ENABLED, device));
-            Ok(Arc::new(Self {
-                ordinal,
-                uuid: output(|uuid| cuDeviceGetUuid_v2(uuid, device))?,
-                mps: mps.is_ok_and(|enabled| enabled != 0),
-                context,
-                context_id: output(|id| cuCtxGetId(context, id))?,
-                _primary: primary,
-            }))
-        }
+        let device = device(ordinal)?;
+        let current_if_here = || {
+            let here = output(cuCtxGetDevice) == Ok(device);
+            current_context().ok().filter(|_| here)
+        };
+        let (context, primary) = match context.or_else(current_if_here) {
+            Some(context) if !Primary::is_active(device)? => (context, None),
+            Some(context) => (context, Some(Primary::retain(device)?).filter(|it| it.context == context)),
+            None => Primary::retain(device).map(|primary| (primary.context, Some(primary)))?,
+        };
+        super::cleanup::finish_before_exit();
+        // Drivers before CUDA 12.3 don't know the attribute.
+        let mps = output(|value| cuDeviceGetAttribute(value, ATTRIBUTE_MPS_ENABLED, device));
+        Ok(Arc::new(Self {
+            ordinal,
+            uuid: output(|uuid| cuDeviceGetUuid_v2(uuid, device))?,
+            mps: mps.is_ok_and(|enabled| enabled != 0),
+            context,
+            // SAFETY: the driver has named the context.
+            context_id: output(|id| unsafe { cuCtxGetId(context, id) })?,
+            _primary: primary,
+        }))
     }
 
     /// The first GPU whose primary context the application has started. It starts neither the driver nor a context.
     pub fn ordinal_in_use() -> Option<usize> {
-        // SAFETY: plain queries.
-        let count = output(|count| unsafe { cuDeviceGetCount(count) }).ok()?;
-        // SAFETY: as above.
-        let device = |ordinal| output(|device| unsafe { cuDeviceGet(device, ordinal) });
-        (0..count).position(|ordinal| device(ordinal).and_then(Primary::is_active) == Ok(true))
+        let count = output(cuDeviceGetCount).ok()?;
+        (0..count as usize).position(|ordinal| device(ordinal).and_then(Primary::is_active) == Ok(true))
     }
 
     /// Whether this is the context to use for memory on `ordinal` that belongs to `context`, or to none.
@@ -165,8 +158,8 @@ impl Gpu {
 
     /// The ordinal and the context that are current on this thread.
     pub fn current() -> CudaResult<(usize, Handle)> {
-        // SAFETY: a plain query. The driver numbers its devices by their ordinals.
-        Ok((output(|device| unsafe { cuCtxGetDevice(device) })? as usize, current_context()?))
+        // The driver numbers its devices by their ordinals.
+        Ok((output(cuCtxGetDevice)? as usize, current_context()?))
     }
 
     /// The context that the application has made current on this thread. It neither loads nor starts the driver.
@@ -178,8 +171,7 @@ impl Gpu {
     /// How many GPUs this process sees. It starts the driver, but no context.
     pub fn count() -> CudaResult<usize> {
         start_driver()?;
-        // SAFETY: a plain query.
-        output(|count| unsafe { cuDeviceGetCount(count) }).map(|count| count as usize)
+        output(cuDeviceGetCount).map(|count| count as usize)
     }
 
     pub fn name(&self) -> CudaResult<String> {
@@ -210,19 +202,13 @@ impl Gpu {
 
     /// A device attribute, or 0 if the driver does not know it.
     pub(super) fn attribute(&self, name: c_uint) -> c_int {
-        // SAFETY: a plain query.
-        output(|value| unsafe { cuDeviceGetAttribute(value, name, self.device()?) }).unwrap_or(0)
-    }
-
-    fn device(&self) -> CudaResult<c_int> {
-        // SAFETY: a plain query.
-        output(|device| unsafe { cuDeviceGet(device, self.ordinal as c_int) })
+        output(|value| cuDeviceGetAttribute(value, name, device(self.ordinal)?)).unwrap_or(0)
     }
 
     fn text(&self, query: unsafe fn(*mut u8, c_int, c_int) -> CudaResult<()>) -> CudaResult<String> {
         let mut text = [0; 256];
         // SAFETY: the driver writes no more than the capacity given.
-        unsafe { query(text.as_mut_ptr(), text.len() as c_int, self.device()?) }?;
+        unsafe { query(text.as_mut_ptr(), text.len() as c_int, device(self.ordinal)?) }?;
         Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
     }
 
@@ -238,8 +224,7 @@ impl Gpu {
     /// The address by which this GPU reaches pinned host memory.
     pub fn device_address(&self, host: usize) -> CudaResult<usize> {
         let _current = self.enter()?;
-        // SAFETY: a plain query.
-        output(|address| unsafe { cuMemHostGetDevicePointer_v2(address, host, 0) })
+        output(|address| cuMemHostGetDevicePointer_v2(address, host, 0))
     }
 
     pub fn enter(&self) -> CudaResult<Current> {

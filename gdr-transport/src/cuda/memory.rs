@@ -32,8 +32,7 @@ struct DeviceBlock {
 impl DeviceMemory {
     pub fn new(gpu: &Arc<Gpu>, len: usize) -> CudaResult<Self> {
         let (len, _current) = (Self::rounded(len), gpu.enter()?);
-        // SAFETY: freed on drop.
-        let address = output(|address| unsafe { cuMemAlloc_v2(address, len) })?;
+        let address = output(|address| cuMemAlloc_v2(address, len))?;
         Ok(Self { span: Span { address, len }, gpu: Arc::clone(gpu), is_unused: OnceLock::new() })
     }
 

@@ -89,8 +89,7 @@ impl Gpu {
         const LOCATION_DEVICE: c_int = 1;
         const READ_WRITE: u64 = 3;
         let location = [LOCATION_DEVICE, self.ordinal as c_int];
-        // SAFETY: a plain query.
-        let flags = |address| output(|flags| unsafe { cuMemGetAccess(flags, &location, address) });
+        let flags = |address| output(|flags| cuMemGetAccess(flags, &location, address));
         self.check_chunks(span, |address| flags(address) == Ok(READ_WRITE)).is_ok()
     }
 
@@ -100,8 +99,7 @@ impl Gpu {
         let mut address = span.address;
         while address < span.end() {
             let mut chunk = Span::default();
-            // SAFETY: a plain query.
-            let found = unsafe { cuMemGetAddressRange_v2(&mut chunk.address, &mut chunk.len, address) };
+            let found = cuMemGetAddressRange_v2(&mut chunk.address, &mut chunk.len, address);
             if found.is_err() || chunk.end() <= address || !is_usable(address) {
                 return Err(CudaError::Unmapped);
             }
@@ -121,8 +119,7 @@ impl Block {
         let mut span = range;
         if sharing == Sharing::Descriptor {
             let _current = gpu.enter()?;
-            // SAFETY: a plain query.
-            unsafe { cuMemGetAddressRange_v2(&mut span.address, &mut span.len, address) }?;
+            cuMemGetAddressRange_v2(&mut span.address, &mut span.len, address)?;
         }
         Ok(Some(Self { buffer_id, span, sharing }))
     }

@@ -14,8 +14,7 @@ use crate::os::Span;
 pub(crate) fn export_legacy(gpu: &Gpu, base: usize) -> CudaResult<IpcHandle> {
     let _current = gpu.enter()?;
     let mut handle = [0; 64];
-    // SAFETY: the driver validates the address.
-    unsafe { cuIpcGetMemHandle(&mut handle, base) }.map(|()| handle)
+    cuIpcGetMemHandle(&mut handle, base).map(|()| handle)
 }
 
 /// A descriptor for the chunk of virtual memory at `address`. Close it soon, since it keeps the chunk allocated.
@@ -57,8 +56,7 @@ impl Imported {
         let address = opened.inspect_err(|_| _ = with_backlog(Backlog::note_failure))?;
         let mut imported = Self { span: Span { address, len: 0 }, undo: Undo::Close, gpu: Arc::clone(gpu) };
         let mut range = Span::default();
-        // SAFETY: a plain query.
-        unsafe { cuMemGetAddressRange_v2(&mut range.address, &mut range.len, address) }?;
+        cuMemGetAddressRange_v2(&mut range.address, &mut range.len, address)?;
         imported.span.len = range.end() - address;
         Ok(imported)
     }

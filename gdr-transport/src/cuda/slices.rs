@@ -101,10 +101,7 @@ pub(crate) fn synchronize_unless_stalled(queue: &super::Queue, patience: std::ti
 /// Whether the current GPU has memory pools. cudarc then frees in stream order, and else waits for every stream.
 fn has_pools() -> bool {
     const MEMORY_POOLS_SUPPORTED: c_uint = 115;
-    // SAFETY: plain queries.
-    let supported = unsafe {
-        output(|device| cuCtxGetDevice(device))
-            .and_then(|device| output(|value| cuDeviceGetAttribute(value, MEMORY_POOLS_SUPPORTED, device)))
-    };
+    let supported = output(cuCtxGetDevice)
+        .and_then(|device| output(|value| cuDeviceGetAttribute(value, MEMORY_POOLS_SUPPORTED, device)));
     supported.is_ok_and(|it| it != 0)
 }

@@ -16,10 +16,8 @@ pub(crate) struct Stream {
 /// A stream in the current context that does not synchronise with the default stream, and has the highest priority.
 pub(super) fn create() -> CudaResult<Handle> {
     const NON_BLOCKING: u32 = 1;
-    // SAFETY: a plain query.
-    let highest = output(|highest| unsafe { cuCtxGetStreamPriorityRange(&mut 0, highest) })?;
-    // SAFETY: it takes only numbers.
-    output(|stream| unsafe { cuStreamCreateWithPriority(stream, NON_BLOCKING, highest) })
+    let highest = output(|highest| cuCtxGetStreamPriorityRange(&mut 0, highest))?;
+    output(|stream| cuStreamCreateWithPriority(stream, NON_BLOCKING, highest))
 }
 
 impl Stream {
@@ -57,9 +55,8 @@ impl Stream {
     /// # Safety
     /// The eight bytes at `address` must stay pinned and ours until the stream has written them.
     pub unsafe fn write_value(&self, address: usize, value: u64) -> CudaResult<()> {
-        let _current = self.gpu.enter()?;
         // SAFETY: passed on to the caller.
-        unsafe { cuStreamWriteValue64_v2(self.stream, address, value, 0) }
+        self.with_queue(|queue| unsafe { queue.write_value(address, value) })
     }
 
     /// Lets `enqueue` put work on it.
@@ -76,9 +73,7 @@ impl Stream {
     }
 
     pub fn is_idle(&self) -> CudaResult<bool> {
-        let _current = self.gpu.enter()?;
-        // SAFETY: we own the stream.
-        finished(unsafe { cuStreamQuery(self.stream) })
+        self.with_queue(Queue::is_idle)
     }
 
     pub fn synchronize(&self) -> CudaResult<()> {

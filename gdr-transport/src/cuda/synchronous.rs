@@ -109,10 +109,9 @@ fn set_flag_or_check_fence(context: Handle) -> Result<Option<Dependency>> {
     let id = output(|id| unsafe { cuCtxGetId(context, id) })?;
     let before = flags()?;
     if before & SYNC_MEMOPS == 0 {
-        // SAFETY: it only adds a flag to the current context's.
-        unsafe { cuCtxSetFlags(before | SYNC_MEMOPS) }.map_err(no_flag)?;
-        // SAFETY: as above. Without its fence, the flag would tell the next message that all is well.
-        let fence = after_default_streams(context).inspect_err(|_| _ = unsafe { cuCtxSetFlags(before) })?;
+        cuCtxSetFlags(before | SYNC_MEMOPS).map_err(no_flag)?;
+        // Without its fence, the flag would tell the next message that all is well.
+        let fence = after_default_streams(context).inspect_err(|_| _ = cuCtxSetFlags(before))?;
         poll_until(Instant::now() + FENCE_PATIENCE, || fence.is_open() != Ok(false));
         fences.push((id, Arc::new(fence)));
     }
@@ -156,8 +155,7 @@ fn forget_fired(fences: &mut Vec<(u64, Arc<Dependency>)>) {
 }
 
 fn flags() -> CudaResult<c_uint> {
-    // SAFETY: a plain query.
-    output(|flags| unsafe { cuCtxGetFlags(flags) })
+    output(cuCtxGetFlags)
 }
 
 /// An event on the legacy stream comes after every thread's default stream, which a query of it need not see. Using that

@@ -91,7 +91,7 @@ fn workloads() -> impl Iterator<Item = Workload> {
 
 fn driver_table() -> impl Iterator<Item = &'static str> {
     static NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| {
-        let names = DRIVER_TABLE.lines().filter_map(|line| Some(line.strip_prefix("    fn ")?.split_once('(')?.0));
+        let names = DRIVER_TABLE.lines().filter_map(|line| Some(line.split_once(" fn ")?.1.split_once('(')?.0));
         names.filter(|name| name.starts_with("cu")).collect()
     });
     NAMES.iter().copied()
