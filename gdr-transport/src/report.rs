@@ -167,8 +167,7 @@ impl Traffic {
     }
 
     pub(crate) fn add(&mut self, len: usize) {
-        self.messages += 1;
-        self.bytes = self.bytes.wrapping_add(len as u64);
+        self.add_many(1, len as u64);
     }
 
     pub(crate) fn add_many(&mut self, messages: u64, bytes: u64) {

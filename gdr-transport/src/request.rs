@@ -159,21 +159,13 @@ impl<B> Request<B> {
 
     /// Makes progress, and tells whether [`wait`](Self::wait) would now return at once.
     pub fn is_finished(&self) -> bool {
-        let is_finished = self.running().is_none_or(|(engine, op)| engine.test(op, None));
-        if is_finished {
-            self.note_reported();
-        }
-        is_finished
+        self.finishes_by(|engine, op| engine.test(op, None))
     }
 
     /// Blocks until it has finished or `timeout` has passed, and tells whether [`wait`](Self::wait) would now return at
     /// once. Unlike [`Options::timeout`](crate::Options::timeout), it leaves the request running.
     pub fn finishes_within(&self, timeout: Duration) -> bool {
-        let is_finished = self.running().is_none_or(|(engine, op)| engine.wait_at_most(op, timeout));
-        if is_finished {
-            self.note_reported();
-        }
-        is_finished
+        self.finishes_by(|engine, op| engine.wait_at_most(op, timeout))
     }
 
     /// Why it could not start, if so. [`wait`](Self::wait) gives the same error.
@@ -194,11 +186,7 @@ impl<B> Request<B> {
     /// Polls it as a future, but leaves the outcome for [`wait`](Self::wait). It is for the Python package.
     #[doc(hidden)]
     pub fn poll_finished(&self, waker: &task::Waker) -> bool {
-        let is_finished = self.running().is_none_or(|(engine, op)| engine.test(op, Some(waker)));
-        if is_finished {
-            self.note_reported();
-        }
-        is_finished
+        self.finishes_by(|engine, op| engine.test(op, Some(waker)))
     }
 
     /// Drops it, and keeps a receive's message for the next even if it has been reported as finished. It is for the
@@ -224,6 +212,15 @@ impl<B> Request<B> {
     pub(crate) unsafe fn buffer_mut(&mut self) -> &mut B {
         // SAFETY: passed on to the caller.
         unsafe { self.buffer.pointer().as_mut() }
+    }
+
+    /// Whether it is over, or `test` finds it finished. The caller is told the answer.
+    fn finishes_by(&self, test: impl FnOnce(&Engine, RequestId) -> bool) -> bool {
+        let is_finished = self.running().is_none_or(|(engine, op)| test(engine, op));
+        if is_finished {
+            self.note_reported();
+        }
+        is_finished
     }
 
     pub(crate) fn note_reported(&self) {

@@ -85,7 +85,7 @@ impl Secret {
         if !matches!(self.source, Source::User) {
             return Ok(());
         }
-        let theirs = socket.peer_uid().map_err(Error::system("learn the peer's user id"))?;
+        let theirs = socket.peer_credentials().map_err(Error::system("learn the peer's user id"))?.uid;
         let problem = if theirs != rustix::process::geteuid().as_raw() {
             format!("the peer is another user, with id {theirs}")
         } else if may_be_unmapped(theirs) {

@@ -28,19 +28,15 @@ impl<T: FromBytes + IntoBytes> Target for [T] {
     }
 }
 
-macro_rules! ownership_as_slice {
+macro_rules! source_as_slice {
     ($([$($generics:tt)*] $container:ty => $element:ty),*) => {$(
         impl<$($generics)*> Ownership for $container {
             const CAN_BE_KEPT: bool = <[$element]>::CAN_BE_KEPT;
         }
-    )*};
-}
 
-macro_rules! source_as_slice {
-    ($([$($generics:tt)*] $container:ty => $element:ty),*) => {$(
-        impl<$($generics)*> Source for $container {
+        impl<$($generics)*> Source for $container where $element: IntoBytes + Immutable {
             #[inline(always)]
-    fn describe<R>(&self, with: impl FnOnce(BufferRef) -> R) -> R {
+            fn describe<R>(&self, with: impl FnOnce(BufferRef) -> R) -> R {
                 <[$element]>::describe(self.as_ref(), with)
             }
         }
@@ -51,25 +47,16 @@ macro_rules! target_as_slice {
     ($([$($generics:tt)*] $container:ty => $element:ty),*) => {$(
         impl<$($generics)*> Target for $container {
             #[inline(always)]
-    fn describe_mut<R>(&mut self, with: impl FnOnce(BufferRef) -> R) -> R {
+            fn describe_mut<R>(&mut self, with: impl FnOnce(BufferRef) -> R) -> R {
                 <[$element]>::describe_mut(self.as_mut(), with)
             }
         }
     )*};
 }
 
-ownership_as_slice! {
+source_as_slice! {
     [T, const N: usize] [T; N] => T,
     [T] Vec<T> => T,
-    [] str => u8,
-    [] String => u8,
-    [] Bytes => u8,
-    [] BytesMut => u8
-}
-
-source_as_slice! {
-    [T: IntoBytes + Immutable, const N: usize] [T; N] => T,
-    [T: IntoBytes + Immutable] Vec<T> => T,
     [] str => u8,
     [] String => u8,
     [] Bytes => u8,
@@ -90,14 +77,14 @@ macro_rules! scalars {
 
         impl Source for $scalar {
             #[inline(always)]
-    fn describe<R>(&self, with: impl FnOnce(BufferRef) -> R) -> R {
+            fn describe<R>(&self, with: impl FnOnce(BufferRef) -> R) -> R {
                 std::slice::from_ref(self).describe(with)
             }
         }
 
         impl Target for $scalar {
             #[inline(always)]
-    fn describe_mut<R>(&mut self, with: impl FnOnce(BufferRef) -> R) -> R {
+            fn describe_mut<R>(&mut self, with: impl FnOnce(BufferRef) -> R) -> R {
                 std::slice::from_mut(self).describe_mut(with)
             }
         }

@@ -94,8 +94,8 @@ impl Socket {
         getsockname(self).ok()?.try_into().ok()
     }
 
-    /// For a Unix socket: the effective user id of the other end, as this process's user namespace maps it.
-    pub fn peer_uid(&self) -> io::Result<u32> {
+    /// For a Unix socket: the process and the effective user at the other end, as this process's namespaces map them.
+    pub fn peer_credentials(&self) -> io::Result<libc::ucred> {
         // rustix's type cannot hold the pid 0, which the kernel gives for a peer in another namespace.
         let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
         let (descriptor, mut len) = (self.descriptor.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
@@ -103,7 +103,7 @@ impl Socket {
         let code = unsafe {
             libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
         };
-        if code == 0 { Ok(peer.uid) } else { Err(io::Error::last_os_error()) }
+        if code == 0 { Ok(peer) } else { Err(io::Error::last_os_error()) }
     }
 
     /// Whether a byte is waiting to be read. It fails if none ever will be.

@@ -10,7 +10,7 @@
 //! That message takes no part in matching, since the frame before its `Announce` says whom it is for.
 
 use super::Violation;
-use super::wire::{Field, wire_enum};
+use super::wire::{Field, wire_enum, wire_fields};
 
 /// Names an access from its request to its `Served`.
 pub(crate) type AccessId = u16;
@@ -31,29 +31,7 @@ pub(crate) struct Access {
     pub word: u64,
 }
 
-impl Field for Access {
-    fn put(&self, room: &mut &mut [u8]) {
-        self.secret.put(room);
-        self.is_put.put(room);
-        self.offset.put(room);
-        self.len.put(room);
-        self.notifies.put(room);
-        self.tag.put(room);
-        self.word.put(room);
-    }
-
-    fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
-        Ok(Self {
-            secret: Field::take(bytes)?,
-            is_put: Field::take(bytes)?,
-            offset: Field::take(bytes)?,
-            len: Field::take(bytes)?,
-            notifies: Field::take(bytes)?,
-            tag: Field::take(bytes)?,
-            word: Field::take(bytes)?,
-        })
-    }
-}
+wire_fields!(Access: secret, is_put, offset, len, notifies, tag, word);
 
 wire_enum! {
     /// Why an access has not succeeded at the owner.

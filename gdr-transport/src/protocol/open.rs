@@ -3,7 +3,7 @@
 use slab::Slab;
 
 use super::Violation;
-use super::wire::Field;
+use super::wire::{Field, wire_fields};
 
 const SLOT_BITS: u32 = 17;
 /// The most messages that may be announced to one peer and not yet closed.
@@ -33,17 +33,7 @@ impl MessageId {
     }
 }
 
-impl Field for MessageId {
-    #[inline]
-    fn put(&self, room: &mut &mut [u8]) {
-        self.0.put(room);
-    }
-
-    #[inline]
-    fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
-        u64::take(bytes).map(Self)
-    }
-}
+wire_fields!(MessageId: 0);
 
 /// The sender's half. A message stays open after its send has ended, until the receiver closes it.
 #[derive(Debug)]

@@ -108,19 +108,24 @@ impl<T: Named> Field for T {
     }
 }
 
-impl Field for Route {
-    #[inline(always)]
-    fn put(&self, room: &mut &mut [u8]) {
-        self.path.put(room);
-        self.plan.put(room);
-        self.reason.put(room);
-    }
+/// Encodes a struct as its fields, in the order given.
+macro_rules! wire_fields {
+    ($type:ty: $($field:tt),*) => {
+        impl Field for $type {
+            #[inline(always)]
+            fn put(&self, room: &mut &mut [u8]) {
+                $(self.$field.put(room);)*
+            }
 
-    #[inline(always)]
-    fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
-        Ok(Self { path: Field::take(bytes)?, plan: Field::take(bytes)?, reason: Field::take(bytes)? })
-    }
+            #[inline(always)]
+            fn take(bytes: &mut &[u8]) -> Result<Self, Violation> {
+                Ok(Self { $($field: Field::take(bytes)?),* })
+            }
+        }
+    };
 }
+
+wire_fields!(Route: path, plan, reason);
 
 /// Declares an enum that is encoded as its variant's number followed by its fields.
 macro_rules! wire_enum {
@@ -155,4 +160,4 @@ macro_rules! wire_enum {
     };
 }
 
-pub(super) use wire_enum;
+pub(super) use {wire_enum, wire_fields};

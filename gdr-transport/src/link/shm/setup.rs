@@ -53,7 +53,8 @@ impl Shm {
             Err(error) => return Ok(Err(error)),
         };
 
-        let peer = credentials(&socket);
+        // These decide whose memory the peer's addresses are used in, so they are the kernel's word and not the peer's.
+        let peer = socket.peer_credentials().ok();
         let same_process = peer.is_some_and(|peer| peer.pid as u32 == std::process::id());
         // Only within one user: a privileged process must not lend its rights to a peer.
         let reachable = peer.filter(|peer| identity_page.is_some() && peer.uid == geteuid().as_raw());
@@ -75,17 +76,4 @@ impl Shm {
         let [near, far] = [near, far].map(|end| Socket::new(end, Instant::now()));
         Ok(Self::new(Segment::create(staging_len)?.0, None, Doorbell::new(near, Some(far), None), true))
     }
-}
-
-/// These decide whose memory the peer's addresses are used in, so they are the kernel's word and not the peer's.
-fn credentials(socket: &Socket) -> Option<libc::ucred> {
-    let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut len = size_of_val(&credentials) as libc::socklen_t;
-    let descriptor = std::os::fd::AsRawFd::as_raw_fd(&socket.as_fd());
-    // Through libc, because the pid is 0 for a peer outside our pid namespace and rustix's type cannot hold that.
-    // SAFETY: the buffer is as long as `len` says.
-    let status = unsafe {
-        libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut credentials).cast(), &mut len)
-    };
-    (status == 0).then_some(credentials)
 }
