@@ -11,6 +11,9 @@ use crate::link::INLINE_LIMIT;
 use crate::path::Connection;
 use crate::protocol::{Access, AccessId, AccessWindow, Frame, Violation};
 
+/// Half of what a link holds at once.
+const SOURCE_LAYOUT_LIMIT: usize = 32 << 10;
+
 /// A get or a put of ours whose request has not left.
 pub(super) struct Queued {
     pub request: RequestId,
@@ -56,14 +59,7 @@ impl Outgoing {
         if !self.window.has_room(layout_len) {
             return None;
         }
-        for part in encoded_layout[*sent..].chunks(INLINE_LIMIT) {
-            if !connection.transport.has_room(part.len()) {
-                return None;
-            }
-            connection.send_with(Frame::AccessLayout { offset: *sent }, part);
-            *sent += part.len();
-        }
-        if !connection.transport.has_room(0) {
+        if !(send_parts(connection, encoded_layout, sent) && connection.transport.has_room(0)) {
             return None;
         }
         let Queued { request, access, layout, .. } = self.queue.pop_front()?;
@@ -86,6 +82,26 @@ impl Outgoing {
     }
 }
 
+/// Sends the layout of a put's own buffer between its request and its announcement, so that the owner need not ask for it.
+/// Returns false if it is too long for that, or the link has no room.
+pub(super) fn send_source_layout(connection: &mut Connection, layout: &Layout) -> bool {
+    !layout.is_list()
+        && layout::encoded_len(layout) <= SOURCE_LAYOUT_LIMIT
+        && send_parts(connection, &layout::encode(layout), &mut 0)
+}
+
+/// Sends a layout from `sent` on, as far as the link has room. Returns true if that was all.
+fn send_parts(connection: &mut Connection, encoded: &[u8], sent: &mut usize) -> bool {
+    for part in encoded[*sent..].chunks(INLINE_LIMIT) {
+        if !connection.transport.has_room(part.len()) {
+            return false;
+        }
+        connection.send_with(Frame::AccessLayout { offset: *sent }, part);
+        *sent += part.len();
+    }
+    true
+}
+
 /// A get or a put of the peer's, from its request to our `Served`.
 pub(super) struct Admitted {
     pub id: AccessId,
@@ -97,7 +113,7 @@ pub(super) struct Admitted {
 /// The peer's accesses to our regions.
 #[derive(Default)]
 pub(super) struct Incoming {
-    /// As much as has come of the next request's layout.
+    /// As much as has come of the next layout.
     encoded_layout: Vec<u8>,
     window: AccessWindow,
 }
@@ -107,7 +123,7 @@ impl Incoming {
     pub fn on_layout_part(&mut self, offset: usize, part: &[u8]) -> Result<(), Violation> {
         let encoded = &mut self.encoded_layout;
         encoded.truncate(offset);
-        let fits = self.window.has_room(encoded.len() + part.len()) && encoded.try_reserve(part.len()).is_ok();
+        let fits = encoded.len() + part.len() <= layout::MAX_ENCODED_LEN && encoded.try_reserve(part.len()).is_ok();
         if encoded.len() != offset || !fits {
             return Err(Violation("the layout of a get or put has a gap, is over the limit, or finds no memory"));
         }
@@ -124,6 +140,12 @@ impl Incoming {
         }
         self.window.add(layout_len);
         Ok(Admitted { id, access, layout, layout_len })
+    }
+
+    /// What [`send_source_layout`] has sent. It may have been cut short, and its buffer is then not exposed.
+    pub fn take_source_layout(&mut self) -> Option<Layout> {
+        let encoded = mem::take(&mut self.encoded_layout);
+        (encoded.len() <= SOURCE_LAYOUT_LIMIT).then(|| layout::decode(&encoded).ok()).flatten()
     }
 
     pub fn on_served(&mut self, admitted: &Admitted) {

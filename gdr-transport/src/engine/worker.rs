@@ -246,7 +246,7 @@ impl Worker {
         let peer = &mut env.peers[from];
         let (known_layout, len) = match peer.addressee.as_ref().expect("it is addressed") {
             Addressee::Get(id) => (peer.outgoing_accesses.get_mut(*id)?.layout.clone(), None),
-            Addressee::Put(admitted) => (None, Some(admitted.access.len)),
+            Addressee::Put(admitted) => (peer.incoming_accesses.take_source_layout(), Some(admitted.access.len)),
         };
         let message = Addressed::read(env, from, frame, payload, known_layout)?;
         if len.is_some_and(|len| len != message.envelope.len) {

@@ -24,13 +24,13 @@ pub(crate) fn announce_layout(connection: &Connection, layout: &Layout, exposed:
         // Across a network each side chooses for its own buffer.
         _ if !connection.capabilities.is_local => Vec::new(),
         Exposed::No => TOLD_LATER.into(),
-        // The layout of a get has come from the peer.
+        // That of a get has come from the peer, and that of a put has gone ahead.
         _ if !fits_envelope(layout) => TOLD_LATER.into(),
         _ => layout::encode(layout),
     }
 }
 
-/// The layout in an announcement's payload, which is not empty. For a get, the layout is `known`.
+/// The layout in an announcement's payload, which is not empty. For a get or a put, it may be `known`.
 #[cold]
 pub(crate) fn announced_layout(
     payload: &[u8],
@@ -38,7 +38,7 @@ pub(crate) fn announced_layout(
     known: Option<Layout>,
 ) -> Result<Option<Layout>, Violation> {
     match exposed {
-        Exposed::InExport { .. } if known.is_some() => Ok(known),
+        Exposed::InExport { .. } if payload == TOLD_LATER && known.is_some() => Ok(known),
         Exposed::No if payload == TOLD_LATER => Ok(None),
         Exposed::InExport { .. } if payload.len() <= WITH_ENVELOPE_LIMIT => layout::decode(payload).map(Some),
         _ => Err(Violation("a layout came with an envelope that cannot have one")),

@@ -161,9 +161,9 @@ wire_enum! {
         31 SendLayout { id: MessageId },
         /// R. The same for an `Accept`.
         32 RecvLayout { id: MessageId },
-        /// A part of the next `Access`'s layout, as payload.
+        /// A part of a layout, as payload: in the region before an `Access`, and in the put's own buffer after it.
         33 AccessLayout { offset: usize },
-        /// Asks for a get. For a put, the next frame announces its message.
+        /// Asks for a get. For a put, the next `Announce` is its message.
         34 Access { id: AccessId, access: Access, layout_len: usize },
         /// The next frame announces the message of that get.
         35 Reply { id: AccessId },

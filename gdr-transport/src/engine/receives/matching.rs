@@ -51,7 +51,7 @@ pub(super) struct Announced {
 }
 
 impl Announced {
-    /// Checks an `Announce` frame. The sender's layout is `known` if the message is for a get.
+    /// Checks an `Announce` frame. The sender's layout may be `known` if the message is for a get or a put.
     #[inline(always)]
     pub fn read(
         env: &mut Env,

@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use crate::engine::accesses::send_source_layout;
 use crate::engine::env::Env;
 use crate::engine::peer::{MessagePort, Peer};
 use crate::error::{Error, ErrorKind, Result};
@@ -167,7 +168,12 @@ impl Send {
         let exportable = cx.connection.is_exportable(cx.resources, &cx.transfer.buffer);
         cx.connection.introduce(cx.resources, gpu);
         let exposed = if cx.connection.capabilities.is_local {
-            path::expose_with_envelope(cx, exportable, matches!(self.purpose, Purpose::Reply(_)))
+            let peer_knows_layout = match (self.purpose, &cx.transfer.buffer.layout) {
+                (Purpose::Reply(_), _) => true,
+                (Purpose::Put(_), Some(layout)) => exportable && send_source_layout(cx.connection, layout),
+                _ => false,
+            };
+            path::expose_with_envelope(cx, exportable, peer_knows_layout)
         } else if short == Short::No && !self.is_cancellable && len > cx.resources.model.eager_limit {
             self.mover.expose_by_key(cx)
         } else {

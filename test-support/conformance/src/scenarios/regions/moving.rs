@@ -22,6 +22,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(a_put_waits_for_its_stream).gpu(),
     ];
     all.extend(on_every_way(any_layout_matches_any_other));
+    all.push(on_device_ways(a_cache_that_is_mapped_takes_new_pages));
     all.extend(on_every_way(contiguous_bytes_take_the_path_of_a_message));
     all
 }
@@ -155,6 +156,29 @@ fn a_layout_may_be_longer_than_the_links_queue(rank: &Rank) {
     let (pair, mut random) = (Pair::new(rank), Rng::with_seed(RIG.seed));
     let case = [(); 2].map(|()| Picked::shuffled_blocks(&mut random, 2, RIG.scaled(60_000, 20_000)));
     pass_each_kind(&pair, Way::HOST, &case, |access| access());
+}
+
+/// Once the peer has mapped a buffer, a long layout goes ahead of the envelope, or stays with the caller.
+fn a_cache_that_is_mapped_takes_new_pages(rank: &Rank, way: Way) {
+    let (pair, mut random) = (pair_for(rank, way, &[]), Rng::with_seed(RIG.seed));
+    let block = way.block(&pair, 2 * 3000 * 16 + 2 * MARGIN);
+    for (seed, kind) in (1..).zip([Kind::Put, Kind::Put, Kind::Get]) {
+        let case @ [source, target] = &[(); 2].map(|()| Picked::shuffled_blocks(&mut random, 16, 3000));
+        if rank.leads() {
+            block.fill(seed, MARGIN..block.len())
+        } else {
+            block.clear(0..block.len())
+        }
+        let side = share(&pair, kind, block.whole());
+        rank.meet();
+        if let Side::Caller(remote) = &side {
+            access(&pair, kind, remote, (&case[rank.index], &case[1 - rank.index]), &block, 0).unwrap();
+        }
+        rank.meet();
+        if !rank.leads() {
+            target.check(&block, MARGIN, &source.message(seed));
+        }
+    }
 }
 
 /// A get and then a put of `case`. Each runs within `around`.

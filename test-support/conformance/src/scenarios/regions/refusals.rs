@@ -22,7 +22,8 @@ fn a_bad_access_moves_no_byte(rank: &Rank, way: Way) {
     if !rank.leads() {
         block.clear(0..block.len());
         let regions = [Access::Read, Access::ReadWrite].map(expose);
-        rank.tell(0, [regions[0].key(), regions[1].key(), &expose(Access::ReadWrite).key().to_vec()]);
+        let stale = expose(Access::ReadWrite).key().to_vec();
+        rank.tell(0, [regions[0].key(), regions[1].key(), &stale]);
         rank.meet();
         block.check_untouched(0..block.len());
         assert!(pair.peer.mask(0).try_probe().unwrap().is_none() && pair.context().counters().served().messages() == 0);
