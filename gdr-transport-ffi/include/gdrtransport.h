@@ -1212,7 +1212,7 @@ gdrt_status gdrt_world_abort(struct gdrt_world *world);
  * Makes the layout of a box within a row-major array whose elements have `element` bytes: `size` elements from `start`
  * on, in each of the `dimensions` of `shape`.
  *
- * It may have four dimensions, not counting those of size 1 and those that continue the next without a gap.
+ * It may have eight dimensions, not counting those of size 1 and those that continue the next without a gap.
  */
 gdrt_status gdrt_layout_subarray(size_t element,
                                  size_t dimensions,

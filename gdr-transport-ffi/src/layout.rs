@@ -47,7 +47,7 @@ fn create(out: Option<&mut MaybeUninit<*mut gdrt_layout>>, make: impl FnOnce() -
 /// Makes the layout of a box within a row-major array whose elements have `element` bytes: `size` elements from `start`
 /// on, in each of the `dimensions` of `shape`.
 ///
-/// It may have four dimensions, not counting those of size 1 and those that continue the next without a gap.
+/// It may have eight dimensions, not counting those of size 1 and those that continue the next without a gap.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrt_layout_subarray(
     element: usize,

@@ -81,20 +81,26 @@ impl DevicePointer {
 impl Gpu {
     /// Virtual memory may have holes. A copy engine refuses one, but a kernel would end the whole context.
     pub fn check_mapped(&self, span: Span) -> CudaResult<()> {
-        self.check_chunks(span, |_| true)
+        self.check_chunks(span, |_| true).map(drop)
     }
 
     /// Whether `span` is virtual memory, all of which this GPU's kernels may read and write.
     pub fn has_access_to(&self, span: Span) -> bool {
+        self.accessible_chunks(span).is_some()
+    }
+
+    /// Where the last chunk of `span` ends, if this GPU [has access](Self::has_access_to) to all.
+    pub(super) fn accessible_chunks(&self, span: Span) -> Option<usize> {
         const LOCATION_DEVICE: c_int = 1;
         const READ_WRITE: u64 = 3;
         let location = [LOCATION_DEVICE, self.ordinal as c_int];
         let flags = |address| output(|flags| cuMemGetAccess(flags, &location, address));
-        self.check_chunks(span, |address| flags(address) == Ok(READ_WRITE)).is_ok()
+        self.check_chunks(span, |address| flags(address) == Ok(READ_WRITE)).ok()
     }
 
     /// Checks that there is memory behind all of `span`, and that `is_usable` holds for an address in each chunk.
-    fn check_chunks(&self, span: Span, is_usable: impl Fn(usize) -> bool) -> CudaResult<()> {
+    /// Returns where the last ends.
+    fn check_chunks(&self, span: Span, is_usable: impl Fn(usize) -> bool) -> CudaResult<usize> {
         let _current = self.enter()?;
         let mut address = span.address;
         while address < span.end() {
@@ -105,7 +111,7 @@ impl Gpu {
             }
             address = chunk.end();
         }
-        Ok(())
+        Ok(address)
     }
 }
 

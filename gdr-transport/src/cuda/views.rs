@@ -1,5 +1,7 @@
 //! Copies between views by the driver's own calls, which need no kernel of ours and take any kind of memory.
 
+use smallvec::SmallVec;
+
 use super::driver::*;
 use super::{DevicePointer, Gpu, Queue, Stream};
 use crate::layout::View;
@@ -92,16 +94,20 @@ pub(crate) unsafe fn copy_now(target: &View, source: &View) -> CudaResult<()> {
 /// Whether `gpu`'s kernels may touch all of `view`, which is device or managed memory of this process. A fault would end
 /// the whole CUDA context. Memory of another GPU must be known to have peer access.
 pub(crate) fn kernels_reach(gpu: &Gpu, view: &View) -> bool {
-    view.buffers().all(|span| reach_span(gpu, span))
+    let mut buffers: SmallVec<[Span; 1]> = view.buffers().collect();
+    buffers.sort_unstable_by_key(|span| span.address);
+    // Most members of a list share an allocation or a chunk with the one before.
+    let check = |reached, span: &Span| if span.end() <= reached { Some(reached) } else { reach_span(gpu, *span) };
+    buffers.iter().try_fold(0, check).is_some()
 }
 
-fn reach_span(gpu: &Gpu, span: Span) -> bool {
-    match DevicePointer::query(span.address) {
-        Ok(Some(pointer)) if pointer.range.contains(span) => match pointer.context {
-            Some(context) => context == gpu.context || (pointer.is_fully_mapped && pointer.ordinal != gpu.ordinal),
-            None if pointer.is_fully_mapped => pointer.ordinal == gpu.ordinal,
-            None => gpu.has_access_to(span),
-        },
-        _ => false,
-    }
+/// Where the allocation or the last chunk of `span` ends, if the kernels reach it.
+fn reach_span(gpu: &Gpu, span: Span) -> Option<usize> {
+    let pointer = DevicePointer::query(span.address).ok()?.filter(|pointer| pointer.range.contains(span))?;
+    let is_reached = match pointer.context {
+        Some(context) => context == gpu.context || (pointer.is_fully_mapped && pointer.ordinal != gpu.ordinal),
+        None if pointer.is_fully_mapped => pointer.ordinal == gpu.ordinal,
+        None => return gpu.accessible_chunks(span),
+    };
+    is_reached.then_some(pointer.range.end())
 }

@@ -36,6 +36,7 @@ pub(crate) struct ChannelLayout {
 impl ChannelLayout {
     /// It waits for the upload of the layout's table.
     pub fn new(gpu: &Arc<Gpu>, view: View) -> Result<Self> {
+        let view = view.flattened()?;
         let contents = initial_contents(&view).concat();
         let memory = DeviceMemory::new_or_spare(gpu, contents.len())?;
         // SAFETY: the memory is new.

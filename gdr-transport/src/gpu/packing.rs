@@ -15,6 +15,8 @@ use crate::os::Span;
 const MOST_BLOCKS: usize = 4096;
 /// Enough blocks to fill PCIe. More would only keep the program's kernels waiting.
 const MOST_BLOCKS_TO_HOST: usize = 128;
+/// Well within what a batch has room for.
+const UPLOADS_PER_LAUNCH: usize = 32;
 
 /// The tables of a transfer's layouts, in device memory. They must be kept until its copies have ended.
 #[derive(Default)]
@@ -25,6 +27,23 @@ struct Table {
     /// Only the stream that has uploaded a table is sure to see it.
     stream: usize,
     upload: Upload,
+}
+
+/// The launches of one copy: one, unless a side is a list whose members have layouts.
+struct Launches(SmallVec<[LayoutCopy; 1]>);
+
+impl Launches {
+    /// As [`LayoutCopy::report`]. Returns false if there is no launch.
+    fn report(&mut self, arrivals: usize, flag: usize, ticket: u64) -> bool {
+        self.0.last_mut().map(|last| last.report(arrivals, flag, ticket)).is_some()
+    }
+
+    /// # Safety
+    /// As for [`LayoutCopy::launch`]. After an error, earlier launches may be running.
+    unsafe fn launch(&self, kernels: &Kernels, queue: &Queue, most_blocks: usize) -> CudaResult<()> {
+        // SAFETY: passed on to the caller.
+        self.0.iter().try_for_each(|copy| unsafe { copy.launch(kernels, queue, most_blocks) })
+    }
 }
 
 impl Tables {
@@ -39,22 +58,38 @@ impl Tables {
         pool: &UploadPool,
         target: &View,
         source: &View,
-    ) -> Option<CudaResult<LayoutCopy>> {
+    ) -> Option<CudaResult<Launches>> {
         let mut new = SmallVec::<[Table; 2]>::new();
         let mut address_for = |view: &View| {
             let Some(layout) = view.layout().filter(|it| !it.pieces().table().is_empty()) else { return Some(0) };
-            if let Some(table) = self.0.iter().find(|it| it.layout.is_same(layout) && it.stream == queue.handle()) {
+            let is_uploaded = |it: &&Table| it.layout.is_same(layout) && it.stream == queue.handle();
+            if let Some(table) = self.0.iter().chain(&new).find(is_uploaded) {
                 return Some(table.upload.address());
             }
             let upload = pool.take(gpu, &[layout.pieces().table()]).ok()?;
             new.push(Table { layout: layout.clone(), stream: queue.handle(), upload });
             new.last().map(|table| table.upload.address())
         };
-        let (target, source) = ((target, address_for(target)?), (source, address_for(source)?));
-        let copies: SmallVec<[Move; 2]> = new.iter().map(|table| table.upload.copy()).collect();
-        // SAFETY: passed on to the caller. A call that fails has queued nothing.
-        let uploaded = unsafe { queue.upload(kernels, &copies) };
-        Some(uploaded.map(|()| self.0.extend(new)).map(|()| LayoutCopy::new(target, source)))
+        let (mut launches, mut position) = (SmallVec::new(), 0);
+        for member in target.by_member() {
+            let mut within = 0;
+            for from in source.part(position, member.len()).by_member() {
+                let to = member.part(within, from.len());
+                launches.push(LayoutCopy::new((&to, address_for(&to)?), (&from, address_for(&from)?)));
+                within += from.len();
+            }
+            position += within;
+        }
+        while !new.is_empty() {
+            let next = new.len().saturating_sub(UPLOADS_PER_LAUNCH);
+            let copies: SmallVec<[Move; 2]> = new[next..].iter().map(|table| table.upload.copy()).collect();
+            // SAFETY: passed on to the caller. A call that fails has queued nothing.
+            if let Err(error) = unsafe { queue.upload(kernels, &copies) } {
+                return Some(Err(error));
+            }
+            self.0.extend(new.drain(next..));
+        }
+        Some(Ok(Launches(launches)))
     }
 }
 
@@ -93,8 +128,8 @@ impl Packing<'_> {
                 };
                 is_by_kernel = true;
                 let mut copy = copy?;
-                arrivals.inspect(|arrivals| copy.report(*arrivals, flag, ticket));
-                copy.launch(&kernels, queue, most_blocks).map(|()| arrivals.is_some())
+                let reports = arrivals.is_some_and(|arrivals| copy.report(arrivals, flag, ticket));
+                copy.launch(&kernels, queue, most_blocks).map(|()| reports)
             }
         };
         stream.issue(issue, token);
@@ -105,7 +140,7 @@ impl Packing<'_> {
     ///
     /// # Safety
     /// As for [`Tables::prepare`].
-    unsafe fn prepare(&mut self, gpu: &Arc<Gpu>, kernels: &Kernels, queue: &Queue) -> Option<CudaResult<LayoutCopy>> {
+    unsafe fn prepare(&mut self, gpu: &Arc<Gpu>, kernels: &Kernels, queue: &Queue) -> Option<CudaResult<Launches>> {
         let (tables, pool) = self.for_kernel.as_mut()?;
         let as_mapped = |view: &View, is_pinned: bool| match is_pinned {
             true => Some(Span { address: gpu.device_address(view.base()).ok()?, len: view.len() }.into()),

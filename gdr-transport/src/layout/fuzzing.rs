@@ -13,6 +13,7 @@ pub(crate) const LAYOUT: Parser = Parser {
         let layouts = [
             Layout::subarray::<f64>([5, 6, 7, 8], [1, 1, 1, 1], [2, 3, 4, 5]),
             Layout::strided::<u16>(3, [4, 2], [0, 9]),
+            Layout::of_array(2, 40, &[(3, -16), (2, 6)]),
             Layout::blocks(48, &[7, 2, 2, 90]),
             Layout::ranges([10..14, 3..4, 100..150]),
         ];

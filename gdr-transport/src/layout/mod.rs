@@ -2,6 +2,7 @@
 
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
+mod members;
 mod overlap;
 mod pieces;
 #[cfg(test)]
@@ -65,7 +66,7 @@ impl Layout {
 
     /// A box within a row-major array of `T`: `size` elements from `start` on, in each dimension of `shape`.
     ///
-    /// It may have four dimensions, not counting those of size 1 and those that continue the next without a gap.
+    /// It may have eight dimensions, not counting those of size 1 and those that continue the next without a gap.
     pub fn subarray<T>(
         shape: impl AsRef<[usize]>,
         start: impl AsRef<[usize]>,
@@ -120,9 +121,37 @@ impl Layout {
         let bytes = |elements: usize| elements.checked_mul(element).ok_or_else(overflow);
         let mut strided = Strided::contiguous(bytes(start)?, element);
         for (&count, &stride) in size.iter().zip(strides).rev().filter(|(count, _)| **count > 1) {
-            strided.repeat(Dimension { count, stride: bytes(stride)? })?;
+            strided.repeat(Dimension { count, stride: bytes(stride)?.try_into().map_err(|_| overflow())? })?;
         }
         Self::new(Pieces::Strided(strided))
+    }
+
+    /// An array of any number of dimensions, each a size and a stride in bytes, which may be negative. Its first element
+    /// begins at byte `start`. It is for the Python package.
+    #[doc(hidden)]
+    pub fn of_array(element: usize, start: usize, dimensions: &[(usize, isize)]) -> Result<Self> {
+        if element == 0 || dimensions.iter().any(|(count, _)| *count == 0) {
+            return Self::new(Pieces::contiguous(0, 0));
+        }
+        let mut strided = Strided::contiguous(start, element);
+        let mut slower = dimensions.iter().rev().filter(|(count, _)| *count > 1).peekable();
+        while slower.next_if(|&&(count, stride)| strided.repeat(Dimension { count, stride }).is_ok()).is_some() {}
+        let inner = Self::new(Pieces::Strided(strided))?;
+        if slower.peek().is_none() {
+            return Ok(inner);
+        }
+        // The dimensions that a strided layout has no room for repeat its pieces as ranges.
+        check_count(slower.clone().fold(inner.pieces().count(), |all, (count, _)| all.saturating_mul(*count)))?;
+        let mut ranges: Vec<_> = inner.pieces().walk_from(0).collect();
+        for &(count, stride) in slower {
+            let shifted = |by, range: &Range<usize>| {
+                let by = stride.checked_mul(by)?;
+                Some(range.start.checked_add_signed(by)?..range.end.checked_add_signed(by)?)
+            };
+            let all = (0..count as isize).flat_map(|index| ranges.iter().map(move |range| shifted(index, range)));
+            ranges = all.collect::<Option<_>>().ok_or_else(overflow)?;
+        }
+        Self::ranges(ranges)
     }
 
     /// Blocks of `len` bytes, in the order of `indices`. Block `i` begins at byte `i * len` of the buffer.
@@ -205,9 +234,15 @@ impl Layout {
         })
     }
 
-    /// Checks that it names no byte twice.
-    pub(crate) fn check_for_receive(&self) -> Result<()> {
-        let Some(problem) = self.0.overlap.get_or_init(|| overlap::find(self)) else { return Ok(()) };
+    /// Why it cannot be received into.
+    fn overlap(&self) -> &Option<String> {
+        self.0.overlap.get_or_init(|| overlap::find(self))
+    }
+
+    /// Checks that it names no byte twice. It is for the Python package too.
+    #[doc(hidden)]
+    pub fn check_for_receive(&self) -> Result<()> {
+        let Some(problem) = self.overlap() else { return Ok(()) };
         Err(Error::new(ErrorKind::InvalidArgument, format_args!("cannot receive into this layout: {problem}")))
     }
 }

@@ -1,5 +1,7 @@
 //! Whether a layout names a byte twice, and whether two layouts share one.
 
+use std::ops::Range;
+
 use super::pieces::Strided;
 use super::{Dimension, Layout, Pieces, View};
 
@@ -12,8 +14,11 @@ pub(super) fn find(layout: &Layout) -> Option<String> {
     match pieces {
         Pieces::Strided(strided) if is_nested(strided) => None,
         Pieces::Strided(_) if layout.len() > extent.len() => Some("its elements overlap".into()),
-        Pieces::Strided(_) if pieces.count() > Layout::MAX_PIECES => Some(format!(
-            "its dimensions interleave, and then at most {} pieces can be checked for overlap",
+        Pieces::Members(members) if are_disjoint(members.iter().map(|it| it.extent())) => {
+            members.iter().find_map(|it| it.layout.overlap().clone())
+        }
+        _ if pieces.count() > Layout::MAX_PIECES => Some(format!(
+            "its dimensions or buffers interleave, and then at most {} pieces can be checked for overlap",
             Layout::MAX_PIECES
         )),
         Pieces::Blocks { len, indices } if extent.len() / len <= BITMAP_SPARSITY * indices.len() => {
@@ -40,15 +45,24 @@ pub(super) fn find(layout: &Layout) -> Option<String> {
 /// Whether each stride steps over all that the shorter ones reach, as in any part of an array, transposed or not.
 fn is_nested(strided: &Strided) -> bool {
     let mut dimensions = strided.dimensions().to_vec();
-    dimensions.sort_unstable_by_key(|it| it.stride);
-    let step = |reach, Dimension { count, stride }| (stride >= reach).then(|| reach + (count - 1) * stride);
+    dimensions.sort_unstable_by_key(|it| it.stride.unsigned_abs());
+    let step = |reach, it: Dimension| Some(reach + it.reach()?).filter(|_| it.stride.unsigned_abs() >= reach);
     dimensions.into_iter().try_fold(strided.len, step).is_some()
 }
 
-/// Whether two views are sure to share no byte. It takes constant time, and can tell for two boxes of one array.
+fn are_disjoint(ranges: impl Iterator<Item = Range<usize>>) -> bool {
+    let mut sorted: Vec<_> = ranges.collect();
+    sorted.sort_unstable_by_key(|range| range.start);
+    sorted.windows(2).all(|pair| pair[0].end <= pair[1].start)
+}
+
+/// Whether two views are sure to share no byte. It can tell for two boxes of one array, and for lists of other buffers.
 pub(crate) fn are_apart(a: &View, b: &View) -> bool {
     if !a.extent().overlaps(b.extent()) {
         return true;
+    }
+    if [a, b].iter().any(|view| view.layout().is_some_and(Layout::is_list)) {
+        return are_disjoint(a.buffers().chain(b.buffers()).map(|it| it.address..it.end()));
     }
     let strided = |view: &View| match view.layout().map(Layout::pieces) {
         None => Some(Strided::contiguous(0, view.len())),
@@ -58,9 +72,9 @@ pub(crate) fn are_apart(a: &View, b: &View) -> bool {
     let (Some(first), Some(second)) = (strided(a), strided(b)) else { return false };
     // Modulo a stride, each view lies within one interval, to which the multiples of that stride add nothing.
     let width = |it: &Strided, period: usize| {
-        it.dimensions().iter().fold(it.len, |width, it| width + (it.count - 1) * (it.stride % period))
+        it.dimensions().iter().fold(it.len, |width, it| width + (it.count - 1) * (it.stride.unsigned_abs() % period))
     };
-    let mut periods = first.dimensions().iter().chain(second.dimensions()).map(|it| it.stride).filter(|it| *it > 0);
+    let mut periods = first.dimensions().iter().chain(second.dimensions()).map(|it| it.stride.unsigned_abs()).filter(|it| *it > 0);
     periods.any(|period| {
         let distance = (b.extent().address % period + period - a.extent().address % period) % period;
         width(&first, period) <= distance && width(&second, period) <= period - distance

@@ -1,16 +1,17 @@
-//! The three kinds of layout, and the walk over their pieces.
+//! The kinds of layout, and the walk over their pieces.
 
 use std::ops::Range;
 
 use zerocopy::IntoBytes;
 
+use super::members::Member;
 use super::{check_count, invalid, overflow};
 use crate::error::Result;
 
-pub(crate) const MAX_DIMENSIONS: usize = 4;
+pub(crate) const MAX_DIMENSIONS: usize = 8;
 
 /// The contiguous pieces of a layout, in the order of the message. All offsets and lengths are in bytes.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq)]
 pub(crate) enum Pieces {
     Strided(Strided),
     Blocks {
@@ -19,17 +20,27 @@ pub(crate) enum Pieces {
     },
     /// For each range, its offset in the buffer and where it ends in the message.
     Ranges(Vec<[usize; 2]>),
+    /// Separate buffers. A kernel or a peer is given one at a time, or their ranges.
+    Members(Vec<Member>),
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
 pub(crate) struct Dimension {
     pub count: usize,
-    pub stride: usize,
+    pub stride: isize,
+}
+
+impl Dimension {
+    /// The distance between its first piece and its last.
+    pub(super) fn reach(self) -> Option<usize> {
+        self.stride.unsigned_abs().checked_mul(self.count - 1)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Strided {
+    /// That of its first piece, which is not the lowest if a stride is negative.
     pub offset: usize,
     /// The length of each piece.
     pub len: usize,
@@ -53,7 +64,7 @@ impl Strided {
             Some(last) => (&mut last.count, last.stride),
             None => (&mut self.len, 1),
         };
-        if last_count.checked_mul(last_stride) == Some(stride) {
+        if isize::try_from(*last_count).is_ok_and(|count| count.checked_mul(last_stride) == Some(stride)) {
             *last_count = last_count.checked_mul(count).ok_or_else(overflow)?;
         } else if self.rank < MAX_DIMENSIONS {
             self.dimensions[self.rank] = Dimension { count, stride };
@@ -107,22 +118,23 @@ impl Pieces {
     pub(super) fn measure(&self) -> Option<(usize, Range<usize>)> {
         match self {
             Self::Strided(strided) => {
-                let (mut len, mut end) = (strided.len, strided.offset.checked_add(strided.len)?);
-                for Dimension { count, stride } in strided.dimensions() {
-                    len = len.checked_mul(*count)?;
-                    end = stride.checked_mul(count - 1)?.checked_add(end)?;
+                let (mut len, mut extent) = (strided.len, strided.offset..strided.offset.checked_add(strided.len)?);
+                for dimension in strided.dimensions() {
+                    len = len.checked_mul(dimension.count)?;
+                    match dimension.stride {
+                        0.. => extent.end = extent.end.checked_add(dimension.reach()?)?,
+                        _ => extent.start = extent.start.checked_sub(dimension.reach()?)?,
+                    }
                 }
-                Some((len, strided.offset..end))
+                Some((len, extent))
             }
             Self::Blocks { len, indices } => {
                 let (low, high) = indices.iter().fold((u32::MAX, 0), |(low, high), it| (low.min(*it), high.max(*it)));
                 let end = len.checked_mul(high as usize + 1)?;
                 Some((len.checked_mul(indices.len())?, low as usize * len..end))
             }
-            Self::Ranges(ranges) => {
-                let hull = self.walk_from(0).reduce(|hull, it| hull.start.min(it.start)..hull.end.max(it.end));
-                Some((ranges.last()?[1], hull?))
-            }
+            Self::Ranges(ranges) => Some((ranges.last()?[1], hull(self.walk_from(0))?)),
+            Self::Members(members) => Some((members.last()?.end, hull(members.iter().map(Member::extent))?)),
         }
     }
 
@@ -131,13 +143,14 @@ impl Pieces {
             Self::Strided(strided) => strided.dimensions().iter().map(|it| it.count).product(),
             Self::Blocks { indices, .. } => indices.len(),
             Self::Ranges(ranges) => ranges.len(),
+            Self::Members(members) => members.iter().map(|it| it.layout.pieces().count()).sum(),
         }
     }
 
     /// The list of a layout that has one, as a kernel reads it.
     pub fn table(&self) -> &[u8] {
         match self {
-            Self::Strided(_) => &[],
+            Self::Strided(_) | Self::Members(_) => &[],
             Self::Blocks { indices, .. } => indices.as_bytes(),
             Self::Ranges(ranges) => ranges.as_bytes(),
         }
@@ -146,9 +159,10 @@ impl Pieces {
     /// A number that any power of two divides only if that divides the offset and the length of every piece.
     pub fn alignment_bits(&self) -> usize {
         match self {
-            Self::Strided(it) => it.dimensions().iter().fold(it.offset | it.len, |bits, it| bits | it.stride),
+            Self::Strided(it) => it.dimensions().iter().fold(it.offset | it.len, |bits, it| bits | it.stride.unsigned_abs()),
             Self::Blocks { len, .. } => *len,
             Self::Ranges(ranges) => ranges.as_flattened().iter().fold(0, |bits, it| bits | it),
+            Self::Members(_) => 1,
         }
     }
 
@@ -162,18 +176,27 @@ impl Pieces {
                 let index = ranges.partition_point(|[_, end]| *end <= position);
                 (index, position - range_start(ranges, index))
             }
+            Self::Members(members) => {
+                let at = members.partition_point(|it| it.end <= position).min(members.len() - 1);
+                return Walk::of_members(&members[at], position - members[at].start(), &members[at + 1..]);
+            }
         };
-        let mut walk = Walk { pieces: self, index, count: self.count(), skipped, offset: 0, counters: [0; _] };
+        let (count, counters) = (self.count(), [0; _]);
+        let mut walk = Walk { pieces: self, index, count, skipped, offset: 0, counters, base: 0, later: &[] };
         if let Self::Strided(strided) = self {
             let mut rest = index;
             walk.offset = strided.offset;
             for (counter, Dimension { count, stride }) in walk.counters.iter_mut().zip(strided.dimensions()) {
                 (*counter, rest) = (rest % count, rest / count);
-                walk.offset += *counter * stride;
+                walk.offset = walk.offset.wrapping_add_signed(*counter as isize * stride);
             }
         }
         walk
     }
+}
+
+fn hull(ranges: impl Iterator<Item = Range<usize>>) -> Option<Range<usize>> {
+    ranges.reduce(|hull, it| hull.start.min(it.start)..hull.end.max(it.end))
 }
 
 /// Where the range at `index` begins in the message.
@@ -190,6 +213,16 @@ pub(super) struct Walk<'a> {
     /// Where the next strided piece is, in the buffer and in each dimension.
     offset: usize,
     counters: [usize; MAX_DIMENSIONS],
+    /// In a list of members, the base of the one that has `pieces`, and those after it.
+    base: usize,
+    later: &'a [Member],
+}
+
+impl<'a> Walk<'a> {
+    #[cold]
+    fn of_members(member: &'a Member, position: usize, later: &'a [Member]) -> Self {
+        Self { base: member.base, later, ..member.layout.pieces().walk_from(position) }
+    }
 }
 
 impl Iterator for Walk<'_> {
@@ -198,23 +231,26 @@ impl Iterator for Walk<'_> {
     #[inline(always)]
     fn next(&mut self) -> Option<Range<usize>> {
         if self.index >= self.count {
-            return None;
+            let (next, later) = self.later.split_first()?;
+            *self = Self::of_members(next, 0, later);
         }
         let (offset, len) = match self.pieces {
             Pieces::Strided(strided) => {
                 let offset = self.offset;
                 for (counter, Dimension { count, stride }) in self.counters.iter_mut().zip(strided.dimensions()) {
                     if *counter + 1 < *count {
-                        (*counter, self.offset) = (*counter + 1, self.offset + stride);
+                        (*counter, self.offset) = (*counter + 1, self.offset.wrapping_add_signed(*stride));
                         break;
                     }
-                    (*counter, self.offset) = (0, self.offset - *counter * stride);
+                    (*counter, self.offset) = (0, self.offset.wrapping_add_signed(-(*counter as isize * stride)));
                 }
                 (offset, strided.len)
             }
             Pieces::Blocks { len, indices } => (indices[self.index] as usize * len, *len),
             Pieces::Ranges(ranges) => (ranges[self.index][0], ranges[self.index][1] - range_start(ranges, self.index)),
+            Pieces::Members(_) => unreachable!("a member is no list"),
         };
+        let offset = self.base + offset;
         self.index += 1;
         Some(offset + std::mem::take(&mut self.skipped)..offset + len)
     }

@@ -23,7 +23,31 @@ fn any_layout() -> impl Strategy<Value = (Layout, Vec<usize>)> {
     });
     let ranges = vec((0..30usize, 0..5usize).prop_map(|(start, len)| start..start + len), 0..7)
         .prop_map(|ranges| (Layout::ranges(ranges.clone()).unwrap(), ranges.into_iter().flatten().collect()));
-    prop_oneof![strided, blocks, ranges]
+    prop_oneof![strided, blocks, ranges, any_array(0..4)]
+}
+
+fn any_array(dimensions: Range<usize>) -> impl Strategy<Value = (Layout, Vec<usize>)> {
+    let count = if dimensions.end > MAX_DIMENSIONS { 2..3 } else { 0..4usize };
+    (1..4usize, vec((count, -14..14isize), dimensions)).prop_map(|(element, dimensions)| {
+        let elements = dimensions.iter().fold(vec![200], |outer, &(count, stride)| {
+            outer.iter().flat_map(|at| (0..count as isize).map(move |index| at + index * stride)).collect()
+        });
+        let offsets = elements.iter().flat_map(|at| *at as usize..*at as usize + element).collect();
+        (Layout::of_array(element, 200, &dimensions).unwrap(), offsets)
+    })
+}
+
+/// A list that keeps its members, and the address of each of its bytes.
+fn any_list() -> impl Strategy<Value = (View, Vec<usize>)> {
+    let member = (any_layout().prop_filter("empty", |(layout, _)| !layout.is_empty()), 0..3usize);
+    vec(member, 1..4).prop_map(|parts| {
+        let (mut members, mut all) = (Vec::new(), Vec::new());
+        for ((layout, offsets), place) in parts {
+            all.extend(offsets.iter().map(|offset| BASE + 150 * place + offset));
+            members.push(members::Member { base: BASE + 150 * place, layout, end: all.len() });
+        }
+        (view_at(0, &Layout::checked(Pieces::Members(members), true).unwrap()), all)
+    })
 }
 
 fn view_at(base: usize, layout: &Layout) -> View {
@@ -83,6 +107,32 @@ proptest! {
     }
 }
 
+proptest! {
+    #![proptest_config(seeded(300))]
+
+    #[test]
+    fn an_array_may_have_any_number_of_dimensions((layout, offsets) in any_array(7..11)) {
+        prop_assert_eq!(addresses(&view_at(0, &layout)), offsets);
+    }
+
+    #[test]
+    fn any_part_of_a_list_has_the_bytes_of_its_members((list, all) in any_list(), from in 0..60usize, len in 0..99usize) {
+        let from = from.min(all.len());
+        let part = list.part(from, len.min(all.len() - from));
+        let expected = &all[from..][..part.len()];
+        prop_assert_eq!(addresses(&part), expected);
+        prop_assert_eq!(part.by_member().flat_map(|member| addresses(&member)).collect::<Vec<_>>(), expected);
+        prop_assert!(part.runs().all(|run| part.buffers().any(|buffer| buffer.contains(run))));
+        let distinct = all.iter().collect::<std::collections::BTreeSet<_>>().len();
+        prop_assert_eq!(list.layout().unwrap().check_for_receive().is_ok(), distinct == all.len());
+    }
+
+    #[test]
+    fn lists_that_are_apart_share_no_byte((a, ours) in any_list(), (b, theirs) in any_list()) {
+        prop_assert!(!are_apart(&a, &b) || ours.iter().all(|address| !theirs.contains(address)));
+    }
+}
+
 #[test]
 fn the_faces_of_a_grid_are_apart_from_its_halos() {
     let n = 9;
@@ -122,7 +172,7 @@ fn a_bad_layout_is_refused_with_its_cause() {
         (Layout::subarray::<u8>([4, 4], [0, 3], [1, 2]), "in dimension 1, 2 elements from 3 on"),
         (Layout::subarray::<u8>([4], [usize::MAX], [2]), "run past"),
         (Layout::subarray::<u8>([huge, 4], [0, 0], [1, 1]), "overflow"),
-        (Layout::subarray::<u8>([3; 6], [0; 6], [2; 6]), "more than 4"),
+        (Layout::subarray::<u8>([3; 10], [0; 10], [2; 10]), "more than 8"),
         (Layout::strided::<u8>(0, [2, 2], [1]), "2 sizes and 1 strides"),
         (Layout::strided::<u16>(huge, [1], [1]), "overflow"),
         (Layout::strided::<u8>(0, [2], [huge]), "overflow"),

@@ -1,8 +1,9 @@
 //! Consecutive bytes of a message, and where they lie in memory.
 
-use std::iter;
+use std::{iter, mem};
 
 use super::{Layout, Pieces};
+use crate::error::Result;
 use crate::os::Span;
 
 /// As a [`Span`], it owns no memory and promises nothing.
@@ -60,6 +61,18 @@ impl View {
         Some(Self { base: 0, first: 0, len: layout.len(), layout: Some(layout) })
     }
 
+    /// The inverse of [`across`](Self::across): the layout that picks its bytes of `parts`, taken one after another.
+    /// Those must be in the order of their addresses, and cover its runs.
+    pub fn within(&self, parts: &[Span]) -> Option<Layout> {
+        let starts: Vec<usize> = parts.iter().scan(0, |end, part| Some(mem::replace(end, *end + part.len))).collect();
+        let offsets = |run: Span| {
+            let at = parts.partition_point(|part| part.end() <= run.address);
+            let start = starts[at] + (run.address - parts[at].address);
+            start..start + run.len
+        };
+        Layout::ranges(self.runs().map(offsets)).ok()
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
@@ -85,8 +98,32 @@ impl View {
     /// Spans that contain all of its bytes, and each lie in one of the caller's buffers.
     pub fn buffers(&self) -> impl Iterator<Item = Span> {
         let is_list = self.layout().is_some_and(Layout::is_list);
-        let members = is_list.then(|| self.runs()).into_iter().flatten();
-        members.chain((!is_list).then(|| self.extent()))
+        let are_runs = is_list && !matches!(self.layout().map(Layout::pieces), Some(Pieces::Members(_)));
+        let extents = (!are_runs).then(|| self.by_member().map(|member| member.extent()));
+        are_runs.then(|| self.runs()).into_iter().flatten().chain(extents.into_iter().flatten())
+    }
+
+    /// The same bytes, as one launch takes them. It fails for a list whose members have too many pieces for that.
+    pub fn flattened(self) -> Result<Self> {
+        if !matches!(self.layout().map(Layout::pieces), Some(Pieces::Members(_))) {
+            return Ok(self);
+        }
+        let layout = Layout::of_list(self.runs().map(|run| run.address..run.end()))?;
+        Ok(Self { base: 0, layout: Some(layout), first: 0, len: self.len })
+    }
+
+    /// Itself, or for a list of [members](Pieces::Members), its part in each. A kernel takes any of these.
+    pub fn by_member(&self) -> impl Iterator<Item = Self> {
+        let (members, whole) = match self.layout().map(Layout::pieces) {
+            Some(Pieces::Members(members)) => (&members[members.partition_point(|it| it.end <= self.first)..], None),
+            _ => (&[][..], Some(self.clone())),
+        };
+        let parts = members.iter().take_while(|it| it.start() < self.first + self.len).map(|member| {
+            let (start, end) = (member.start().max(self.first), member.end.min(self.first + self.len));
+            let (base, layout) = (self.base.wrapping_add(member.base), Some(member.layout.clone()));
+            Self { base, layout, first: start - member.start(), len: end - start }
+        });
+        parts.chain(whole)
     }
 
     /// # Panics

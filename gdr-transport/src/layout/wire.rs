@@ -2,7 +2,7 @@
 //!
 //! | kind | then |
 //! |---|---|
-//! | strided | the offset, the length of a piece, and a count and a stride for each dimension |
+//! | strided | the offset, the length of a piece, and a count and a signed stride for each dimension |
 //! | blocks | the length of a block, and the indices, of 32 bits each |
 //! | ranges | for each, its offset in the buffer and where it ends in the message |
 
@@ -38,8 +38,9 @@ fn head(layout: &Layout) -> impl Iterator<Item = usize> {
         Pieces::Strided(it) => ([STRIDED, it.offset, it.len], 3, it.dimensions()),
         Pieces::Blocks { len, .. } => ([BLOCKS, *len, 0], 2, &[][..]),
         Pieces::Ranges(_) => ([RANGES, 0, 0], 1, &[][..]),
+        Pieces::Members(_) => unreachable!("a peer is told the ranges of a list"),
     };
-    fixed.into_iter().take(count).chain(dimensions.iter().flat_map(|it| [it.count, it.stride]))
+    fixed.into_iter().take(count).chain(dimensions.iter().flat_map(|it| [it.count, it.stride as usize]))
 }
 
 /// The result has passed the checks of any other layout, and is not empty.
@@ -62,7 +63,7 @@ fn parse(mut bytes: &[u8]) -> Option<Pieces> {
         STRIDED => {
             let mut strided = Strided::contiguous(word()?, word()?);
             for [count, stride] in pairs(bytes).filter(|it| it.len() <= MAX_DIMENSIONS)? {
-                strided.repeat((count > 1).then_some(Dimension { count, stride })?).ok()?;
+                strided.repeat((count > 1).then_some(Dimension { count, stride: stride as isize })?).ok()?;
             }
             Some(Pieces::Strided(strided))
         }

@@ -39,7 +39,7 @@ impl Shareable {
         Ok(blocks)
     }
 
-    fn span(&self) -> Span {
+    pub fn span(&self) -> Span {
         match self {
             Self::Device(block, _) => block.span,
             Self::Host(block) => block.span,

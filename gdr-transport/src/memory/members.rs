@@ -52,10 +52,15 @@ impl Members {
 /// As [`query`], for a list. The answer is the first member's, and claims only what holds for all.
 #[inline(never)]
 pub(super) fn query_list(list: &View) -> Result<Option<DevicePointer>> {
-    let mut members = list.runs();
+    let mut members = list.buffers();
     let mut first = members.next().map_or(Ok(None), query)?;
+    let mut latest = first;
     for member in members {
-        match (&mut first, query(member)?) {
+        if latest.is_some_and(|it| it.is_fully_mapped && it.range.contains(member)) {
+            continue;
+        }
+        latest = query(member)?;
+        match (&mut first, latest) {
             (None, None) => {}
             (Some(first), Some(other))
                 if first.ordinal == other.ordinal && first.context.zip(other.context).is_none_or(|(a, b)| a == b) =>

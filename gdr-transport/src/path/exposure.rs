@@ -1,5 +1,7 @@
 //! Exposing our memory to a peer on this host, and copying to or from the memory that it has exposed.
 
+use std::iter;
+
 use smallvec::{SmallVec, smallvec};
 use zerocopy::IntoBytes;
 
@@ -10,6 +12,7 @@ use super::mover::{Cx, Progress};
 use super::packing::copy_view_with_peer;
 use super::resources::Held;
 use super::staging::done_if_all_moved;
+use crate::cuda::DevicePointer;
 use crate::layout::{Layout, View};
 use crate::link::Received;
 use crate::mapping::host::COPY_STEP;
@@ -20,6 +23,11 @@ use crate::protocol::{ExportId, Exposed, Frame, GpuId, MAX_WINDOWS, Role, Violat
 use crate::route::{FallbackCause, Path, Reason};
 
 type Windows = SmallVec<[Window; 1]>;
+
+/// A list is told to the peer piece by piece. With more pieces than this, that must cost less than the device ring's
+/// second copy, so they have to average [`LONG_PIECE`].
+const FEW_PIECES: usize = 1 << 14;
+const LONG_PIECE: usize = 8 << 10;
 
 /// Exposes a send buffer with its envelope, which saves a round trip, if that costs no export.
 #[inline(always)]
@@ -48,37 +56,55 @@ pub(super) fn can_expose_address(connection: &mut Connection, buffer: &Located) 
     buffer.plain_host().is_some() && connection.transport.local().is_some_and(|local| local.memory().is_some())
 }
 
-/// Exposes the bytes that will move. From now on only the peer's word, or its end, frees the buffer.
-fn expose(cx: &mut Cx) -> Result<Windows, Reason> {
-    if cx.transfer.buffer.is_list() {
-        return expose_list(cx).map_err(|cause| cx.connection.note(cause));
-    }
-    if let Some(window) = expose_if_mapped(cx, cx.transfer.remote.gpu) {
-        return Ok(smallvec![window]);
-    }
-    let windows = export(cx, cx.transfer.extent()).map_err(|cause| cx.connection.note(cause))?;
-    cx.transfer.in_flight.expose();
-    Ok(windows)
+/// Exposes the bytes that will move, and gives the layout that picks them of the windows. From now on only the peer's
+/// word, or its end, frees the buffer.
+fn expose(cx: &mut Cx) -> Result<(Windows, Option<Layout>), Reason> {
+    let exposed = if cx.transfer.buffer.is_list() {
+        export_list(cx).map(|(windows, layout)| (windows, Some(layout)))
+    } else if let Some(window) = expose_if_mapped(cx, cx.transfer.remote.gpu) {
+        return Ok((smallvec![window], cx.transfer.buffer.layout.clone()));
+    } else {
+        export(cx, cx.transfer.extent()).map(|windows| (windows, cx.transfer.buffer.layout.clone()))
+    };
+    exposed.inspect(|_| cx.transfer.in_flight.expose()).map_err(|cause| cx.connection.note(cause))
 }
 
-/// A list needs no layout at the peer: its windows, one after another, are the message.
-fn expose_list(cx: &mut Cx) -> Result<Windows, FallbackCause> {
-    let (members, mut windows) = (cx.transfer.buffer.view().up_to(cx.transfer.cursor.len()), Windows::new());
-    let too_many = || FallbackCause::of(Reason::TooManyChunks)("");
-    if members.runs().nth(MAX_WINDOWS).is_some() {
+/// A list has a window for each allocation that its members lie in, however many share that.
+fn export_list(cx: &mut Cx) -> Result<(Windows, Layout), FallbackCause> {
+    let (list, too_many) = (cx.transfer.buffer.view(), || FallbackCause::of(Reason::TooManyChunks)(""));
+    let pieces = list.layout().map_or(1, |it| it.pieces().count());
+    if pieces > FEW_PIECES.max(list.len() / LONG_PIECE) {
         return Err(too_many());
     }
-    for member in members.runs() {
-        match cx.connection.is_same_process {
-            true => windows.push(Window::new(Window::SAME_PROCESS, member.address, member.len)),
-            false => windows.extend(export(cx, member)?),
+    let mut buffers: Vec<Span> = list.buffers().collect();
+    buffers.sort_unstable_by_key(|span| span.address);
+    let (mut blocks, mut hulls, mut block_end) = (Vec::new(), Vec::<Span>::new(), 0);
+    for buffer in buffers {
+        let mut address = buffer.address.max(hulls.last().map_or(0, |hull| hull.end()));
+        while address < buffer.end() {
+            if address >= block_end {
+                if hulls.len() == MAX_WINDOWS {
+                    return Err(too_many());
+                }
+                block_end = if cx.connection.is_same_process {
+                    // The driver refuses a copy across two allocations.
+                    DevicePointer::query(address).ok().flatten().map_or(usize::MAX, |it| it.range.end())
+                } else {
+                    blocks.extend(shareable(cx, Span { address, len: 1 })?);
+                    blocks[hulls.len()].span().end()
+                };
+                hulls.push(Span { address, len: 0 });
+            }
+            let hull = hulls.last_mut().expect("the block has one");
+            address = buffer.end().min(block_end);
+            hull.len = address - hull.address;
         }
     }
-    if windows.len() > MAX_WINDOWS {
-        return Err(too_many());
+    let layout = list.within(&hulls).ok_or_else(too_many)?;
+    if cx.connection.is_same_process {
+        return Ok((hulls.iter().map(|it| Window::new(Window::SAME_PROCESS, it.address, it.len)).collect(), layout));
     }
-    cx.transfer.in_flight.expose();
-    Ok(windows)
+    Ok((export_blocks(cx, &blocks, hulls)?, layout))
 }
 
 /// The frame that exposes our buffer, while its layout is going ahead of it.
@@ -88,11 +114,11 @@ pub(super) struct Exposing(Option<Box<(Telling, Windows)>>);
 impl Exposing {
     /// Exposes the buffer, by an `Offer` or an `Accept`. A long layout takes [steps](Self::step).
     pub fn start(&mut self, cx: &mut Cx) -> Progress {
-        match (expose(cx), cx.transfer.buffer.layout.as_ref().filter(|layout| !layout.is_list())) {
-            (Err(reason), _) => Progress::Retry(reason),
-            (Ok(windows), None) => send_windows(cx, &windows),
-            (Ok(windows), Some(layout)) => {
-                self.0 = Some(Box::new((Telling::new(layout), windows)));
+        match expose(cx) {
+            Err(reason) => Progress::Retry(reason),
+            Ok((windows, None)) => send_windows(cx, &windows),
+            Ok((windows, Some(layout))) => {
+                self.0 = Some(Box::new((Telling::new(&layout), windows)));
                 Progress::More
             }
         }
@@ -142,15 +168,24 @@ fn expose_if_mapped(cx: &mut Cx, their_gpu: Option<GpuId>) -> Option<Window> {
 
 /// Has the peer map the allocations under `span`, which is memory of the same kind as the transfer's buffer.
 pub(super) fn export(cx: &mut Cx, span: Span) -> Result<Windows, FallbackCause> {
-    let Cx { transfer, connection: Connection { exports, transport, .. }, resources } = cx;
-    let blocks = match transfer.buffer.gpu() {
-        Some(gpu) => Shareable::on_device(&resources.gpus[gpu].gpu, span)?,
-        None => {
-            let block =
-                resources.shared_host.containing(span).ok_or_else(|| FallbackCause::of(Reason::NotExportable)(""))?;
-            smallvec![Shareable::Host(block.clone())]
-        }
-    };
+    let blocks = shareable(cx, span)?;
+    export_blocks(cx, &blocks, iter::repeat(span))
+}
+
+fn shareable(Cx { transfer, resources, .. }: &Cx, span: Span) -> Result<SmallVec<[Shareable; 1]>, FallbackCause> {
+    if let Some(gpu) = transfer.buffer.gpu() {
+        return Shareable::on_device(&resources.gpus[gpu].gpu, span);
+    }
+    let block = resources.shared_host.containing(span).ok_or_else(|| FallbackCause::of(Reason::NotExportable)(""))?;
+    Ok(smallvec![Shareable::Host(block.clone())])
+}
+
+/// Has the peer map each block, and exposes its part of the span that goes with it.
+fn export_blocks(
+    Cx { transfer, connection: Connection { exports, transport, .. }, resources }: &mut Cx,
+    blocks: &[Shareable],
+    spans: impl IntoIterator<Item = Span>,
+) -> Result<Windows, FallbackCause> {
     let their_gpu = transfer.remote.gpu;
     if their_gpu.is_some() && !blocks.iter().all(|block| exports.has(block, their_gpu)) {
         // A peer cannot open an allocation while it still maps a freed one at the same addresses.
@@ -158,7 +193,7 @@ pub(super) fn export(cx: &mut Cx, span: Span) -> Result<Windows, FallbackCause> 
         resources.schedule_sweep();
     }
     let mut windows = Windows::new();
-    for block in &blocks {
+    for (block, span) in blocks.iter().zip(spans) {
         let (window, export_ref) = exports.export_range(&mut **transport, block, their_gpu, span)?;
         transfer.export_refs.push(export_ref);
         windows.push(window);

@@ -45,7 +45,7 @@ reasons! {
         Some("allocate one with Context::alloc_zeros, Context::alloc, cuMemAlloc, or cuMemCreate with the POSIX file descriptor handle type");
     PullOnly, "pull-only", "the send buffer cannot be shared, and the sender may not write the receive buffer (GDRT_PULL_ONLY, MPS, or no pidfd)",
         Some("allocate the send buffer with Context::alloc_zeros, Context::alloc or cuMemAlloc");
-    TooManyChunks, "too-many-chunks", "the buffer spans more than 256 separate allocations",
+    TooManyChunks, "too-many-chunks", "the buffer spans more than 256 separate allocations, or is a list with very many short pieces",
         Some("map it from larger chunks, or send it in parts");
     ExportFailed, "export-failed", "memory could not be exported or the device ring could not be allocated",
         Some("check free GPU memory and \"ulimit -n\"");

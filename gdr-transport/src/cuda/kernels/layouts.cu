@@ -7,6 +7,7 @@ enum : u32 { CONTIGUOUS, STRIDED, BLOCKS, RANGES };
 // What a warp moves with one round of loads.
 constexpr u32 TILE = 2 << 10;
 
+// A negative stride wraps around.
 struct Dimension {
     u64 count, stride;
 };
@@ -24,7 +25,7 @@ struct View {
     // In device memory: an index for each block, or for each range its offset and where it ends in the message.
     const void *table;
     // The fastest comes first.
-    Dimension dimensions[4];
+    Dimension dimensions[8];
 };
 
 struct ViewCopy {

@@ -41,6 +41,7 @@ impl KernelView {
             }
             Some(Pieces::Blocks { len, .. }) => (it.kind, it.piece) = (BLOCKS, *len),
             Some(Pieces::Ranges(ranges)) => (it.kind, it.count) = (RANGES, ranges.len() as u32),
+            Some(Pieces::Members(_)) => unreachable!("each member has a launch of its own"),
         }
         it
     }

@@ -26,6 +26,7 @@ pub(super) struct StepBuffer {
 
 impl StepBuffer {
     pub fn new(cuda: &ContextState, view: View) -> Result<Self> {
+        let view = view.flattened()?;
         let upload = view.layout().map(|_| cuda.uploads.take(&cuda.gpu, &initial_contents(&view))).transpose()?;
         Ok(Self { view, upload: upload.map(Arc::new) })
     }

@@ -16,7 +16,7 @@ const CONTIGUOUS: u32 = 0;
 const STRIDED: u32 = 1;
 const BLOCKS: u32 = 2;
 const RANGES: u32 = 3;
-const VIEW_WORDS: usize = 13;
+const VIEW_WORDS: usize = 21;
 const COPY_WORDS: usize = 2 * VIEW_WORDS + 2;
 const MOST_STEPS: usize = 8;
 const ADMISSION_WORDS: usize = STEP_WORDS + 1;
@@ -154,7 +154,7 @@ fn runs(view: [u64; VIEW_WORDS], len: u64, unit: u64) -> Result<Vec<Run>> {
         STRIDED => {
             let (mut index, mut offset) = (position / piece, position % piece);
             for [count, stride] in &dimensions.as_chunks().0[..count as usize] {
-                (offset, index) = (offset + index % count * stride, index / count);
+                (offset, index) = (offset.wrapping_add((index % count).wrapping_mul(*stride)), index / count);
             }
             (offset, piece - position % piece)
         }
