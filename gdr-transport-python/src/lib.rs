@@ -15,8 +15,8 @@ mod party;
 mod process;
 mod report;
 mod request;
-mod returns;
 mod running;
+mod shared_arrays;
 mod waiting;
 mod world;
 
@@ -41,6 +41,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        array::Blocks,
         asyncio::Notifier,
         channel::{Channel, start_channels},
         chores::{do_chores, wait_for_chores},

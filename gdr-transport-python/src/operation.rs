@@ -7,13 +7,14 @@ use std::task::{self, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Instant;
 
+use futures_channel::oneshot;
 use gdr_transport::{ErrorKind, Result};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use crate::asyncio::Notifier;
 use crate::error::{OrRaise, raise};
-use crate::process::OpenContext;
+use crate::process::{OpenContext, Process};
 use crate::waiting::{SLICE, duration, lock};
 
 /// Makes the Python value, which takes the GIL that a poll does not have.
@@ -42,6 +43,26 @@ impl Operation {
         };
         let state = State::Running(Box::pin(future), Waker::noop().clone());
         Self { state: Mutex::new(state), _context: Arc::clone(context) }
+    }
+
+    /// As [`new`](Self::new), for a call that starts at once and runs to its end, which the exit waits for.
+    pub fn unstoppable(context: &Arc<OpenContext>, future: impl Future<Output = Result<()>> + Send + 'static) -> Self {
+        let mut future = Box::pin(future);
+        // The first poll is this thread's, since the library takes the current CUDA context then.
+        if let Poll::Ready(result) = future.as_mut().poll(&mut task::Context::from_waker(Waker::noop())) {
+            return Self::new(context, async { result.map(none) });
+        }
+        let (sender, receiver) = oneshot::channel();
+        Process::get().before_exit((future, sender), |(mut future, sender)| {
+            let waker = Arc::new(Unpark(thread::current())).into();
+            loop {
+                match future.as_mut().poll(&mut task::Context::from_waker(&waker)) {
+                    Poll::Ready(result) => break drop(sender.send(result)),
+                    Poll::Pending => thread::park(),
+                }
+            }
+        });
+        Self::new(context, async { receiver.await.expect("the call has not panicked").map(none) })
     }
 
     fn poll_with(&self, waker: &Waker) -> bool {

@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use gdr_transport::{Endpoint, ErrorKind, Memory, Options, RawBuffer, Result, SendBuffer};
 use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
 
-use crate::array::{Access, Array, Bytes, Lifetime, named_stream};
+use crate::array::{Access, Bytes, Lifetime};
 use crate::channel::Channel;
 use crate::error::{OrRaise, exception, invalid};
 use crate::operation::{Operation, none};
 use crate::process::OpenContext;
 use crate::report::{Envelope, Explanation, PeerId, Transfer};
 use crate::request::Request;
-use crate::returns::Filter;
 use crate::running::{Keeps, Role, Running};
 use crate::waiting::{duration, in_slices, lock};
 
@@ -62,7 +62,9 @@ macro_rules! configure {
     ($options:expr, $matching:expr, $bytes:expr) => {{
         let options = $options.tag($matching.tag).mask($matching.mask);
         let options = $matching.timeout.map_or(options, |timeout| options.timeout(timeout));
-        $bytes.and_then(|bytes: Bytes| bytes.stream).map_or(options, |stream| options.stream(stream))
+        let bytes: Option<&Bytes> = $bytes;
+        let options = bytes.and_then(|it| it.layout.as_ref()).map_or(options, |layout| options.layout(layout));
+        bytes.and_then(|it| it.stream).map_or(options, |stream| options.stream(stream))
     }};
 }
 
@@ -90,7 +92,7 @@ impl Sending {
         Ok(Self { matching: Matching::new(tag, None, timeout)?, word: unsigned("word", word)?, is_synchronous })
     }
 
-    fn options<'a>(&self, endpoint: &'a Endpoint, bytes: Bytes) -> Options<'a> {
+    fn options<'a>(&self, endpoint: &'a Endpoint, bytes: &'a Bytes) -> Options<'a> {
         let options = configure!(endpoint.options(), self.matching, Some(bytes)).word(self.word);
         if self.is_synchronous { options.synchronous() } else { options }
     }
@@ -110,26 +112,7 @@ impl Party {
         endpoint
     }
 
-    fn filter(&self, Matching { tag, mask, .. }: Matching) -> Filter {
-        Filter { peer: if let Who::Peer(endpoint) = &self.who { Some(endpoint.id()) } else { None }, tag, mask }
-    }
-
-    fn receiving(&self, matching: Matching) -> Role {
-        Role::Receive(self.filter(matching))
-    }
-
-    /// Waits until no earlier message that it could match is on its way back. For a receive, it comes after [`open`].
-    fn in_order(&self, py: Python<'_>, matching: Matching) -> PyResult<Matching> {
-        Ok(Matching { timeout: self.context.returns.wait(py, self.filter(matching), matching.timeout)?, ..matching })
-    }
-
-    /// The arguments of a call that does not wait, unless [`in_order`](Self::in_order) would.
-    fn matching_now(&self, tag: Object, mask: Option<Object>) -> PyResult<Option<Matching>> {
-        let matching = Matching::new(tag, mask, None)?;
-        Ok(self.context.returns.end_within(self.filter(matching), Duration::ZERO).then_some(matching))
-    }
-
-    fn start_recv(&self, matching: Matching, bytes: Bytes) -> gdr_transport::Request<RawBuffer> {
+    fn start_recv(&self, matching: Matching, bytes: &Bytes) -> gdr_transport::Request<RawBuffer> {
         with_options!(self, matching, Some(bytes), |options| options.recv_owned(bytes.buffer))
     }
 
@@ -165,21 +148,21 @@ impl Party {
     }
 }
 
+#[inline]
 fn open(
     context: &Arc<OpenContext>,
     array: Object,
     stream: Option<Object>,
     (role, lifetime): (Role, Lifetime),
 ) -> PyResult<(Bytes, Keeps)> {
-    let access = if matches!(role, Role::Send) { Access::Read } else { Access::Write };
-    let (py, stream) = (array.py(), stream.map(named_stream).transpose()?);
-    let array = Array::of(array, lifetime, stream)?;
-    let address = array.address();
-    let (bytes, hold) = array.into_bytes(py, access, stream)?;
-    if let (Access::Write, Some(address)) = (access, address) {
-        context.left_receives.give_up(py, address);
-    }
-    Ok((bytes, Keeps { role, _array: hold, address, context: Arc::clone(context) }))
+    let access = if role == Role::Send { Access::Read } else { Access::Write };
+    let (bytes, hold) = Bytes::of(array, (access, lifetime), stream)?;
+    let (address, context) = (bytes.address, Arc::clone(context));
+    let shares_array = match (role, address) {
+        (Role::Receive, Some(address)) => context.shared_arrays.make_way(array.py(), address)?,
+        _ => false,
+    };
+    Ok((bytes, Keeps { role, _array: hold, address, shares_array, context }))
 }
 
 #[pymethods]
@@ -195,7 +178,7 @@ impl Party {
     ) -> PyResult<Transfer> {
         let sending = Sending::new(tag, word, timeout, is_synchronous)?;
         let (bytes, keeps) = open(&self.context, array, stream, (Role::Send, Lifetime::Call))?;
-        Running::run(array.py(), keeps, || sending.options(self.endpoint(), bytes).send_owned(bytes.buffer))
+        Running::run(array.py(), keeps, || sending.options(self.endpoint(), &bytes).send_owned(bytes.buffer))
             .map(Transfer)
     }
 
@@ -210,7 +193,7 @@ impl Party {
     ) -> PyResult<Request> {
         let (py, sending) = (array.py(), Sending::new(tag, word, timeout, is_synchronous)?);
         let (bytes, keeps) = open(&self.context, array, stream, (Role::Send, Lifetime::Longer))?;
-        let request = py.detach(|| sending.options(self.endpoint(), bytes).send_owned(bytes.buffer));
+        let request = py.detach(|| sending.options(self.endpoint(), &bytes).send_owned(bytes.buffer));
         Running::new(py, request, keeps).map(Request::from)
     }
 
@@ -223,9 +206,8 @@ impl Party {
         stream: Option<Object>,
     ) -> PyResult<Transfer> {
         let matching = Matching::new(tag, mask, timeout)?;
-        let (bytes, keeps) = open(&self.context, array, stream, (self.receiving(matching), Lifetime::Call))?;
-        let matching = self.in_order(array.py(), matching)?;
-        Running::run(array.py(), keeps, || self.start_recv(matching, bytes)).map(Transfer)
+        let (bytes, keeps) = open(&self.context, array, stream, (Role::Receive, Lifetime::Call))?;
+        Running::run(array.py(), keeps, || self.start_recv(matching, &bytes)).map(Transfer)
     }
 
     fn irecv(
@@ -237,9 +219,8 @@ impl Party {
         stream: Option<Object>,
     ) -> PyResult<Request> {
         let (py, matching) = (array.py(), Matching::new(tag, mask, timeout)?);
-        let (bytes, keeps) = open(&self.context, array, stream, (self.receiving(matching), Lifetime::Longer))?;
-        let matching = self.in_order(py, matching)?;
-        Running::new(py, py.detach(|| self.start_recv(matching, bytes)), keeps).map(Request::from)
+        let (bytes, keeps) = open(&self.context, array, stream, (Role::Receive, Lifetime::Longer))?;
+        Running::new(py, py.detach(|| self.start_recv(matching, &bytes)), keeps).map(Request::from)
     }
 
     fn sendrecv(
@@ -251,17 +232,21 @@ impl Party {
         stream: Option<Object>,
     ) -> PyResult<Transfer> {
         let (py, matching) = (tag.py(), Matching::new(tag, None, timeout)?);
-        let (source, source_keeps) = open(&self.context, outgoing, stream, (Role::Send, Lifetime::Call))?;
-        let (mut target, target_keeps) =
-            open(&self.context, incoming, stream, (self.receiving(matching), Lifetime::Call))?;
-        let mut sending = Sending { matching: self.in_order(py, matching)?, word: 0, is_synchronous: false };
+        let (mut source, source_keeps) = open(&self.context, outgoing, stream, (Role::Send, Lifetime::Call))?;
+        let (mut target, target_keeps) = open(&self.context, incoming, stream, (Role::Receive, Lifetime::Call))?;
+        let mut sending = Sending { matching, word: 0, is_synchronous: false };
         let started = py.detach(|| {
-            let options = sending.options(self.endpoint(), source);
+            let options = configure!(self.endpoint().options(), matching, None);
+            let options = source.layout.iter().fold(options, Options::send_layout);
+            let options = target.layout.iter().fold(options, Options::recv_layout);
+            let options = source.stream.into_iter().fold(options, Options::stream);
             let copy = options.copy_if_in_place(&source.buffer, &mut target.buffer, &mut sending.matching.timeout)?;
-            Ok((copy, self.start_recv(sending.matching, target)))
+            Ok((copy, self.start_recv(sending.matching, &target)))
         });
         let (copy, request) = started.map_err(|error| exception(py, &error))?;
-        let (receiving, options) = (Running::new(py, request, target_keeps)?, sending.options(self.endpoint(), source));
+        let receiving = Running::new(py, request, target_keeps)?;
+        source.layout.take_if(|_| copy.is_some());
+        let options = sending.options(self.endpoint(), &source);
         match copy {
             Some(copy) => Self::exchange(py, receiving, (source_keeps, options, copy)),
             None => Self::exchange(py, receiving, (source_keeps, options, source.buffer)),
@@ -270,16 +255,16 @@ impl Party {
 
     fn probe(&self, py: Python<'_>, tag: Object, mask: Option<Object>, timeout: Option<f64>) -> PyResult<Envelope> {
         let probe = |matching: Matching| with_options!(self, matching, None, |options| options.probe());
-        Self::look(py, self.in_order(py, Matching::new(tag, mask, timeout)?)?, probe).map(Envelope)
+        Self::look(py, Matching::new(tag, mask, timeout)?, probe).map(Envelope)
     }
 
     fn try_probe(&self, py: Python<'_>, tag: Object, mask: Option<Object>) -> PyResult<Option<Envelope>> {
-        let Some(matching) = self.matching_now(tag, mask)? else { return Ok(None) };
+        let matching = Matching::new(tag, mask, None)?;
         Ok(py.detach(|| with_options!(self, matching, None, |options| options.try_probe())).or_raise(py)?.map(Envelope))
     }
 
     fn try_claim(&self, py: Python<'_>, tag: Object, mask: Option<Object>) -> PyResult<Option<Message>> {
-        let Some(matching) = self.matching_now(tag, mask)? else { return Ok(None) };
+        let matching = Matching::new(tag, mask, None)?;
         let message = py.detach(|| with_options!(self, matching, None, |options| options.try_claim())).or_raise(py)?;
         Ok(message.map(|message| self.message(message)))
     }
@@ -289,16 +274,10 @@ impl Party {
         let matching = Matching { tag: envelope.0.tag(), mask: u64::MAX, timeout: None };
         let message = py.detach(|| {
             let _claiming = lock(&self.context.claiming);
-            let is_next = self.context.returns.end_within(self.filter(matching), Duration::ZERO)
-                && with_options!(self, matching, None, |options| options.try_probe())? == Some(envelope.0);
+            let is_next = with_options!(self, matching, None, |options| options.try_probe())? == Some(envelope.0);
             if is_next { with_options!(self, matching, None, |options| options.try_claim()) } else { Ok(None) }
         });
         Ok(message.or_raise(py)?.map(|message| self.message(message)))
-    }
-
-    /// Whether a message that it could match is on its way back. The two async calls below leave that wait to Python.
-    fn is_held_up(&self, tag: Object, mask: Option<Object>) -> PyResult<bool> {
-        Ok(self.matching_now(tag, mask)?.is_none())
     }
 
     fn probe_async(&self, tag: Object, mask: Option<Object>, timeout: Option<f64>) -> PyResult<Operation> {
@@ -316,21 +295,25 @@ impl Party {
 
     fn open_channel(&self, array: Object, tag: Object, timeout: Option<f64>, sends: bool) -> PyResult<Channel> {
         let matching = Matching::new(tag, None, timeout)?;
-        let role = if sends { Role::Send } else { self.receiving(matching) };
+        if array.is_instance_of::<PyList>() || array.is_instance_of::<PyTuple>() {
+            return Err(invalid(array.py(), "a channel moves one array, not a list; open one for each"));
+        }
+        let role = if sends { Role::Send } else { Role::Receive };
         let (bytes, keeps) = open(&self.context, array, None, (role, Lifetime::Longer))?;
-        let options = configure!(self.endpoint().options(), matching, Some(bytes));
+        let options = configure!(self.endpoint().options(), matching, Some(&bytes));
         let open = || if sends { options.send_channel(bytes.buffer) } else { options.recv_channel(bytes.buffer) };
         Ok(Channel::new(array.py().detach(open), keeps))
     }
 
     fn explain(&self, py: Python<'_>, array: Object) -> PyResult<Explanation> {
         let (bytes, _keeps) = open(&self.context, array, None, (Role::Send, Lifetime::Call))?;
-        Ok(Explanation(py.detach(|| self.endpoint().explain(&bytes.buffer))))
+        let options = bytes.layout.iter().fold(self.endpoint().options(), Options::layout);
+        Ok(Explanation(py.detach(|| options.explain(&bytes.buffer))))
     }
 
-    fn warm_up(&self, device: usize) -> Operation {
+    fn warm_up(&self, py: Python<'_>, device: usize) -> Operation {
         let (endpoint, memory) = (self.endpoint().clone(), Memory::Device(device));
-        Operation::new(&self.context, async move { endpoint.warm_up_async(memory).await.map(none) })
+        py.detach(|| Operation::unstoppable(&self.context, async move { endpoint.warm_up_async(memory).await }))
     }
 
     fn close(&self) -> Operation {
@@ -358,10 +341,10 @@ impl Message {
     /// The array is checked first, so that a bad one leaves the message claimed.
     fn start(&self, array: Object, stream: Option<Object>) -> PyResult<Running> {
         let py = array.py();
-        let filter = Filter { peer: Some(self.envelope.peer()), tag: self.envelope.tag(), mask: u64::MAX };
-        let (bytes, keeps) = open(&self.context, array, stream, (Role::Receive(filter), Lifetime::Longer))?;
+        let (bytes, keeps) = open(&self.context, array, stream, (Role::Receive, Lifetime::Longer))?;
         let message = lock(&self.message).take();
         let message = message.ok_or_else(|| invalid(py, "the message has already been received or discarded"))?;
+        let message = if let Some(layout) = &bytes.layout { message.layout(layout) } else { message };
         let request = py.detach(|| match bytes.stream {
             Some(stream) => message.recv_owned_after(bytes.buffer, stream),
             None => message.recv_owned(bytes.buffer),

@@ -12,8 +12,7 @@ use gdr_transport::Context;
 use pyo3::prelude::*;
 
 use crate::chores::Chores;
-use crate::request::LeftReceives;
-use crate::returns::Returns;
+use crate::shared_arrays::SharedArrays;
 use crate::waiting::{lock, until};
 use crate::world::Joining;
 
@@ -21,9 +20,9 @@ use crate::world::Joining;
 pub struct Process {
     id: u32,
     contexts: Mutex<Vec<Weak<OpenContext>>>,
-    /// How many contexts are closing on threads of their own.
-    closing: Mutex<usize>,
-    closed: Condvar,
+    /// How many threads the exit has to wait for.
+    awaited: Mutex<usize>,
+    ended: Condvar,
     exiting_thread: OnceLock<ThreadId>,
     pub chores: Chores,
     pub interrupted_join: Mutex<Option<Joining>>,
@@ -52,17 +51,22 @@ impl Process {
         self.exiting_thread.get().is_some_and(|exiting| *exiting != thread::current().id())
     }
 
+    /// As [`in_background`], for work that the exit waits for.
+    pub fn before_exit<T: Send + 'static>(&'static self, value: T, work: impl FnOnce(T) + Send + Copy + 'static) {
+        *lock(&self.awaited) += 1;
+        in_background(value, move |value| {
+            work(value);
+            *lock(&self.awaited) -= 1;
+            self.ended.notify_all();
+        });
+    }
+
     fn close_in_background(&'static self, context: Context) {
-        *lock(&self.closing) += 1;
-        let close = move |context: Context| {
-            if let Err(error) = context.close() {
+        self.before_exit(context, |context| {
+            if let Err(error) = context.close_leaving_messages() {
                 tracing::error!("{error}");
             }
-            drop(context);
-            *lock(&self.closing) -= 1;
-            self.closed.notify_all();
-        };
-        in_background(context, close);
+        });
     }
 }
 
@@ -81,8 +85,7 @@ pub fn in_background<T: Send + 'static>(value: T, work: impl FnOnce(T) + Send + 
 pub struct OpenContext {
     context: ManuallyDrop<Context>,
     process: &'static Process,
-    pub returns: Returns,
-    pub left_receives: LeftReceives,
+    pub shared_arrays: SharedArrays,
     /// Held from a probe to the claim that relies on it.
     pub claiming: Mutex<()>,
 }
@@ -93,8 +96,7 @@ impl OpenContext {
         let open = Arc::new(Self {
             context: ManuallyDrop::new(context),
             process,
-            returns: Returns::default(),
-            left_receives: LeftReceives::default(),
+            shared_arrays: SharedArrays::default(),
             claiming: Mutex::default(),
         });
         let mut contexts = lock(&process.contexts);
@@ -134,7 +136,7 @@ pub fn close_all(py: Python<'_>) -> PyResult<()> {
     _ = process.exiting_thread.set(thread::current().id());
     py.detach(|| contexts.iter().for_each(|open| process.close_in_background(Context::clone(open))));
     until(py, |slice| {
-        let waited = process.closed.wait_timeout_while(lock(&process.closing), slice, |count| *count > 0);
+        let waited = process.ended.wait_timeout_while(lock(&process.awaited), slice, |count| *count > 0);
         (*waited.unwrap_or_else(PoisonError::into_inner).0 == 0).then_some(())
     })
 }

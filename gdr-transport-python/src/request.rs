@@ -1,19 +1,17 @@
 //! The request that `isend` and `irecv` return.
 
-use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, Weak};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use gdr_transport::{ErrorKind, RawBuffer, Result};
 use pyo3::prelude::*;
 
 use crate::asyncio::Notifier;
 use crate::error::{OrRaise, raise};
-use crate::process::OpenContext;
 use crate::report::Transfer;
 use crate::running::{Keeps, Role, Running};
-use crate::waiting::{duration, in_slices, lock};
+use crate::waiting::{duration, in_slices};
 
 /// A send or receive in progress, which keeps its array alive. Call `wait`, await it, or make it a task.
 ///
@@ -23,19 +21,30 @@ use crate::waiting::{duration, in_slices, lock};
 pub struct Request(Arc<State>);
 
 /// It is dropped with the GIL held.
-struct State {
+pub struct State {
     /// Waiting threads share the lock, so that another can cancel meanwhile.
     running: RwLock<Option<Running>>,
     /// It stays empty if the request has been given up.
     outcome: OnceLock<Result<gdr_transport::Transfer>>,
     /// Whether the program has waited for it or cancelled it, and so has not dropped it by mistake.
     is_attended: AtomicBool,
+    /// Whether the program has cancelled it or stopped waiting for it, and so may repeat it.
+    is_left: AtomicBool,
+    /// Whether `running` is empty, or about to be.
+    is_over: AtomicBool,
+    /// Whether the library knows that a later receive runs into its array.
+    shares_array: AtomicBool,
 }
 
 impl From<Running> for Request {
     fn from(running: Running) -> Self {
-        let running = RwLock::new(Some(running));
-        Self(Arc::new(State { running, outcome: OnceLock::new(), is_attended: AtomicBool::new(false) }))
+        let Keeps { role, address, context, .. } = &running.keeps;
+        let receive = address.filter(|_| *role == Role::Receive).map(|address| (Arc::clone(context), address));
+        let [is_attended, is_left, is_over, shares_array] = Default::default();
+        let (running, outcome) = (RwLock::new(Some(running)), OnceLock::new());
+        let state = Arc::new(State { running, outcome, is_attended, is_left, is_over, shares_array });
+        receive.inspect(|(context, address)| context.shared_arrays.add(*address, &state));
+        Self(state)
     }
 }
 
@@ -50,48 +59,37 @@ impl State {
     fn settle(&self, is_finished: impl FnOnce(&gdr_transport::Request<RawBuffer>) -> bool) -> Option<Option<Keeps>> {
         self.with(is_finished).unwrap_or(true).then(|| {
             let mut running = self.running.write().unwrap_or_else(PoisonError::into_inner);
+            self.is_over.store(true, Relaxed);
             let (result, keeps) = running.take()?.finish();
             _ = self.outcome.set(result);
             Some(keeps)
         })
     }
 
-    fn give_up(&self, py: Python<'_>) {
-        if let Some(running) = py.detach(|| self.running.write().unwrap_or_else(PoisonError::into_inner).take()) {
+    pub fn give_up(&self, py: Python<'_>) {
+        if let Some(running) = py.detach(|| self.take()) {
             running.give_up(py);
         }
     }
 
-    /// Notes that the program has stopped waiting for it, and may repeat it.
-    fn leave(self: &Arc<Self>, py: Python<'_>) {
-        let receive = py.detach(|| -> Option<(Arc<OpenContext>, usize)> {
-            let running = self.running.read().unwrap_or_else(PoisonError::into_inner);
-            let keeps = &running.as_ref()?.keeps;
-            matches!(keeps.role, Role::Receive(_)).then_some((Arc::clone(&keeps.context), keeps.address?))
-        });
-        if let Some((context, address)) = receive {
-            let mut left = lock(&context.left_receives.0);
-            if left.len() == left.capacity() {
-                left.retain(|_, it| it.strong_count() > 0);
-            }
-            left.insert(address, Arc::downgrade(self));
+    pub fn is_over(&self) -> bool {
+        self.is_over.load(Relaxed)
+    }
+
+    pub fn is_left(&self) -> bool {
+        self.is_left.load(Relaxed)
+    }
+
+    pub fn note_shared_array(&self, py: Python<'_>, address: usize) {
+        if !self.shares_array.swap(true, Relaxed) {
+            let running = || self.running.read().unwrap_or_else(PoisonError::into_inner);
+            py.detach(|| running().iter().for_each(|it| it.request.note_shared_buffer(address)));
         }
     }
-}
 
-/// The receives that the program has cancelled or stopped waiting for, by their array's address.
-///
-/// In `request = peer.irecv(array)`, the new receive starts before the old request is dropped. It would overwrite a
-/// message that the old one has taken, so that one is given up first. The lock is only taken with the GIL held.
-#[derive(Default)]
-pub struct LeftReceives(Mutex<HashMap<usize, Weak<State>>>);
-
-impl LeftReceives {
-    pub fn give_up(&self, py: Python<'_>, address: usize) {
-        let left = Some(lock(&self.0)).filter(|left| !left.is_empty()).and_then(|mut left| left.remove(&address));
-        if let Some(state) = left.and_then(|it| it.upgrade()) {
-            state.give_up(py);
-        }
+    fn take(&self) -> Option<Running> {
+        self.is_over.store(true, Relaxed);
+        self.running.write().unwrap_or_else(PoisonError::into_inner).take()
     }
 }
 
@@ -109,7 +107,7 @@ impl Request {
             let text = "the request has not finished in time, and is still running";
             finished.ok_or_else(|| raise(py, ErrorKind::Timeout, text))
         });
-        waited.inspect_err(|_| self.0.leave(py))?;
+        waited.inspect_err(|_| self.0.is_left.store(true, Relaxed))?;
         self.0.settle(|_| true);
         match self.0.outcome.get() {
             Some(result) => result.clone().map(Transfer).or_raise(py),
@@ -125,7 +123,7 @@ impl Request {
     /// Ask it to end with `CancelledError`. One that has matched runs to its end, so call `wait` to learn which.
     fn cancel(&self, py: Python<'_>) {
         py.detach(|| self.0.with(|it| it.cancel()));
-        self.0.leave(py);
+        self.0.is_left.store(true, Relaxed);
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {

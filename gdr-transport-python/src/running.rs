@@ -1,6 +1,6 @@
 //! A send or receive in progress together with its array, and what becomes of one that nobody waits for.
 
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, mpsc};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -11,7 +11,6 @@ use crate::array::Hold;
 use crate::chores::{Orphan, Progress};
 use crate::error::{OrRaise, exception};
 use crate::process::{OpenContext, Process, in_background};
-use crate::returns::Filter;
 use crate::waiting::SLICE;
 
 /// How long giving up waits for a transfer that has matched, before leaving it to end in the background.
@@ -23,19 +22,29 @@ pub struct Running<B = RawBuffer> {
     pub keeps: Keeps,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Send,
-    Receive(Filter),
+    Receive,
 }
 
 /// What must outlive a request. It is dropped with the GIL held.
 pub struct Keeps {
     pub role: Role,
     pub _array: Hold,
-    /// The array's, unless it is empty.
+    /// As in [`Bytes`](crate::array::Bytes).
     pub address: Option<usize>,
+    /// Whether it is a receive into an array that an earlier one is still running into.
+    pub shares_array: bool,
     pub context: Arc<OpenContext>,
+}
+
+impl Keeps {
+    /// Tells the library of a request that has just started what it cannot know.
+    fn started<B>(&self, request: Request<B>) -> Request<B> {
+        self.address.filter(|_| self.shares_array).inspect(|address| request.note_shared_buffer(*address));
+        request
+    }
 }
 
 impl<B: Send + 'static> Running<B> {
@@ -43,6 +52,7 @@ impl<B: Send + 'static> Running<B> {
     pub fn new(py: Python<'_>, request: Request<B>, keeps: Keeps) -> PyResult<Self> {
         match request.start_error() {
             Some(error) => Err(exception(py, error)),
+            None if keeps.shares_array => Ok(py.detach(|| Self { request: keeps.started(request), keeps })),
             None => Ok(Self { request, keeps }),
         }
     }
@@ -50,7 +60,7 @@ impl<B: Send + 'static> Running<B> {
     /// Starts a request and waits for it. One that ends within a slice releases the GIL only once.
     pub fn run(py: Python<'_>, keeps: Keeps, start: impl FnOnce() -> Request<B> + Send) -> PyResult<Transfer> {
         let (is_finished, request) = py.detach(|| {
-            let request = start();
+            let request = keeps.started(start());
             (request.finishes_within(SLICE), request)
         });
         Self { request, keeps }.wait_unless(py, is_finished)?.or_raise(py)
@@ -89,11 +99,7 @@ impl<B: Send + 'static> Running<B> {
                     self.let_run();
                     None
                 }
-                Role::Receive(_) if self.request.is_finished() => Some(self.put_back()),
-                Role::Receive(filter) => {
-                    self.put_back_in_background(filter);
-                    None
-                }
+                Role::Receive => self.put_back(),
             }
         });
         drop(finished);
@@ -108,7 +114,7 @@ impl<B: Send + 'static> Running<B> {
         match self.keeps.role {
             Role::Send if py.detach(|| self.request.is_finished()) => log_failure(self.finish().0),
             Role::Send => self.let_run(),
-            Role::Receive(_) => {
+            Role::Receive => {
                 if !was_attended && !Process::get().is_exiting() {
                     WARNING.call_once(|| {
                         tracing::warn!(
@@ -125,22 +131,22 @@ impl<B: Send + 'static> Running<B> {
         Process::get().chores.adopt(Box::new(OrphanedSend { request: Some(self.request), _keeps: self.keeps }));
     }
 
-    /// Blocks until the receive has finished.
-    fn put_back(self) -> Keeps {
-        // SAFETY: the array is still held.
+    /// Returns what has to be dropped with the GIL, unless the receive takes long to end.
+    fn put_back(mut self) -> Option<Keeps> {
+        let is_finished = self.request.is_finished();
+        // SAFETY: the array is held until the request has been dropped, which is all that follows.
         unsafe { self.request.put_back() };
-        self.keeps
-    }
-
-    fn put_back_in_background(self, filter: Filter) {
-        let context = Arc::clone(&self.keeps.context);
-        context.returns.begin(filter);
-        in_background(self, move |running| {
-            let keeps = running.put_back();
-            keeps.context.returns.end(filter);
+        if is_finished {
+            drop(self.request);
+            return Some(self.keeps);
+        }
+        let (sender, receiver) = mpsc::channel::<()>();
+        in_background((self, sender), |(Self { request, keeps }, _sender)| {
+            drop(request);
             Process::get().chores.discard(Box::new(keeps));
         });
-        context.returns.end_within(filter, PATIENCE);
+        _ = receiver.recv_timeout(PATIENCE);
+        None
     }
 }
 

@@ -41,14 +41,6 @@ def test_a_contiguous_part_moves_exactly_its_bytes(pair, wrap, index):
     np.testing.assert_array_equal(inbox, expected)
 
 
-@pytest.mark.parametrize("wrap", PROTOCOLS)
-@pytest.mark.parametrize("view", [GRID[:, :, 1], GRID.T, GRID[::-1], GRID[0, 0, ::-1]], ids=range(4))
-def test_other_strides_are_refused(pair, wrap, view):
-    for call in (pair[0].send, pair[0].irecv):
-        with pytest.raises(ValueError, match=r"of shape \[.*\] with strides .* is not contiguous"):
-            call(wrap(view))
-
-
 @pytest.mark.parametrize("wrap", [memoryview, ByDlpack, ByInterface])
 def test_a_read_only_array_can_be_sent_but_not_received_into(pair, wrap):
     frozen = GRID.copy()
@@ -93,7 +85,7 @@ def test_references_to_objects_are_refused(pair, dtype):
 
 
 def test_what_is_no_array_is_refused(pair):
-    for value, text in (([GRID, GRID], "not a list"), ("text", "not str"), (3, "not int"), (None, "not NoneType")):
+    for value, text in (([[GRID]], "not a list"), ("text", "not str"), (3, "not int"), (None, "not NoneType")):
         with pytest.raises(TypeError, match=text):
             pair[0].send(value)
 

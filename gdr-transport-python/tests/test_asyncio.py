@@ -126,6 +126,26 @@ def test_a_task_that_is_cancelled_after_its_message_has_come_puts_it_back(pair, 
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_receive_may_be_repeated_before_its_cancelled_task_has_ended(pair, has_run):
+    ours, theirs = pair
+
+    async def main():
+        inbox = bytearray(3)
+        task = asyncio.create_task(theirs.irecv(inbox))
+        if has_run:
+            await asyncio.sleep(0.01)
+        ours.send(b"one", synchronous=True)
+        ours.send(b"two")
+        theirs.probe()
+        task.cancel()
+        for expected in (b"one", b"two"):
+            await theirs.irecv(inbox, timeout=5)
+            assert inbox == expected
+
+    asyncio.run(main())
+
+
 def test_time_outs_that_race_with_arrivals_lose_no_array(pair):
     ours, theirs = pair
 
@@ -167,19 +187,21 @@ def test_a_cancel_waits_until_the_array_is_free_without_blocking_the_loop():
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("call", ["probe_async", "claim_async", "recv_array_async"])
-def test_a_message_that_is_on_its_way_back_does_not_block_the_loop(call):
+def test_a_message_that_is_on_its_way_back_does_not_block_the_loop():
     async def main():
         async with gdrt.Context(links="tcp") as context:
             with started(program(send_and_wait, context.address())) as sender:
                 peer = context.endpoint((await context.any_source().probe_async()).peer)
                 stop(sender)
                 peer.irecv(bytearray(LONG)).cancel()
+                inbox = bytearray(LONG)
+                assert (await peer.probe_async(timeout=5)).nbytes == LONG
                 with pytest.raises(gdrt.TimeoutError):
-                    await getattr(peer, call)(timeout=0.01)
-                await cancel(getattr(peer, call)(timeout=5))
+                    await peer.irecv(inbox, timeout=0.01)
+                await cancel(peer.irecv(inbox, timeout=5))
                 asyncio.get_running_loop().call_later(0.02, sender.send_signal, signal.SIGCONT)
-                assert (await peer.probe_async(timeout=PATIENCE)).nbytes == LONG
+                await peer.irecv(inbox, timeout=5)
+                assert inbox == pattern(1)
 
     asyncio.run(main())
 

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -95,10 +96,47 @@ def test_ctrl_c_ends_a_receive_from_a_stopped_peer_and_the_next_gets_the_message
             peer.recv(inbox)
         with pytest.raises(TimeoutError):
             peer.recv(inbox, timeout=0.01)
-        assert peer.irecv(bytearray(), tag=1).cancel() is None, "another tag is not held up"
-        threading.Timer(0.05, sender.send_signal, [signal.SIGCONT]).start()
-        peer.recv(inbox, timeout=PATIENCE)
+        receiving = peer.irecv(inbox, timeout=5)
+        assert not receiving.done()
+        sender.send_signal(signal.SIGCONT)
+        receiving.wait()
         assert inbox == pattern(1)
+
+
+def test_an_interrupted_receive_and_another_into_its_array_do_not_mix_their_messages():
+    with gdrt.Context(links="tcp") as context, started(program(send_and_wait, context.address())) as sender:
+        peer, echo = context.endpoint(context.any_source().probe().peer), context.connect(context.address())
+        stop(sender)
+        inbox, other = bytearray(LONG), bytearray(LONG)
+        with interrupted():
+            peer.recv(inbox)
+        echo.send(b"echo")
+        receiving = echo.irecv(inbox)
+        sender.send_signal(signal.SIGCONT)
+        peer.recv(other)
+        assert (receiving.wait().nbytes, inbox[:4], other) == (4, b"echo", pattern(1))
+
+
+def test_a_receive_that_is_replaced_keeps_its_message(pair):
+    inbox = bytearray(3)
+    request = pair[1].irecv(inbox)
+    pair[0].send(b"one", synchronous=True)
+    request = pair[1].irecv(inbox)
+    pair[0].send(b"two")
+    assert (request.wait().nbytes, inbox) == (3, b"one")
+
+
+@pytest.mark.parametrize("is_blocking", [False, True])
+def test_a_message_that_another_receive_has_overwritten_is_not_passed_on(pair, is_blocking):
+    inbox = bytearray(3)
+    requests = [pair[1].irecv(inbox)]
+    pair[0].send(b"one", synchronous=True)
+    pair[0].send(b"two")
+    pair[1].probe()
+    requests.append((pair[1].recv if is_blocking else pair[1].irecv)(inbox))
+    del requests[0]
+    with pytest.raises(ValueError, match="a buffer of its own"):
+        pair[1].recv(bytearray(3), timeout=5)
 
 
 def test_a_send_whose_request_is_dropped_arrives_and_then_frees_its_array(pair):
@@ -164,6 +202,47 @@ def test_an_exit_delivers_what_was_sent(link):
         assert finish(sender) == ("", "")
 
 
+def start_sends_and_exit(address):
+    peer = gdrt.Context().connect(address)
+    peer.isend(pattern(1))
+    peer.isend(np.frombuffer(pattern(2), np.uint8)[::-1], synchronous=True)
+    peer.isend(b"", synchronous=True)
+
+
+@pytest.mark.parametrize("link", ["shm", "tcp"])
+def test_sends_can_be_received_after_their_sender_has_exited(link):
+    with gdrt.Context(links=link) as context:
+        assert run(program(start_sends_and_exit, context.address())) == ("", "")
+        inbox = bytearray(LONG)
+        for expected in (pattern(1), pattern(2)[::-1], b""):
+            assert inbox[: context.any_source().recv(inbox, timeout=5).nbytes] == expected
+
+
+def start_a_receive_and_stop(address):
+    peer, inbox = gdrt.Context().connect(address), bytearray(LONG)
+    message = peer.claim()
+    os.kill(os.getpid(), signal.SIGSTOP)
+    message.recv(inbox)
+    assert inbox == pattern(1)
+
+
+def exit_while_the_receiver_is_stopped():
+    context = gdrt.Context()
+    events = context.peer_events()
+    receiver = subprocess.Popen(program(start_a_receive_and_stop, context.address()))
+    context.endpoint(events.wait().peer).isend(pattern(1))
+    os.waitid(os.P_PID, receiver.pid, os.WSTOPPED)
+    # This is past the time that a close gives a send.
+    timer = threading.Timer(5.5, receiver.send_signal, [signal.SIGCONT])
+    timer.daemon = True
+    timer.start()
+
+
+def test_an_exit_waits_for_a_stopped_receiver():
+    _, errors = run(program(exit_while_the_receiver_is_stopped))
+    assert [line for line in errors.splitlines() if "is still waiting" not in line] == []
+
+
 def start_with_multiprocessing(method):
     with gdrt.Context() as context:
         child = multiprocessing.get_context(method).Process(target=send_and_return, args=[context.address()])
@@ -178,8 +257,8 @@ def test_a_child_of_multiprocessing_delivers_what_it_sent(method):
     assert run(program(start_with_multiprocessing, method), PYTHONWARNINGS="ignore") == ("", "")
 
 
-def exit_with_everything_waiting():
-    context = gdrt.Context(close_timeout="200ms")
+def exit_with_everything_waiting(close_timeout):
+    context = gdrt.Context(close_timeout=close_timeout)
     peer, listener = context.connect(context.address()), context.listen("localhost:0")
     for call in (lambda: peer.recv(bytearray(1), 1), lambda: peer.probe(2), listener.accept):
         threading.Thread(target=call, daemon=True).start()
@@ -187,8 +266,9 @@ def exit_with_everything_waiting():
     time.sleep(0.05)
 
 
-def test_an_exit_neither_hangs_nor_hides_a_send_that_nobody_receives():
-    _, errors = run(program(exit_with_everything_waiting))
+@pytest.mark.parametrize("close_timeout", ["200ms", None])
+def test_an_exit_neither_hangs_nor_hides_a_send_that_nobody_receives(close_timeout):
+    _, errors = run(program(exit_with_everything_waiting, close_timeout))
     assert "were given up" in errors
     assert "Traceback" not in errors
 

@@ -83,9 +83,17 @@ def torch_ranks(device):
     sending.wait()
     assert (theirs == 1 - rank).all()
 
+    grid = torch.arange(24 * 35, device=device).reshape(2, 3, 4, 5, 7)
+    views = [grid.permute(4, 2, 0, 3, 1), grid[:, :, 1], grid[0, 0, 0, 0].expand(3, -1), grid]
+    copies = [torch.zeros_like(view) for view in views]
+    peer.sendrecv(views, copies)
+    assert all(map(torch.equal, views, copies))
+    for indices in (torch.tensor([3, 0]), torch.tensor([1, 2], device=device)):
+        peer.sendrecv(gdrt.Blocks(grid[1, 2], indices), copies[1][1, 1:])
+        assert torch.equal(copies[1][1, 1:], grid[1, 2][indices])
+
     complex_one = torch.ones(1, dtype=torch.complex64, device=device)
     for tensor, text in (
-        (others[0].T, "not contiguous"),
         (others[0][0].expand(2, -1), "share memory"),
         (complex_one.conj(), "resolve_conj"),
         (complex_one.conj().imag, "resolve_neg"),
@@ -141,8 +149,9 @@ def cupy_ranks():
     got = peer.recv_array()
     assert isinstance(got, cupy.ndarray)
     np.testing.assert_array_equal(got.get(), grid.get()[1:], strict=True)
-    with pytest.raises(ValueError, match="not contiguous"):
-        peer.send(grid[:, 1])
+    flipped = cupy.zeros_like(grid)
+    peer.sendrecv(grid[::-1, ::2], flipped[:, ::-2])
+    np.testing.assert_array_equal(flipped.get()[:, ::-2], grid.get()[::-1, ::2])
 
 
 def test_cupy():

@@ -1,14 +1,17 @@
 """Device memory by each protocol, on the real driver or the stand-in."""
 
+import asyncio
+import atexit
 import gc
 import time
 import types
 import weakref
+from pathlib import Path
 
 import driver
 import pytest
 from driver import CapsuleArray, ExchangeArray, InterfaceArray, Stream
-from kit import LONG, eventually, interrupted, require, run_ranks
+from kit import LONG, eventually, interrupted, program, require, run, run_ranks
 
 import gdr_transport as gdrt
 
@@ -98,7 +101,7 @@ def test_ctrl_c_ends_a_receive_behind_a_long_kernel_and_the_next_gets_the_messag
     with Stream(), interrupted():
         incoming.fill(1, after=1)
         warm_pair[1].recv(incoming)
-    assert warm_pair[1].try_probe() is None
+    assert warm_pair[1].try_probe().nbytes == LONG
     warm_pair[1].recv(inbox, timeout=30)
     assert set(inbox) == {9}
 
@@ -127,6 +130,33 @@ def swap_between_processes():
 
 def test_two_processes_swap_by_cuda_ipc():
     run_ranks(swap_between_processes, GDRT_PATHS="cuda-ipc,host")
+
+
+def test_a_list_whose_members_are_on_two_streams_needs_one_named(pair):
+    with pytest.raises(ValueError, match="pass stream="), Stream():
+        pair[0].isend([ExchangeArray(64), CapsuleArray(64)])
+
+
+def exit_during_a_warm_up():
+    def print_threads():
+        time.sleep(0.1)
+        print([path.read_text() for path in Path("/proc/self/task").glob("*/comm")])
+
+    # It runs after the package's own handler.
+    atexit.register(print_threads)
+    atexit.unregister(gdrt._process._exit)
+    atexit.register(gdrt._process._exit)
+    context = gdrt.Context()
+    peer = context.connect(context.address())
+    # Loading the library's kernels waits for this one.
+    InterfaceArray(64).fill(1, after=1)
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(peer.warm_up_async(0), 0.05))
+
+
+def test_an_exit_waits_for_a_cancelled_warm_up():
+    threads, errors = run(program(exit_during_a_warm_up))
+    assert ("python" in threads, "gdrt-call" in threads, errors) == (True, False, "")
 
 
 def step_through_channels():

@@ -252,6 +252,13 @@ impl Context {
         self.0.close()
     }
 
+    /// As [`close`](Self::close), but it gives up no send that its peer could still receive. A peer keeps those that have
+    /// no receive, within a limit, so that they hold up no exit. It is for the Python package.
+    #[doc(hidden)]
+    pub fn close_leaving_messages(&self) -> Result<()> {
+        self.engine().leave_messages().and_then(|()| self.close())
+    }
+
     /// [`close`](Self::close) without blocking the executor, which the drop of a context's last handle would.
     ///
     /// It is cancel-safe: after a drop the close goes on, and logs any failure.

@@ -110,7 +110,7 @@ impl Endpoint {
         self.context().engine().check_process()?;
         // The program's CUDA context need not be its GPU's primary one, which a new thread would start.
         let (endpoint, current) = (self.clone(), memory.ordinal().and_then(|_| Gpu::of_this_thread()));
-        offload::run(move |_| {
+        offload::run_before_exit(move |_| {
             let _current = current.as_ref().map(|gpu| gpu.enter()).transpose()?;
             endpoint.warm_up(memory)
         })

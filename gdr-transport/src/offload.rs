@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::log::log_error;
 use crate::os;
 
-/// How long an exit waits for a close. The engine then sees to what was sent, as at any exit.
+/// How long an exit waits for a call. The engine then sees to what was sent, as at any exit.
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(2);
 
 /// `call` is given a function that tells whether its result is still awaited.
@@ -41,23 +41,29 @@ async fn run_holding<T: Send + 'static>(
     receiver.await.expect("the call has not panicked")
 }
 
-/// As [`run`], for a close. Its error means lost messages, so that is logged if nobody takes it.
-pub(crate) async fn close(call: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-    let closing = Arc::new(Closing { process: process::id(), is_over: AtomicBool::new(false) });
-    deliver_at_exit(&closing);
-    let closing = scopeguard::guard(closing, |closing| closing.is_over.store(true, SeqCst));
-    let logging = |result: Result<()>| scopeguard::guard(result, |result| result.unwrap_or_else(log_error));
-    scopeguard::ScopeGuard::into_inner(run_holding(closing, move |_| Ok(logging(call()))).await?)
+/// As [`run`], for a call that an exit waits for even if its future was dropped.
+pub(crate) async fn run_before_exit<T: Send + 'static>(
+    call: impl FnOnce(&dyn Fn() -> bool) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let awaited = Arc::new(Awaited { process: process::id(), is_over: AtomicBool::new(false) });
+    deliver_at_exit(&awaited);
+    run_holding(scopeguard::guard(awaited, |awaited| awaited.is_over.store(true, SeqCst)), call).await
 }
 
-/// A close that an exit waits for, so that its peers hear a goodbye even if its future was dropped.
-struct Closing {
+/// As [`run_before_exit`], for a close. Its error means lost messages, so that is logged if nobody takes it.
+pub(crate) async fn close(call: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+    let logging = |result: Result<()>| scopeguard::guard(result, |result| result.unwrap_or_else(log_error));
+    scopeguard::ScopeGuard::into_inner(run_before_exit(move |_| Ok(logging(call()))).await?)
+}
+
+/// A call that an exit waits for: a close, so that its peers hear a goodbye, or one that may be in the CUDA driver.
+struct Awaited {
     /// A forked child has no thread that would end it.
     process: u32,
     is_over: AtomicBool,
 }
 
-impl Undelivered for Closing {
+impl Undelivered for Awaited {
     fn may_hold_any(&self) -> bool {
         self.process == process::id() && !self.is_over.load(SeqCst)
     }

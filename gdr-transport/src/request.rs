@@ -189,14 +189,26 @@ impl<B> Request<B> {
         self.finishes_by(|engine, op| engine.test(op, Some(waker)))
     }
 
-    /// Drops it, and keeps a receive's message for the next even if it has been reported as finished. It is for the
-    /// Python package, where a task can be cancelled between that report and taking the outcome.
+    /// Cancels a receive, and offers its message to the next at once, even if it has been reported as finished. The drop
+    /// then waits for the bytes, and copies them. It is for the Python package, which leaves that to another thread.
     ///
     /// # Safety
-    /// A [`RawBuffer`](crate::RawBuffer)'s memory must still be valid.
+    /// A [`RawBuffer`](crate::RawBuffer)'s memory must be valid until the drop, and no other method be called before that.
     #[doc(hidden)]
-    pub unsafe fn put_back(mut self) {
+    pub unsafe fn put_back(&mut self) {
         *self.may_be_known_finished.get_mut() = false;
+        if let Some(((engine, op), extent)) = self.running().zip(self.target) {
+            engine.begin_put_back(op, &View::new(extent, self.layout.as_ref()));
+        }
+    }
+
+    /// Notes that this receive runs into the same buffer as the others that are given `address`. A drop then leaves an
+    /// error in the place of a message that one of those may have overwritten. It is for the Python package.
+    #[doc(hidden)]
+    pub fn note_shared_buffer(&self, address: usize) {
+        if let Some((engine, op)) = self.running() {
+            engine.note_shared_buffer(op, address);
+        }
     }
 
     /// # Safety

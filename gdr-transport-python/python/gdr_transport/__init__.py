@@ -22,10 +22,11 @@ from ._errors import (
     TimeoutError,  # noqa: A004
     TruncatedError,
 )
-from ._native import Envelope, Explanation, PeerId, Request, Transfer, __version__
+from ._native import Blocks, Envelope, Explanation, PeerId, Request, Transfer, __version__
 from ._world import World
 
 __all__ = [
+    "Blocks",
     "CancelledError",
     "Channel",
     "ClosedError",

@@ -6,12 +6,12 @@ import asyncio
 import weakref
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ._native import Notifier
+from ._native import Notifier, Request
 
 if TYPE_CHECKING:
     from collections.abc import Coroutine
 
-    from ._native import Operation, Request, Transfer
+    from ._native import Operation, Transfer
 
 T = TypeVar("T")
 
@@ -24,6 +24,8 @@ class _Waiters:
         self.futures: dict[int, set[asyncio.Future[None]]] = {}
         # What each task that was made from a request is running.
         self.steps: dict[object, Coroutine[Any, None, Transfer]] = {}
+        # The request that each task awaits, and how many cancels the task had had by then.
+        self.requests: dict[asyncio.Task[Any] | None, tuple[Request, int]] = {}
         loop.add_reader(self.notifier.fileno(), self._on_readable)
 
     def _on_readable(self) -> None:
@@ -70,6 +72,8 @@ async def outcome(operation: Operation[T]) -> T:
 
 async def transfer(request: Request, thrown: BaseException | None = None) -> Transfer:
     """Await a request. If the task is cancelled, so is the request, and a receive puts its message back."""
+    requests, task = _waiters(asyncio.get_running_loop()).requests, asyncio.current_task()
+    requests[task] = request, task.cancelling() if task else 0
     try:
         if thrown is not None:
             raise thrown
@@ -82,7 +86,22 @@ async def transfer(request: Request, thrown: BaseException | None = None) -> Tra
         finally:
             request.close()
         raise
+    finally:
+        requests.pop(task, None)
     return request.wait()
+
+
+def notice_cancels() -> None:
+    """Cancel the requests of the tasks that have been cancelled, and have yet to run and find that out."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        return
+    requests = _waiters(loop).requests
+    for task in asyncio.all_tasks(loop):
+        request, earlier_cancels = requests.get(task) or (task.get_coro(), 0)
+        if task.cancelling() > earlier_cancels and isinstance(request, Request):
+            request.cancel()
 
 
 def step(request: Request, thrown: BaseException | None = None) -> Any:

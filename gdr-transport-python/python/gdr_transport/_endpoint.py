@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,7 +9,6 @@ from . import _description
 from ._allocation import Allocator
 from ._asyncio import outcome
 from ._channel import Channel
-from ._errors import make
 
 if TYPE_CHECKING:
     from . import _native
@@ -19,7 +17,6 @@ if TYPE_CHECKING:
     from ._native import Envelope, Explanation, PeerId, Request, Transfer
 
 _DEFAULT_MAX_NBYTES = 4 << 30
-_HELD_UP_INTERVAL = 0.01
 
 
 class Source:
@@ -41,7 +38,8 @@ class Source:
     ) -> Transfer:
         """Receive a message's bytes into `array`, after the work that is on the current stream, or on `stream`.
 
-        The message may be shorter than the array. On return, the CPU and every stream see it.
+        The array may have any strides, or be `Blocks` or a list of arrays. The message fills its elements in row-major
+        order, and may be shorter. On return, the CPU and every stream see it.
         """
         return self._native.recv(array, tag, mask, timeout, stream)
 
@@ -108,7 +106,7 @@ class Source:
 
     async def probe_async(self, tag: int = 0, *, mask: int | None = None, timeout: float | None = None) -> Envelope:
         """Do what `probe` does."""
-        return await outcome(self._native.probe_async(tag, mask, await self._in_order(tag, mask, timeout)))
+        return await outcome(self._native.probe_async(tag, mask, timeout))
 
     def try_probe(self, tag: int = 0, *, mask: int | None = None) -> Envelope | None:
         """Do what `probe` does, but return None rather than wait."""
@@ -125,21 +123,12 @@ class Source:
 
     async def claim_async(self, tag: int = 0, *, mask: int | None = None, timeout: float | None = None) -> Message:
         """Do what `claim` does. A cancel has taken nothing."""
-        return Message(await outcome(self._native.claim_async(tag, mask, await self._in_order(tag, mask, timeout))))
+        return Message(await outcome(self._native.claim_async(tag, mask, timeout)))
 
     def try_claim(self, tag: int = 0, *, mask: int | None = None) -> Message | None:
         """Do what `claim` does, but return None rather than wait."""
         message = self._native.try_claim(tag, mask)
         return message and Message(message)
-
-    async def _in_order(self, tag: int, mask: int | None, timeout: float | None) -> float | None:
-        """Wait until no interrupted receive has a message that could match, and return what is left of `timeout`."""
-        deadline = _Deadline(timeout)
-        while self._native.is_held_up(tag, mask):
-            if (left := deadline.left()) is not None and not left > 0:
-                raise make("timeout", "the message of an interrupted receive has not arrived in time")
-            await asyncio.sleep(_HELD_UP_INTERVAL)
-        return deadline.left()
 
 
 class _Deadline:
@@ -180,6 +169,8 @@ class Endpoint(Source):
         stream: Any = None,
     ) -> Transfer:
         """Send the bytes of `array`, after the work that is on the current stream, or on `stream`.
+
+        The array may have any strides, or be `Blocks` or a list of arrays. Its elements go in row-major order.
 
         On return the array may be reused. A long or `synchronous` send waits for its receive, for at most `timeout`
         seconds, so two peers that both send first use `sendrecv` or `isend`. `word` is 64 bits that travel with it.

@@ -8,7 +8,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
-use super::{Array, Order, dimensions, holds_objects};
+use super::{Array, Element, Order, dimensions, holds_objects};
 use crate::error::invalid;
 
 /// The inner error is the object's refusal, if it has the protocol at all. Another protocol may still serve.
@@ -49,6 +49,12 @@ pub fn describe(object: &Bound<'_, PyAny>) -> PyResult<Result<Array, Option<PyEr
     Ok(Ok(Array {
         address: raw.buf.expose_provenance(),
         item_size: raw.itemsize as usize,
+        element: match format {
+            b"i" | b"l" | b"q" | b"n" => Element::Signed,
+            b"I" | b"L" | b"Q" | b"N" => Element::Unsigned,
+            _ => Element::Other,
+        },
+        blocks: None,
         dimensions: dimensions(shape, Some(strides), raw.itemsize as usize),
         is_writable: raw.readonly == 0,
         order: Order::Host,

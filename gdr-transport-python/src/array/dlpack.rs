@@ -6,11 +6,11 @@ use std::slice;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict};
+use pyo3::types::{PyCapsule, PyDict, PyType};
 use pyo3::{ffi, intern};
 use smallvec::SmallVec;
 
-use super::{Array, Hold, NamedStream, Order, dimensions, stream};
+use super::{Array, Element, Hold, NamedStream, Order, dimensions};
 use crate::error::invalid;
 
 const MAJOR_VERSION: u32 = 1;
@@ -52,7 +52,7 @@ struct Versioned {
 
 /// `DLPackExchangeAPI`. Every major version has the fields up to `previous`.
 #[repr(C)]
-struct ExchangeApi {
+pub struct ExchangeApi {
     version: [u32; 2],
     previous: *const ExchangeApi,
     allocate: *const c_void,
@@ -61,6 +61,9 @@ struct ExchangeApi {
     borrow: *const c_void,
     current_stream: unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int,
 }
+
+// SAFETY: a producer's table never changes.
+unsafe impl Sync for ExchangeApi {}
 
 /// An export that is ours to delete.
 pub struct ManagedTensor(NonNull<Versioned>);
@@ -77,17 +80,21 @@ impl Drop for ManagedTensor {
     }
 }
 
-/// `None` if the object's type has no exchange API of this version.
-pub fn by_exchange_api(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
-    let py = object.py();
-    let capsule = object.get_type().getattr_opt(intern!(py, "__dlpack_c_exchange_api__"))?;
+/// `None` if the type has no exchange API of this version.
+pub fn exchange_api(kind: &Bound<'_, PyType>) -> PyResult<Option<&'static ExchangeApi>> {
+    let capsule = kind.getattr_opt(intern!(kind.py(), "__dlpack_c_exchange_api__"))?;
     let Some(Ok(capsule)) = capsule.map(Bound::cast_into::<PyCapsule>) else { return Ok(None) };
     let api = capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<ExchangeApi>();
     // SAFETY: a capsule of this name points to a table that lives as long as the process.
-    let Some(api) = (unsafe { table_of_our_version(api.as_ptr()) }) else { return Ok(None) };
+    Ok(unsafe { table_of_our_version(api.as_ptr()) })
+}
 
+/// # Safety
+/// `api` must be that of the object's type, or of a base of it.
+pub unsafe fn by_exchange_api(api: &ExchangeApi, object: &Bound<'_, PyAny>) -> PyResult<Array> {
+    let py = object.py();
     let mut export = ptr::null_mut();
-    // SAFETY: the table is that of the object's type, and the GIL is held.
+    // SAFETY: passed on to the caller, and the GIL is held.
     let status = unsafe { (api.export)(object.as_ptr(), &raw mut export) };
     let export = NonNull::new(export).filter(|_| status == 0).ok_or_else(|| export_failed(py))?;
     let hold = Hold::Tensor { _tensor: ManagedTensor(export) };
@@ -102,9 +109,9 @@ pub fn by_exchange_api(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
         if unsafe { (api.current_stream)(device_type, device_id, &raw mut handle) } != 0 {
             return Err(PyErr::fetch(py));
         }
-        array.order = Order::Current(stream::from_handle(handle.expose_provenance()));
+        array.order = Order::Current(NamedStream(handle.expose_provenance()));
     }
-    Ok(Some(array))
+    Ok(array)
 }
 
 /// The producer has `stream`, or else the default stream, wait for the array. The capsule is left unconsumed, so that it
@@ -179,6 +186,13 @@ unsafe fn describe(py: Python<'_>, tensor: &Tensor, flags: u64, hold: Hold) -> P
     Ok(Array {
         address: tensor.data.expose_provenance().wrapping_add(tensor.byte_offset),
         item_size,
+        element: match (tensor.type_code, tensor.lanes) {
+            (0, 1) => Element::Signed,
+            (1, 1) => Element::Unsigned,
+            (5, _) => Element::Complex,
+            _ => Element::Other,
+        },
+        blocks: None,
         dimensions: dimensions(shape, strides.as_deref(), item_size),
         is_writable: flags & (READ_ONLY | IS_COPIED) == 0,
         order: order(py, tensor.device_type)?,

@@ -5,7 +5,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use super::{Array, Order, dimensions, holds_objects, stream};
+use super::{Array, Element, NamedStream, Order, dimensions, holds_objects};
 use crate::error::invalid;
 
 pub fn describe(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
@@ -38,12 +38,14 @@ pub fn describe(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
     }
     let order = match optional(intern!(py, "stream"))? {
         _ if !is_on_device => Order::Host,
-        Some(handle) => Order::Current(stream::from_handle(handle.extract()?)),
+        Some(handle) => Order::Current(NamedStream(handle.extract()?)),
         None => Order::Default,
     };
     Ok(Some(Array {
         address: data.get_item(0)?.extract()?,
         item_size,
+        element: Element::Other,
+        blocks: None,
         dimensions: dimensions(&shape, strides.as_deref(), item_size),
         is_writable: !data.get_item(1)?.is_truthy()?,
         order,

@@ -1,23 +1,28 @@
 //! From a Python object to memory that the library can use. Each protocol fills in an [`Array`], and nothing else
 //! looks at shapes or strides.
 
+mod blocks;
 mod buffer;
 mod dlpack;
 mod interface;
+mod list;
 mod stream;
 mod torch;
 
-use std::ptr;
+use std::ops::Range;
+use std::{fmt, ptr};
 
-use gdr_transport::{RawBuffer, Stream};
+pub use blocks::Blocks;
+use gdr_transport::{Layout, RawBuffer, Stream};
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use smallvec::SmallVec;
 pub use stream::{NamedStream, named_stream};
+use torch::Torch;
 
-use crate::error::invalid;
+use crate::error::{OrRaise, invalid};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -38,6 +43,7 @@ pub enum Lifetime {
 pub enum Hold {
     Object { _object: Py<PyAny> },
     Tensor { _tensor: dlpack::ManagedTensor },
+    List { _members: Vec<Hold> },
 }
 
 impl From<Bound<'_, PyAny>> for Hold {
@@ -52,9 +58,39 @@ enum Order {
     /// Nothing: it is host memory.
     Host,
     /// The framework's current stream.
-    Current(Stream<'static>),
+    Current(NamedStream),
     /// The default stream, which the framework has had wait for the array, or which is the best guess.
     Default,
+}
+
+impl Order {
+    /// A stream that the caller has named takes the place of the framework's.
+    fn or_named(self, stream: Option<NamedStream>) -> Self {
+        stream.map_or(self, Self::Current)
+    }
+
+    /// 0 and 1 are both the default stream.
+    fn handle(self) -> Option<usize> {
+        match self {
+            Self::Host => None,
+            Self::Current(NamedStream(handle @ 2..)) => Some(handle),
+            _ => Some(0),
+        }
+    }
+
+    fn stream(self) -> Option<Stream<'static>> {
+        self.handle().map(stream::from_handle)
+    }
+}
+
+/// What is known of an array's dtype.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Element {
+    /// Integers in this machine's byte order.
+    Signed,
+    Unsigned,
+    Complex,
+    Other,
 }
 
 #[derive(Clone, Copy)]
@@ -64,6 +100,9 @@ struct Dimension {
     stride: isize,
 }
 
+/// The addresses from an array's lowest byte to its highest, and what picks its elements there unless they are all.
+type Place = (Range<usize>, Option<Layout>);
+
 type Dimensions = SmallVec<[Dimension; 6]>;
 
 /// An array as its owner describes it.
@@ -71,17 +110,41 @@ pub struct Array {
     /// Of the element whose indices are all zero.
     address: usize,
     item_size: usize,
+    element: Element,
     dimensions: Dimensions,
+    /// The bytes that a [`Blocks`] picks of it.
+    blocks: Option<Layout>,
     is_writable: bool,
     order: Order,
     hold: Hold,
 }
 
 /// An array as the library takes it. It is valid while the array's [`Hold`] lives.
-#[derive(Clone, Copy)]
 pub struct Bytes {
     pub buffer: RawBuffer,
+    pub layout: Option<Layout>,
     pub stream: Option<Stream<'static>>,
+    /// That of the first element, unless there is none. It tells which receives repeat one another.
+    pub address: Option<usize>,
+}
+
+impl Bytes {
+    /// The message that an array, or a list of arrays, stands for.
+    #[inline]
+    pub fn of(
+        object: &Bound<'_, PyAny>,
+        (access, lifetime): (Access, Lifetime),
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<(Self, Hold)> {
+        let (py, stream) = (object.py(), stream.map(named_stream).transpose()?);
+        if let Ok(list) = object.cast::<PyList>() {
+            return list::open(py, list.iter(), (access, lifetime), stream);
+        }
+        if let Ok(tuple) = object.cast::<PyTuple>() {
+            return list::open(py, tuple.iter(), (access, lifetime), stream);
+        }
+        Array::of(object, lifetime, stream)?.into_bytes(py, access, stream)
+    }
 }
 
 impl Array {
@@ -90,15 +153,19 @@ impl Array {
     /// `stream` is the one that the transfer will come after, if the caller has named one.
     pub fn of(object: &Bound<'_, PyAny>, lifetime: Lifetime, stream: Option<NamedStream>) -> PyResult<Self> {
         let py = object.py();
-        if torch::is_tensor(object)? {
-            return torch::describe(object, lifetime, stream);
+        if let Some(torch) = Torch::of(object)? {
+            return torch.describe(object, lifetime, stream);
+        }
+        if let Ok(blocks) = object.cast::<Blocks>() {
+            return blocks.get().describe(py, lifetime, stream);
         }
         let refusal = match buffer::describe(object)? {
             Ok(array) => return Ok(array),
             Err(refusal) => refusal,
         };
-        if let Some(array) = dlpack::by_exchange_api(object)? {
-            return Ok(array);
+        if let Some(api) = dlpack::exchange_api(&object.get_type())? {
+            // SAFETY: it is the type's own.
+            return unsafe { dlpack::by_exchange_api(api, object) };
         }
         let has_dlpack = object.hasattr(intern!(py, "__dlpack__"))?;
         // JAX's arrays are immutable, which their DLPack capsules do not say. Only DLPack keeps them from being donated.
@@ -112,37 +179,56 @@ impl Array {
         }
     }
 
-    /// `None` if it is empty.
-    pub fn address(&self) -> Option<usize> {
-        (self.len() != Some(0)).then_some(self.address)
-    }
-
     pub fn current_stream(&self) -> Option<Stream<'static>> {
-        if let Order::Current(stream) = self.order { Some(stream) } else { None }
+        if let Order::Current(stream) = self.order { Some(stream.get()) } else { None }
     }
 
     /// Checks that the array allows `access`. A `stream` takes the place of the framework's current one.
+    #[inline]
     pub fn into_bytes(self, py: Python<'_>, access: Access, stream: Option<NamedStream>) -> PyResult<(Bytes, Hold)> {
-        let len = self.len().ok_or_else(|| invalid(py, "the array is longer than the address space"))?;
+        let place = self.place(py, access)?;
+        let (address, (addresses, layout)) = (self.first_address(&place), place);
+        // SAFETY: the hold keeps the bytes allocated, and outlives each request. A Python program that touches an array
+        // during its transfer races as it would with any other thread.
+        let buffer = unsafe { RawBuffer::new(ptr::with_exposed_provenance(addresses.start), addresses.len()) };
+        Ok((Bytes { buffer, layout, stream: self.order.or_named(stream).stream(), address }, self.hold))
+    }
+
+    #[inline]
+    fn place(&self, py: Python<'_>, access: Access) -> PyResult<Place> {
+        let too_long = || invalid(py, "the array is longer than the address space");
+        let len = self.len().ok_or_else(too_long)?;
         if access == Access::Write && !self.is_writable {
             return Err(invalid(py, "cannot receive into a read-only array; pass a writable one, or use recv_array"));
-        }
-        if len > 0 && !self.is_contiguous() {
-            return Err(self.refuse_strides(py, access, len));
         }
         if len > 0 && self.address == 0 {
             return Err(invalid(py, "the array has no memory of its own; pass the one that holds its elements"));
         }
-        let stream = match (stream, self.order) {
-            (Some(stream), _) => Some(stream.get()),
-            (None, Order::Host) => None,
-            (None, Order::Current(stream)) => Some(stream),
-            (None, Order::Default) => Some(stream::from_handle(0)),
+        let (addresses, layout) = if len == 0 || self.is_contiguous() {
+            (self.address..self.address.checked_add(len).ok_or_else(too_long)?, self.blocks.clone())
+        } else {
+            let addresses = self.extent().ok_or_else(too_long)?;
+            let dimensions: SmallVec<[_; 6]> = self.dimensions.iter().map(|it| (it.len, it.stride)).collect();
+            let layout = Layout::of_array(self.item_size, self.address - addresses.start, &dimensions).or_raise(py)?;
+            (addresses, Some(layout))
         };
-        // SAFETY: the hold keeps the bytes allocated, and outlives each request. A Python program that touches an array
-        // during its transfer races as it would with any other thread.
-        let buffer = unsafe { RawBuffer::new(ptr::with_exposed_provenance(self.address), len) };
-        Ok((Bytes { buffer, stream }, self.hold))
+        if let Some(layout) = layout.as_ref().filter(|_| access == Access::Write) {
+            layout.check_for_receive().map_err(|cause| cannot_receive(py, self, &cause))?;
+        }
+        Ok((addresses, layout))
+    }
+
+    fn first_address(&self, (addresses, layout): &Place) -> Option<usize> {
+        let offset = layout.as_ref().map_or((!addresses.is_empty()).then_some(0), Layout::first_offset);
+        offset.map(|offset| addresses.start.wrapping_add(offset))
+    }
+
+    fn extent(&self) -> Option<Range<usize>> {
+        let widen = |Range { start, end }: Range<usize>, dimension: &Dimension| {
+            let reach = dimension.stride.unsigned_abs().checked_mul(dimension.len - 1)?;
+            Some(if dimension.stride < 0 { start.checked_sub(reach)?..end } else { start..end.checked_add(reach)? })
+        };
+        self.dimensions.iter().try_fold(self.address..self.address.checked_add(self.item_size)?, widen)
     }
 
     fn len(&self) -> Option<usize> {
@@ -158,20 +244,19 @@ impl Array {
             is_packed
         })
     }
+}
 
-    #[cold]
-    fn refuse_strides(&self, py: Python<'_>, access: Access, len: usize) -> PyErr {
+impl fmt::Display for Array {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (shape, strides): (Vec<_>, Vec<_>) = self.dimensions.iter().map(|it| (it.len, it.stride)).unzip();
-        let reach = |it: &Dimension| it.stride.unsigned_abs().saturating_mul(it.len - 1);
-        let extent = self.dimensions.iter().map(reach).fold(self.item_size, usize::saturating_add);
-        let overlaps = extent < len || self.dimensions.iter().any(|it| it.len > 1 && it.stride == 0);
-        let problem = match access {
-            Access::Write if overlaps => "has elements that share memory, so it cannot be received into",
-            Access::Write => "is not contiguous; receive into a contiguous one, and copy from that",
-            Access::Read => "is not contiguous; send its .contiguous() or ascontiguousarray()",
-        };
-        invalid(py, format_args!("the array of shape {shape:?} with strides of {strides:?} bytes {problem}"))
+        let part = if self.blocks.is_some() { "a choice of blocks of " } else { "" };
+        write!(f, "{part}an array of shape {shape:?} with strides of {strides:?} bytes")
     }
+}
+
+#[cold]
+fn cannot_receive(py: Python<'_>, what: impl fmt::Display, cause: &gdr_transport::Error) -> PyErr {
+    invalid(py, format_args!("the elements of a receive must not share memory, and it was given {what}: {cause}"))
 }
 
 /// Pairs a shape with its strides in bytes. With none, the array is row-major.
@@ -188,7 +273,7 @@ fn dimensions(shape: &[usize], strides: Option<&[isize]>, item_size: usize) -> D
 #[cold]
 fn not_an_array(object: &Bound<'_, PyAny>) -> PyErr {
     if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
-        return PyTypeError::new_err("a message is one array, not a list or tuple; send each, or join them into one");
+        return PyTypeError::new_err("expected an array, not a list or tuple");
     }
     let name = object.get_type().name().map_or_else(|_| "this".into(), |name| name.to_string());
     PyTypeError::new_err(format!(

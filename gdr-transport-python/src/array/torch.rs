@@ -1,41 +1,64 @@
 //! PyTorch's tensors, which have states that DLPack does not describe.
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyType};
+use pyo3::{ffi, intern};
 
-use super::{Array, Lifetime, NamedStream, dlpack};
+use super::dlpack::{self, ExchangeApi};
+use super::{Array, Element, Lifetime, NamedStream};
 use crate::error::invalid;
 
-/// It never imports PyTorch: a program that has a tensor has done so.
-pub fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
-    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
-    static TENSOR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    let py = object.py();
-    if TENSOR.get(py).is_none()
-        && let Some(torch) = MODULES.import(py, "sys", "modules")?.get_item(intern!(py, "torch"))?
-        && let Some(Ok(tensor)) = torch.getattr_opt(intern!(py, "Tensor"))?.map(Bound::cast_into::<PyType>)
-    {
-        _ = TENSOR.set(py, tensor.unbind());
-    }
-    TENSOR.get(py).map_or(Ok(false), |tensor| object.get_type().is_subclass(tensor.bind(py)))
+pub struct Torch {
+    tensor: Py<PyType>,
+    api: Option<&'static ExchangeApi>,
 }
 
-pub fn describe(tensor: &Bound<'_, PyAny>, lifetime: Lifetime, stream: Option<NamedStream>) -> PyResult<Array> {
-    let py = tensor.py();
-    for (flag, remedy) in [(intern!(py, "is_conj"), "resolve_conj"), (intern!(py, "is_neg"), "resolve_neg")] {
-        if tensor.call_method0(flag)?.is_truthy()? {
-            let text = format_args!("the tensor is a lazy view whose memory holds other values; pass its .{remedy}()");
-            return Err(invalid(py, text));
+impl Torch {
+    /// `None` unless the object is a tensor. It never imports PyTorch: a program that has a tensor has done so.
+    #[inline]
+    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Option<&'static Self>> {
+        static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        let py = object.py();
+        if TORCH.get(py).is_none()
+            && let Some(torch) = MODULES.import(py, "sys", "modules")?.get_item(intern!(py, "torch"))?
+            && let Some(Ok(tensor)) = torch.getattr_opt(intern!(py, "Tensor"))?.map(Bound::cast_into::<PyType>)
+        {
+            _ = TORCH.set(py, Self { api: dlpack::exchange_api(&tensor)?, tensor: tensor.unbind() });
         }
+        // `issubclass` would first look for a `__subclasscheck__` of the metaclass.
+        // SAFETY: both are alive, and the GIL is held.
+        let is_tensor =
+            |it: &&Self| unsafe { ffi::PyObject_TypeCheck(object.as_ptr(), it.tensor.as_ptr().cast()) } != 0;
+        Ok(TORCH.get(py).filter(is_tensor))
     }
-    // An export refers to the tensor and not to its storage, which `tensor.data = other` would free. A detached tensor
-    // has a reference of its own, and `__dlpack__` takes it even if the original requires gradients.
-    let detach = || tensor.call_method0(intern!(py, "detach"));
-    let array = match lifetime {
-        Lifetime::Call => dlpack::by_exchange_api(tensor)?,
-        Lifetime::Longer => dlpack::by_exchange_api(&detach()?)?,
-    };
-    array.map_or_else(|| dlpack::by_capsule(&detach()?, stream), Ok)
+
+    pub fn describe(
+        &self,
+        tensor: &Bound<'_, PyAny>,
+        lifetime: Lifetime,
+        stream: Option<NamedStream>,
+    ) -> PyResult<Array> {
+        let py = tensor.py();
+        let refuse_if = |flag, remedy| {
+            let text = format_args!("the tensor is a lazy view whose memory holds other values; pass its .{remedy}()");
+            if tensor.call_method0(flag)?.is_truthy()? { Err(invalid(py, text)) } else { Ok(()) }
+        };
+        refuse_if(intern!(py, "is_neg"), "resolve_neg")?;
+        // An export refers to the tensor and not to its storage, which `tensor.data = other` would free. A detached
+        // tensor has a reference of its own, and `__dlpack__` takes it even if the original requires gradients.
+        let detach = || tensor.call_method0(intern!(py, "detach"));
+        let array = match (self.api, lifetime) {
+            // SAFETY: it is a tensor.
+            (Some(api), Lifetime::Call) => unsafe { dlpack::by_exchange_api(api, tensor) },
+            // SAFETY: so is this.
+            (Some(api), Lifetime::Longer) => unsafe { dlpack::by_exchange_api(api, &detach()?) },
+            (None, _) => dlpack::by_capsule(&detach()?, stream),
+        };
+        if array.as_ref().ok().is_none_or(|array| array.element == Element::Complex) {
+            refuse_if(intern!(py, "is_conj"), "resolve_conj")?;
+        }
+        array
+    }
 }

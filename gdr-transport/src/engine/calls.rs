@@ -506,19 +506,31 @@ impl Engine {
     pub unsafe fn disown_with_copy(&self, id: RequestId, target: &View) {
         let Ok(mut worker) = self.lock() else { return };
         let Worker { env, receives, .. } = &mut *worker;
-        receives.give_back(env, id);
-        worker.cancel(id, Error::cancelled());
+        receives.begin_put_back(env, id, target);
         let message =
             worker.wait_for(|it| it.env.requests[id].is_done().then(|| it.receives.message_to_keep(&it.env, id)));
         // SAFETY: passed on to the caller.
         let copy = message.map(|report| unsafe { copy_to_host(&target.up_to(report.len())) });
         let mut worker = self.worker.lock_when_free();
         let Worker { env, receives, .. } = &mut *worker;
-        if let Some((copy, report)) = copy.zip(receives.message_to_keep(env, id)) {
-            receives.keep_copy(env, id, report, copy);
+        receives.end_put_back(env, id, copy);
+        worker.take_result(id);
+        if message.is_some() {
             worker.hand_over();
         }
-        worker.take_result(id);
+    }
+
+    /// Does the part of [`disown_with_copy`](Self::disown_with_copy) that does not wait. That must follow.
+    pub fn begin_put_back(&self, id: RequestId, target: &View) {
+        if let Ok(Worker { env, receives, .. }) = self.lock().as_deref_mut() {
+            receives.begin_put_back(env, id, target);
+        }
+    }
+
+    pub fn note_shared_buffer(&self, id: RequestId, address: usize) {
+        if let Ok(mut worker) = self.lock() {
+            worker.receives.put_backs.note_sharer(id, address);
+        }
     }
 
     pub fn watch(&self, id: RequestId, queue: &Arc<Completions>, user_context: u64) -> Result<()> {

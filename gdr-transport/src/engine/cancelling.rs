@@ -79,7 +79,7 @@ impl Worker {
     /// received again. `remains` is called only if the request goes on, or keeps a message there.
     pub fn disown(&mut self, id: RequestId, target: Option<&View>, remains: impl FnOnce() -> Remains) -> Dropped {
         if target.is_some() {
-            self.receives.give_back(&mut self.env, id);
+            self.receives.give_back(&mut self.env, id, Error::cancelled());
         }
         self.cancel(id, Error::cancelled());
         let message = target.and_then(|target| Some((target, self.receives.message_to_keep(&self.env, id)?)));

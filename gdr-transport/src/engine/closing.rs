@@ -9,7 +9,7 @@
 
 use std::collections::BTreeSet;
 use std::mem;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::accesses::Addressee;
 use super::patience::{Wait, lost_unconfirmed, timed_out};
@@ -24,6 +24,9 @@ use crate::gpu::Device;
 use crate::log::{self, log_error};
 use crate::path::TransferState;
 use crate::protocol::{Frame, PeerId, Role};
+
+/// How long sends wait for their receives before the peer is asked to keep them, which takes its memory and a copy.
+const PATIENCE_BEFORE_LEAVING: Duration = Duration::from_secs(1);
 
 impl Worker {
     /// The transfers that need a peer's link, found without a look at those of other peers. One may come twice.
@@ -96,7 +99,12 @@ impl Worker {
         let (is_flushed, name) = (peer.is_flushed() && peer.connection.transport.has_room(0), peer.name);
         let Some(Closing { wait, .. }) = &peer.closing else { return false };
         let (is_past_bound, is_impatient) = (wait.is_past(bound), self.is_exiting || wait.is_past(Some(patience)));
+        let is_time_to_leave = wait.is_past(Some(PATIENCE_BEFORE_LEAVING));
         if !is_past_bound && !is_flushed {
+            self.remark_on_close(id);
+            return false;
+        }
+        if !is_past_bound && is_time_to_leave && self.waits_to_leave(id) {
             self.remark_on_close(id);
             return false;
         }
@@ -120,6 +128,19 @@ impl Worker {
         }
         self.say_goodbye(id);
         true
+    }
+
+    /// Whether a close that [leaves its messages](Self::leaves_messages) has sends that the peer can still receive. It
+    /// asks the peer to keep those that have no receive.
+    fn waits_to_leave(&mut self, id: PeerId) -> bool {
+        if !self.leaves_messages || !self.transfers_with(id).any(|it| it.role == Role::Send && self.is_wanted(it)) {
+            return false;
+        }
+        let peer = &mut self.env.peers[id];
+        if !mem::replace(&mut peer.knows_we_leave, true) {
+            peer.connection.send(Frame::Leaving);
+        }
+        !peer.is_leaving
     }
 
     fn remark_on_close(&mut self, id: PeerId) {

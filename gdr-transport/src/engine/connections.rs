@@ -183,6 +183,10 @@ impl Engine {
         self.close_peers(&[peer])
     }
 
+    pub fn leave_messages(&self) -> Result<()> {
+        self.lock().map(|mut worker| worker.leaves_messages = true)
+    }
+
     /// Begins to close every peer, without waiting.
     pub fn begin_close_all(&self) {
         let Ok(mut worker) = self.lock() else { return };

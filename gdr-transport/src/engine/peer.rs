@@ -105,6 +105,9 @@ pub(super) struct Peer {
     pub proxy_address: Option<Vec<u8>>,
     pub knows_our_proxy: bool,
     pub closing: Option<Closing>,
+    /// Whether it has said `Leaving`, and whether we have.
+    pub is_leaving: bool,
+    pub knows_we_leave: bool,
 }
 
 impl Peer {
@@ -129,6 +132,8 @@ impl Peer {
             proxy_address: None,
             knows_our_proxy: false,
             closing: None,
+            is_leaving: false,
+            knows_we_leave: false,
         }
     }
 

@@ -37,6 +37,8 @@ pub(super) struct Worker {
     /// Why messages may not have reached a peer, until the call that closes it has returned that.
     pub undelivered: Vec<Error>,
     pub is_exiting: bool,
+    /// Whether a close asks peers to keep the messages that have no receive, where it would give them up.
+    pub leaves_messages: bool,
 }
 
 impl Worker {
@@ -49,6 +51,7 @@ impl Worker {
             env: Env::new(resources),
             undelivered: Vec::new(),
             is_exiting: false,
+            leaves_messages: false,
         }
     }
 
@@ -280,6 +283,7 @@ impl Worker {
                 env.peers[from].connection.credit.refill(bytes)?;
                 sends.on_credit(env, from);
             }
+            (None, Frame::Leaving) => receives.on_leaving(env, from),
             (None, Frame::Proxy) => on_proxy(env, from, &payload.into_control()?)?,
             (None, Frame::Access { .. } | Frame::Reply { .. }) if env.peers[from].addressee.is_some() => {
                 return Err(Violation("the message of a get or put is missing").into());
@@ -352,6 +356,9 @@ impl Worker {
         let (outcome, kept) = self.env.requests.take(id)?;
         if let Some(kept) = kept {
             self.receives.discard_kept(&mut self.env, kept);
+        }
+        if self.receives.put_backs.has_sharers() {
+            self.receives.put_backs.remove_sharer(&self.env.requests, id, outcome.report.is_some());
         }
         Some(outcome.error.map_or(Ok(outcome.report), Err))
     }

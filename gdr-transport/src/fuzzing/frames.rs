@@ -72,6 +72,7 @@ pub(crate) fn conversation() -> Vec<(Frame, Vec<u8>)> {
         Frame::Access { id: 1, access, layout_len: 24 },
         Frame::Reply { id: 1 },
         Frame::Served { id: 1, refusal: Some(Refusal::ReadOnly) },
+        Frame::Leaving,
         Frame::Goodbye,
     ];
     with_payload.into_iter().chain(bare.map(|frame| (frame, Vec::new()))).collect()

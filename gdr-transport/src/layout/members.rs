@@ -62,7 +62,9 @@ impl Layout {
             }
         }
         if pieces <= MOST_FLATTENED {
-            return Self::of_list(members.iter().flat_map(|it| it.layout.pieces().walk_from(0).map(|at| it.addresses(at))));
+            return Self::of_list(
+                members.iter().flat_map(|it| it.layout.pieces().walk_from(0).map(|at| it.addresses(at))),
+            );
         }
         Self::checked(Pieces::Members(members), true)
     }

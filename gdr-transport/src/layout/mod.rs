@@ -185,6 +185,12 @@ impl Layout {
         self.0.len == 0
     }
 
+    /// Where in its buffer the first byte that it picks lies. It is for the Python package.
+    #[doc(hidden)]
+    pub fn first_offset(&self) -> Option<usize> {
+        (!self.is_empty()).then(|| self.pieces().walk_from(0).next()).flatten().map(|piece| piece.start)
+    }
+
     /// The addresses of separate buffers, for a call whose own buffer is empty. It is for the C library.
     ///
     /// # Safety

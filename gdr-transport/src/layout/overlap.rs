@@ -74,7 +74,8 @@ pub(crate) fn are_apart(a: &View, b: &View) -> bool {
     let width = |it: &Strided, period: usize| {
         it.dimensions().iter().fold(it.len, |width, it| width + (it.count - 1) * (it.stride.unsigned_abs() % period))
     };
-    let mut periods = first.dimensions().iter().chain(second.dimensions()).map(|it| it.stride.unsigned_abs()).filter(|it| *it > 0);
+    let mut periods =
+        first.dimensions().iter().chain(second.dimensions()).map(|it| it.stride.unsigned_abs()).filter(|it| *it > 0);
     periods.any(|period| {
         let distance = (b.extent().address % period + period - a.extent().address % period) % period;
         width(&first, period) <= distance && width(&second, period) <= period - distance

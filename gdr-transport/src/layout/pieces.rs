@@ -159,7 +159,9 @@ impl Pieces {
     /// A number that any power of two divides only if that divides the offset and the length of every piece.
     pub fn alignment_bits(&self) -> usize {
         match self {
-            Self::Strided(it) => it.dimensions().iter().fold(it.offset | it.len, |bits, it| bits | it.stride.unsigned_abs()),
+            Self::Strided(it) => {
+                it.dimensions().iter().fold(it.offset | it.len, |bits, it| bits | it.stride.unsigned_abs())
+            }
             Self::Blocks { len, .. } => *len,
             Self::Ranges(ranges) => ranges.as_flattened().iter().fold(0, |bits, it| bits | it),
             Self::Members(_) => 1,

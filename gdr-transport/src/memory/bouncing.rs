@@ -128,7 +128,7 @@ impl CudaContexts {
         // SAFETY: passed on to the caller.
         unsafe { bounce.start_apart(mem::take(&mut buffer.dependencies)) };
         if on_device {
-            *buffer = Located::bounced(bounce);
+            *buffer = Located { gates: buffer.gates.take(), ..Located::bounced(bounce) };
         } else {
             buffer.bounce = Some(Box::new(bounce));
         }

@@ -1,6 +1,6 @@
 //! From a buffer as the caller gave it to where it is and when it may be touched.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::cursor::Cursor;
 use super::members::{Members, query_list};
@@ -150,6 +150,8 @@ pub(crate) struct Located {
     /// Takes the place of the dependencies, and for a device buffer, of the buffer too.
     pub bounce: Option<Box<Bounce>>,
     pub registered: Option<Arc<RegisteredMemory>>,
+    /// Nothing may touch the buffer until all of these have been dropped, since it holds an earlier receive's message.
+    pub gates: Option<Box<[Weak<()>]>>,
 }
 
 impl From<Span> for Located {
@@ -246,7 +248,7 @@ impl Located {
     #[inline]
     pub fn plain_host(&self) -> Option<Span> {
         let is_plain = self.bounce.is_none() && self.registered.is_none() && self.layout.is_none();
-        (!self.needs_driver() && is_plain).then_some(self.span)
+        (!self.needs_driver() && is_plain && self.gates.is_none()).then_some(self.span)
     }
 
     /// Whether a link can take its bytes as they are, for a frame's inline payload.
@@ -303,7 +305,9 @@ impl Located {
     /// Whether it may be touched now, as far as is known without asking the driver.
     #[inline]
     pub fn is_ready(&self) -> bool {
-        self.dependencies.is_empty() && self.bounce.as_ref().is_none_or(|it| matches!(it.readiness(), Some(Ok(()))))
+        self.dependencies.is_empty()
+            && self.gates.is_none()
+            && self.bounce.as_ref().is_none_or(|it| matches!(it.readiness(), Some(Ok(()))))
     }
 
     /// Asks the driver whether it may be touched now. An error means that it never may.
@@ -311,6 +315,12 @@ impl Located {
     pub fn poll_ready(&mut self) -> Result<bool> {
         let failed =
             |error| Error::new(ErrorKind::Cuda, format_args!("the work on the buffer's stream failed: {error}"));
+        if let Some(gates) = &self.gates {
+            if gates.iter().any(|gate| gate.strong_count() > 0) {
+                return Ok(false);
+            }
+            self.gates = None;
+        }
         while let Some(dependency) = self.dependencies.last() {
             if !dependency.is_open().map_err(failed)? {
                 return Ok(false);

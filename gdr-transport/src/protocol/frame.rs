@@ -169,6 +169,8 @@ wire_enum! {
         35 Reply { id: AccessId },
         /// The owner is done with that access, and has delivered its notification unless it refuses.
         36 Served { id: AccessId, refusal: Option<Refusal> },
+        /// The sender waits to exit until its announced messages have been received, and starts no more receives.
+        37 Leaving,
     }
 }
 
@@ -214,8 +216,8 @@ impl Frame {
                 Some((Role::Recv, id))
             }
             Eager { .. } | Credit { .. } | Gpu { .. } | Owning { .. } | Ping { .. } | Pong { .. } | Proxy => None,
-            Export { .. } | Unmappable { .. } | Revoke { .. } | RingFree { .. } | Goodbye => None,
             AccessLayout { .. } | Access { .. } | Reply { .. } | Served { .. } => None,
+            Export { .. } | Unmappable { .. } | Revoke { .. } | RingFree { .. } | Goodbye | Leaving => None,
         }
     }
 

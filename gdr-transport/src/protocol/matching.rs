@@ -220,6 +220,10 @@ impl<R, M> Matcher<R, M> {
         &self.posted[key.0].1
     }
 
+    pub fn receive_mut(&mut self, key: PostedKey) -> &mut R {
+        &mut self.posted[key.0].1
+    }
+
     /// What a posted receive takes, and its place in the order of posting.
     #[inline]
     pub fn posting(&self, key: PostedKey) -> (Filter, Ticket) {

@@ -1,28 +1,32 @@
 //! How a message comes to be [kept](super::kept), and stands among the waiting ones again in its old place.
 
 use std::mem;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::kept::{Kept, leaves_no_message};
 use super::matching::{Announced, Arrival, Message, Receive, Receives};
+use super::put_backs::PutBack;
 use super::recv::Source;
 use crate::engine::env::Env;
 use crate::engine::peer::{Open, Place};
 use crate::engine::requests::{KeptId, Orphan, Outcome, RequestId, Stage};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::scratch::Scratch;
 use crate::layout::View;
 use crate::memory::{BufferRef, CudaContexts, KeepAlive, Located, copy_to_host};
-use crate::os::Span;
+use crate::os::{Span, check_memory};
 use crate::path::Resources;
-use crate::protocol::{Envelope, Fate, PeerId, RecvState, Role, Verdict};
+use crate::protocol::{Envelope, Fate, PeerId, RecvState, Role, UnexpectedKey, Verdict};
 use crate::report::Transfer;
-use crate::route::Route;
+use crate::route::{Path, Route};
 
 /// Well below the rate of any copy within a process, in bytes a second.
 const SLOWEST_COPY: f64 = 200e6;
 /// Well above what it takes to start such a copy and see it end.
 const COPY_LATENCY: Duration = Duration::from_millis(10);
+/// How many bytes a context keeps, at most, so that their senders can exit.
+const MOST_KEPT_FOR_EXITS: usize = 4 << 30;
 
 impl Receives {
     /// The message of the receive `id`, if it has one that the application may still want.
@@ -56,16 +60,48 @@ impl Receives {
         self.offer(env, kept);
     }
 
-    /// Keeps the [message](Self::message_to_keep) of a dropped receive that is done, as a copy in host memory.
-    pub fn keep_copy(&mut self, env: &mut Env, id: RequestId, report: Transfer, copy: Result<Scratch>) {
-        let request = &env.requests[id];
-        let mut kept = Kept::new(report, request.delivery.arrival, &View::default(), None, None);
-        if let Stage::Done(outcome) = &request.stage {
-            kept.arrive(outcome, None);
+    /// Gives the [message](Self::message_to_keep) of a dropped receive its place again, ahead of its bytes. Those follow
+    /// in [`end_put_back`](Self::end_put_back), and other receives leave `buffer` alone until then.
+    pub fn begin_put_back(&mut self, env: &mut Env, id: RequestId, buffer: &View) {
+        if self.put_backs.all.iter().any(|it| it.id == id) {
+            return;
         }
-        kept.move_to(copy);
-        let kept = self.kept.insert(kept);
-        self.offer(env, kept);
+        self.give_back(env, id, Error::cancelled());
+        self.cancel(env, id, Error::cancelled());
+        let (message, arrival) = (self.message_to_keep(env, id), env.requests[id].delivery.arrival);
+        let (is_overwritten, posted) = self.put_backs.remove_sharer(&env.requests, id, message.is_some());
+        let kept = message.map(|report| self.kept.insert(Kept::new(report, arrival, &View::default(), None, None)));
+        self.put_backs.all.push(PutBack { id, buffer: buffer.clone(), kept, is_overwritten, gate: Arc::default() });
+        for id in posted {
+            let Stage::Posted(key) = env.requests[id].stage else { continue };
+            let on_host = self.matcher.receive_mut(key).host.take();
+            self.put_backs.hold_back(self.buffers.insert(id, || on_host.expect("it has no other buffer").into()));
+        }
+        if let Some(kept) = kept {
+            self.offer(env, kept);
+        }
+    }
+
+    /// Ends the put-back of a receive that is done. `copy` has the bytes of its message, if it has received one.
+    pub fn end_put_back(&mut self, env: &mut Env, id: RequestId, copy: Option<Result<Scratch>>) {
+        let at = self.put_backs.all.iter().position(|it| it.id == id).expect("it has begun");
+        let PutBack { kept, is_overwritten, .. } = self.put_backs.all.swap_remove(at);
+        let Some((kept_id, kept)) = kept.and_then(|id| Some((id, self.kept.get_mut(id)?))) else { return };
+        kept.arrive(env.requests[id].outcome_mut().expect("it is done"), None);
+        if kept.has_bytes() {
+            let text = "the message was lost: its receive was cancelled after another had run into the same buffer; \
+                        give each running receive a buffer of its own";
+            let overwritten = || Err(Error::new(ErrorKind::InvalidArgument, text));
+            kept.move_to(if is_overwritten { overwritten() } else { copy.unwrap_or_else(|| Err(Error::cancelled())) });
+        }
+        if kept.is_gone() && kept.place.is_some() {
+            self.discard_kept(env, kept_id);
+        }
+    }
+
+    /// Whether the receive `id` has matched a message whose put-back has not ended.
+    pub(super) fn awaits_put_back(&self, env: &Env, id: RequestId) -> bool {
+        env.requests[id].delivery.kept.is_some_and(|kept| self.put_backs.all.iter().any(|it| it.kept == Some(kept)))
     }
 
     /// Gives a kept message to the oldest receive that takes it, or else its place among the waiting ones.
@@ -82,15 +118,15 @@ impl Receives {
         env.requests.has_news = true;
     }
 
-    /// Cancels a receive that has matched a kept message, and offers that again.
-    pub fn give_back(&mut self, env: &mut Env, id: RequestId) {
+    /// Ends a receive that has matched a kept message with `error`, and offers that again.
+    pub fn give_back(&mut self, env: &mut Env, id: RequestId, error: Error) {
         let Some(kept) = env.requests[id].delivery.kept.take() else { return };
         if let Some(outcome) = env.requests[id].outcome_mut() {
-            outcome.error = Some(Error::cancelled());
+            outcome.error = Some(error.clone());
         }
         if let Some(recv) = self.matched.get_mut(id) {
             self.kept[kept].was_cut_off |= recv.transfer.cursor.moved() > 0;
-            recv.state = RecvState::Draining(Verdict { outcome: Err(Error::cancelled()), unreported: None });
+            recv.state = RecvState::Draining(Verdict { outcome: Err(error), unreported: None });
             self.settle(env, id);
         }
         if is_wanted(env, self.kept[kept].report.peer()) && !self.kept[kept].is_gone() {
@@ -137,23 +173,49 @@ impl Receives {
     }
 
     /// Receives a short message that has no receive into memory of our own, by a path that is allowed.
-    pub(super) fn on_keep(&mut self, env: &mut Env, open @ (from, _): Open, len: usize) -> Result<()> {
+    pub(super) fn on_keep(&mut self, env: &mut Env, (from, message): Open, len: usize) -> Result<()> {
         env.peers[from].owed.admit(len)?;
-        if self.keep_unexpected(env, open, len).is_none() {
+        let kept = match env.peers[from].inbox.get(message) {
+            Some(Place::Unexpected(key)) if self.matcher.envelope(key).len == len => {
+                self.keep_unexpected(env, key, true)
+            }
+            _ => None,
+        };
+        if kept.is_none() {
             env.peers[from].return_credit(len);
         }
         Ok(())
     }
 
-    /// Returns `None` if the message has been matched or withdrawn, or there is no memory for it.
-    fn keep_unexpected(&mut self, env: &mut Env, (from, message): Open, len: usize) -> Option<()> {
-        let Place::Unexpected(key) = env.peers[from].inbox.get(message)? else { return None };
+    /// Receives the messages that have no receive into memory of our own, as far as [`MOST_KEPT_FOR_EXITS`] reaches,
+    /// since their sender waits for that to exit.
+    pub fn on_leaving(&mut self, env: &mut Env, from: PeerId) {
+        let peer = &mut env.peers[from];
+        if mem::replace(&mut peer.is_leaving, true) || peer.closing.is_some() {
+            return;
+        }
+        let mut room = self.kept.values().fold(MOST_KEPT_FOR_EXITS, |room, it| room.saturating_sub(it.report.len()));
+        let announced = self.matcher.messages_from(from).filter(|(_, it)| matches!(it, Arrival::Announced(_)));
+        for key in announced.map(|(key, _)| key).collect::<Vec<_>>() {
+            let len = self.matcher.envelope(key).len;
+            let fits = len <= room && check_memory(len).is_ok() && self.check_room_for_request(env).is_ok();
+            if fits && self.keep_unexpected(env, key, false).is_some() {
+                room -= len;
+            }
+        }
+    }
+
+    /// Returns `None` if the message has been withdrawn, or there is no memory for it. One that `is_paid` is short.
+    fn keep_unexpected(&mut self, env: &mut Env, key: UnexpectedKey, is_paid: bool) -> Option<()> {
         let (envelope, ticket) = (self.matcher.envelope(key), self.matcher.arrival_of(key));
         let Arrival::Announced(Announced { state, source, .. }) = self.matcher.message_mut(key) else { return None };
-        if envelope.len != len || len == 0 {
+        let from = envelope.peer;
+        if envelope.len == 0 && is_paid {
             return None;
         }
-        let (memory, buffer) = allocate(env, envelope, source.on_device)?;
+        // A long message takes no device memory from the program if it may be staged.
+        let is_staged = !is_paid && env.peers[from].connection.paths.contains(Path::Staged);
+        let (memory, buffer) = allocate(env, envelope, source.on_device && !is_staged)?;
         if state.on_match(&mut env.port(from, Role::Recv, None)) == Fate::Withdrawn {
             self.matcher.take_message(key);
             return None;
@@ -162,7 +224,7 @@ impl Receives {
         let report =
             Transfer { envelope, route: Route::EAGER_HOST, link: env.peers[from].connection.link, copier: None };
         let kept = Kept::new(report, ticket, &buffer.view(), buffer.gpu(), Some(memory.clone()));
-        let kept = self.kept.insert(Kept { place: Some(key), is_paid: true, ..kept });
+        let kept = self.kept.insert(Kept { place: Some(key), is_paid, ..kept });
         let arrival = mem::replace(self.matcher.message_mut(key), Arrival::Kept(kept));
 
         let id = env.requests.insert(Some(Role::Recv), |_| Stage::Moving);

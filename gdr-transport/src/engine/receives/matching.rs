@@ -10,6 +10,7 @@ use slotmap::SlotMap;
 use super::blocked::Blocked;
 use super::kept::Kept;
 use super::probes::Probes;
+use super::put_backs::PutBacks;
 use super::recv::{Next, Posting, Recv, Source};
 use super::spares::{EagerBytes, Spares};
 use crate::engine::by_request::ByRequest;
@@ -115,6 +116,7 @@ pub(in crate::engine) struct Receives {
     pub(super) claimed: FxHashMap<RequestId, Message>,
     pub(super) matched: ByRequest<Recv>,
     pub(super) kept: SlotMap<KeptId, Kept>,
+    pub put_backs: PutBacks,
     pub(super) spares: Spares,
     /// Receives that wait for their buffers' streams, for pinned memory, or for a kept message.
     pub(super) polled: Vec<RequestId>,
@@ -133,7 +135,7 @@ impl Receives {
     /// Starts a receive into host memory that waits for nothing.
     #[inline(always)]
     pub fn post_host(&mut self, env: &mut Env, filter: Filter, target: Span) -> Result<RequestId> {
-        if self.matcher.messages() > 0 {
+        if self.matcher.messages() > 0 || !self.put_backs.all.is_empty() {
             return self.post(env, filter, target.into());
         }
         self.post_blocked(env);
@@ -142,7 +144,8 @@ impl Receives {
     }
 
     #[inline(always)]
-    pub fn post(&mut self, env: &mut Env, filter: Filter, buffer: Located) -> Result<RequestId> {
+    pub fn post(&mut self, env: &mut Env, filter: Filter, mut buffer: Located) -> Result<RequestId> {
+        self.put_backs.hold_back(&mut buffer);
         self.post_blocked(env);
         match self.take_waiting(env, filter) {
             Ok(Some(message)) => {
@@ -207,7 +210,8 @@ impl Receives {
         Ok(Some((id, envelope)))
     }
 
-    pub fn receive_claimed(&mut self, env: &mut Env, id: RequestId, buffer: Located) {
+    pub fn receive_claimed(&mut self, env: &mut Env, id: RequestId, mut buffer: Located) {
+        self.put_backs.hold_back(&mut buffer);
         let message = self.claimed.remove(&id).expect("the message was claimed");
         self.deliver(env, Receive { id, buffer, posting: None }, message);
     }
@@ -441,6 +445,8 @@ impl Receives {
                 // A message that is discarded need not be confirmed.
                 self.update(env, id, |recv, _| recv.state.on_confirm());
             }
+            // A message that is being put back may take as long as its peer is stopped.
+            _ if self.awaits_put_back(env, id) => self.give_back(env, id, error),
             _ => self.update(env, id, |recv, _| _ = recv.interruption.get_or_insert(error)),
         }
     }

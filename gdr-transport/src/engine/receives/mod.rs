@@ -7,6 +7,7 @@ mod keeping;
 mod kept;
 mod matching;
 mod probes;
+mod put_backs;
 mod recv;
 mod spares;
 
