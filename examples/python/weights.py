@@ -25,20 +25,16 @@ def train(model: torch.nn.Module, server: gdrt.Endpoint, question: torch.Tensor)
             torch.nn.functional.mse_loss(model(batch), -batch).backward()
             optimizer.step()
 
-        # Each send waits for the optimizer's kernels by itself.
-        sends = [server.isend(tensor, WEIGHTS, word=version) for tensor in model.state_dict().values()]
-        for send in sends:
-            send.wait()
+        # The send waits for the optimizer's kernels by itself.
+        server.send(list(model.state_dict().values()), WEIGHTS, word=version)
         torch.testing.assert_close(server.recv_array(ANSWER), model(question))
 
 
 def serve(model: torch.nn.Module, trainer: gdrt.Endpoint, question: torch.Tensor) -> None:
     """Receive each version straight into the model, and answer with it."""
     for _ in range(VERSIONS):
-        receives = [trainer.irecv(tensor, WEIGHTS) for tensor in model.state_dict().values()]
-        reports = [receive.wait() for receive in receives]
-        largest = max(reports, key=lambda report: report.nbytes)
-        print(f"version {largest.word}: {len(reports)} tensors, the largest {largest}")
+        got = trainer.recv(list(model.state_dict().values()), WEIGHTS)
+        print(f"version {got.word}: {got}")
         trainer.send_array(model(question), ANSWER)
 
 

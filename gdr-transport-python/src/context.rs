@@ -12,7 +12,9 @@ use crate::error::OrRaise;
 use crate::operation::{Operation, none};
 use crate::party::Party;
 use crate::process::OpenContext;
+use crate::region;
 use crate::report::PeerId;
+use crate::request::Request;
 use crate::waiting::lock;
 
 #[pyclass(frozen, module = "gdr_transport._native")]
@@ -56,6 +58,15 @@ impl Context {
     fn peer_events(&self, py: Python<'_>) -> PyResult<PeerEvents> {
         let events = py.detach(|| self.0.peer_events()).or_raise(py)?;
         Ok(PeerEvents { events: Arc::new(Mutex::new(events)), context: Arc::clone(&self.0) })
+    }
+
+    fn expose(
+        &self,
+        array: &Bound<'_, PyAny>,
+        is_writable: bool,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<(Vec<u8>, usize, Request)> {
+        region::expose(&self.0, array, is_writable, stream)
     }
 
     fn counters(&self, py: Python<'_>) -> BTreeMap<String, u64> {

@@ -13,6 +13,7 @@ mod log;
 mod operation;
 mod party;
 mod process;
+mod region;
 mod report;
 mod request;
 mod running;
@@ -50,6 +51,7 @@ mod _native {
         operation::Operation,
         party::{Message, Party},
         process::close_all,
+        region::Remote,
         report::{Envelope, Explanation, PeerId, Transfer},
         request::Request,
         run_command,

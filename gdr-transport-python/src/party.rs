@@ -12,6 +12,7 @@ use crate::channel::Channel;
 use crate::error::{OrRaise, exception, invalid};
 use crate::operation::{Operation, none};
 use crate::process::OpenContext;
+use crate::region::Remote;
 use crate::report::{Envelope, Explanation, PeerId, Transfer};
 use crate::request::Request;
 use crate::running::{Keeps, Role, Running};
@@ -75,7 +76,7 @@ impl Matching {
     }
 }
 
-fn unsigned(name: &str, value: Object) -> PyResult<u64> {
+pub fn unsigned(name: &str, value: Object) -> PyResult<u64> {
     let refuse = |_| invalid(value.py(), format_args!("{name} is {value:?}; give an integer from 0 to 2**64 - 1"));
     value.extract().map_err(refuse)
 }
@@ -149,17 +150,20 @@ impl Party {
 }
 
 #[inline]
-fn open(
+pub fn open(
     context: &Arc<OpenContext>,
     array: Object,
     stream: Option<Object>,
     (role, lifetime): (Role, Lifetime),
 ) -> PyResult<(Bytes, Keeps)> {
-    let access = if role == Role::Send { Access::Read } else { Access::Write };
+    let access = match role {
+        Role::Send | Role::Region { is_writable: false } => Access::Read,
+        Role::Receive | Role::Get | Role::Region { is_writable: true } => Access::Write,
+    };
     let (bytes, hold) = Bytes::of(array, (access, lifetime), stream)?;
     let (address, context) = (bytes.address, Arc::clone(context));
     let shares_array = match (role, address) {
-        (Role::Receive, Some(address)) => context.shared_arrays.make_way(array.py(), address)?,
+        (Role::Receive | Role::Get, Some(address)) => context.shared_arrays.make_way(array.py(), address)?,
         _ => false,
     };
     Ok((bytes, Keeps { role, _array: hold, address, shares_array, context }))
@@ -303,6 +307,10 @@ impl Party {
         let options = configure!(self.endpoint().options(), matching, Some(&bytes));
         let open = || if sends { options.send_channel(bytes.buffer) } else { options.recv_channel(bytes.buffer) };
         Ok(Channel::new(array.py().detach(open), keeps))
+    }
+
+    fn attach(&self, py: Python<'_>, key: &[u8]) -> PyResult<Remote> {
+        Ok(Remote { remote: self.endpoint().attach(key).or_raise(py)?, context: Arc::clone(&self.context) })
     }
 
     fn explain(&self, py: Python<'_>, array: Object) -> PyResult<Explanation> {

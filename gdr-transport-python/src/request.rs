@@ -13,9 +13,9 @@ use crate::report::Transfer;
 use crate::running::{Keeps, Role, Running};
 use crate::waiting::{duration, in_slices};
 
-/// A send or receive in progress, which keeps its array alive. Call `wait`, await it, or make it a task.
+/// A send, receive, get or put in progress, which keeps its array alive. Call `wait`, await it, or make it a task.
 ///
-/// If the request is dropped, a send goes on, and a receive is cancelled and leaves its message for the next one.
+/// If the request is dropped, a receive is cancelled and leaves its message for the next one. Any other goes on.
 /// Cancelling the task that awaits it cancels it too, and loses no message.
 #[pyclass(frozen, module = "gdr_transport")]
 pub struct Request(Arc<State>);

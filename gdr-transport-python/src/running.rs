@@ -24,8 +24,13 @@ pub struct Running<B = RawBuffer> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
+    /// A put too.
     Send,
     Receive,
+    Get,
+    Region {
+        is_writable: bool,
+    },
 }
 
 /// What must outlive a request. It is dropped with the GIL held.
@@ -94,26 +99,27 @@ impl<B: Send + 'static> Running<B> {
         let finished = py.detach(|| {
             self.request.cancel();
             match self.keeps.role {
-                Role::Send if self.request.finishes_within(PATIENCE) => Some(self.finish().1),
-                Role::Send => {
+                Role::Receive => self.put_back(),
+                _ if self.request.finishes_within(PATIENCE) => Some(self.finish().1),
+                _ => {
                     self.let_run();
                     None
                 }
-                Role::Receive => self.put_back(),
             }
         });
         drop(finished);
     }
 
-    /// The program has dropped its request. A send goes on, but a receive would take a message that nobody knows of.
+    /// The program has dropped its request. A send or a get goes on, but a receive would take a message that nobody knows of.
     pub fn collect(self, py: Python<'_>, was_attended: bool) {
         static WARNING: Once = Once::new();
         if self.keeps.context.is_inherited() {
             return;
         }
         match self.keeps.role {
-            Role::Send if py.detach(|| self.request.is_finished()) => log_failure(self.finish().0),
-            Role::Send => self.let_run(),
+            Role::Region { .. } => self.give_up(py),
+            Role::Send | Role::Get if py.detach(|| self.request.is_finished()) => log_failure(self.finish().0),
+            Role::Send | Role::Get => self.let_run(),
             Role::Receive => {
                 if !was_attended && !Process::get().is_exiting() {
                     WARNING.call_once(|| {
@@ -128,7 +134,7 @@ impl<B: Send + 'static> Running<B> {
     }
 
     fn let_run(self) {
-        Process::get().chores.adopt(Box::new(OrphanedSend { request: Some(self.request), _keeps: self.keeps }));
+        Process::get().chores.adopt(Box::new(OrphanedRequest { request: Some(self.request), _keeps: self.keeps }));
     }
 
     /// Returns what has to be dropped with the GIL, unless the receive takes long to end.
@@ -150,12 +156,12 @@ impl<B: Send + 'static> Running<B> {
     }
 }
 
-struct OrphanedSend<B> {
+struct OrphanedRequest<B> {
     request: Option<Request<B>>,
     _keeps: Keeps,
 }
 
-impl<B: Send> Orphan for OrphanedSend<B> {
+impl<B: Send> Orphan for OrphanedRequest<B> {
     fn poll(&mut self, waker: &Waker) -> Progress {
         let Some(request) = self.request.take_if(|it| it.poll_finished(waker)) else { return Progress::WillWake };
         log_failure(request.wait().0);
@@ -165,6 +171,6 @@ impl<B: Send> Orphan for OrphanedSend<B> {
 
 fn log_failure(result: Result<Transfer>) {
     if let Some(error) = result.err().filter(|error| error.kind() != ErrorKind::Cancelled) {
-        tracing::error!("a send that nobody waited for has failed: {error}");
+        tracing::error!("a transfer that nobody waited for has failed: {error}");
     }
 }

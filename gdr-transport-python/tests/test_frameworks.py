@@ -113,12 +113,13 @@ def test_torch(device, allocator):
     print(run_ranks(torch_ranks, device, PYTORCH_CUDA_ALLOC_CONF=allocator))
 
 
-def test_the_weights_example():
+@pytest.mark.parametrize(("name", "line"), [("weights", "version 2: 8396800 bytes"), ("kv_cache", "request 4: 26 pages")])
+def test_an_example(name, line):
     need("torch", "cpu")
     on_cpu = driver.why_no_gpu() or hasattr(driver.library(), "standInCalls")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}
-    output, _ = run([*GDRT, "run", "-n", "2", sys.executable, FOLDER / "weights.py"], **hidden)
-    assert "version 2: 4 tensors, the largest 4194304 bytes" in output
+    output, _ = run([*GDRT, "run", "-n", "2", sys.executable, FOLDER / f"{name}.py"], **hidden)
+    assert line in output
     assert ("by host" in output) == bool(on_cpu)
 
 

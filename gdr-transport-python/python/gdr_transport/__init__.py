@@ -23,6 +23,7 @@ from ._errors import (
     TruncatedError,
 )
 from ._native import Blocks, Envelope, Explanation, PeerId, Request, Transfer, __version__
+from ._region import Region, Remote
 from ._world import World
 
 __all__ = [
@@ -42,6 +43,8 @@ __all__ = [
     "PeerEvents",
     "PeerId",
     "PeerLostError",
+    "Region",
+    "Remote",
     "Request",
     "Source",
     "TimeoutError",

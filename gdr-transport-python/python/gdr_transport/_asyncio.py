@@ -47,7 +47,8 @@ def _waiters(loop: asyncio.AbstractEventLoop) -> _Waiters:
     return _by_loop.get(loop) or _by_loop.setdefault(loop, _Waiters(loop))
 
 
-async def _finished(awaited: Request | Operation[Any]) -> None:
+async def finished(awaited: Request | Operation[Any]) -> None:
+    """Wait until it has finished. A cancel leaves it running."""
     loop, key = asyncio.get_running_loop(), id(awaited)
     waiters = _waiters(loop)
     try:
@@ -63,7 +64,7 @@ async def _finished(awaited: Request | Operation[Any]) -> None:
 async def outcome(operation: Operation[T]) -> T:
     """Await an operation, and end it if the task is cancelled."""
     try:
-        await _finished(operation)
+        await finished(operation)
     except BaseException:
         operation.end()
         raise
@@ -77,12 +78,12 @@ async def transfer(request: Request, thrown: BaseException | None = None) -> Tra
     try:
         if thrown is not None:
             raise thrown
-        await _finished(request)
+        await finished(request)
     except asyncio.CancelledError:
         request.cancel()
         try:
             # One that has matched is still using its array.
-            await _finished(request)
+            await finished(request)
         finally:
             request.close()
         raise

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from typing import TYPE_CHECKING, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from . import _native, _process
 from ._asyncio import outcome
 from ._endpoint import Endpoint, Source
 from ._errors import make
+from ._region import Region
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -72,6 +73,13 @@ class Context:
     def peer_events(self) -> PeerEvents:
         """Return a queue of the peers that connect, close or are lost. It begins with those that are connected."""
         return PeerEvents(self._native.peer_events())
+
+    def expose(self, array: Any, *, writable: bool = False, stream: Any = None) -> Region:
+        """Let the peers that have the region's key get from a contiguous array, and if it is `writable`, put into it.
+
+        It waits for the work that is on the current stream, or on `stream`. Gets and puts do not wait for later work.
+        """
+        return Region(array, *self._native.expose(array, writable, stream))
 
     def counters(self) -> dict[str, int]:
         """Return what this context has done so far, under names such as "sent.cuda-ipc.bytes" and "fallbacks"."""

@@ -9,6 +9,7 @@ from . import _description
 from ._allocation import Allocator
 from ._asyncio import outcome
 from ._channel import Channel
+from ._region import Remote
 
 if TYPE_CHECKING:
     from . import _native
@@ -214,6 +215,10 @@ class Endpoint(Source):
     def recv_channel(self, array: Any, tag: int = 0, *, timeout: float | None = None) -> Channel:
         """Begin to open a channel that fills a GPU array at each step. The sender's must be as long."""
         return Channel(self._native.open_channel(array, tag, timeout, sends=False), array)
+
+    def attach(self, key: bytes | bytearray | memoryview) -> Remote:
+        """Return this peer's region that has `key`. It asks the peer nothing, so a stale key shows at its first use."""
+        return Remote(self._native.attach(memoryview(key).tobytes()))
 
     def explain(self, array: Any) -> Explanation:
         """Tell which path `array` would take to one of the same kind at the peer, and why not the others."""

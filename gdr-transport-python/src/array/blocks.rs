@@ -20,7 +20,7 @@ pub struct Blocks {
     /// The array that the blocks lie in.
     #[pyo3(get)]
     array: Py<PyAny>,
-    layout: Layout,
+    pub layout: Layout,
 }
 
 #[pymethods]
@@ -55,7 +55,7 @@ impl Blocks {
     }
 }
 
-pub fn layout_of_blocks(block: isize, indices: &Bound<'_, PyAny>) -> PyResult<Layout> {
+fn layout_of_blocks(block: isize, indices: &Bound<'_, PyAny>) -> PyResult<Layout> {
     let py = indices.py();
     let block = usize::try_from(block).ok().filter(|block| *block > 0);
     let block = block.ok_or_else(|| invalid(py, "block must be a number of bytes from 1 up"))?;

@@ -199,7 +199,7 @@ impl Array {
         let too_long = || invalid(py, "the array is longer than the address space");
         let len = self.len().ok_or_else(too_long)?;
         if access == Access::Write && !self.is_writable {
-            return Err(invalid(py, "cannot receive into a read-only array; pass a writable one, or use recv_array"));
+            return Err(invalid(py, "cannot write into a read-only array; pass a writable one, or use recv_array"));
         }
         if len > 0 && self.address == 0 {
             return Err(invalid(py, "the array has no memory of its own; pass the one that holds its elements"));

@@ -63,10 +63,13 @@ pub(crate) unsafe fn start_access(
 ) -> Result<RequestId> {
     let role = if access.is_put { Role::Send } else { Role::Recv };
     // SAFETY: passed on to the caller.
-    let (mut worker, buffer) = unsafe { engine.lock_and_locate(buffer, role) }?;
+    let (mut worker, mut buffer) = unsafe { engine.lock_and_locate(buffer, role) }?;
     let Worker { env, sends, receives, .. } = &mut *worker;
     if let Err(error) = receives.check_room_for_request(env) {
         return env.refuse(role, buffer, error);
+    }
+    if role == Role::Recv {
+        receives.put_backs.hold_back(&mut buffer);
     }
     let id = asking::post((env, sends, receives), owner, (access, layout), buffer)?;
     env.requests.set_timeout(id, timeout);

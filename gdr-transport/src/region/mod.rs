@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 
 pub use remote::{Remote, RemoteOptions};
 
-use crate::buffer::{RecvBuffer, SendBuffer};
+use crate::buffer::{RecvBuffer, SendBuffer, Stream};
 use crate::context::{Context, ContextRef};
 use crate::engine;
 use crate::error::{Error, ErrorKind, Result};
@@ -68,6 +68,17 @@ impl Context {
     /// It waits for the work that is queued on a cudarc buffer's stream. It also loads the library's kernels, for which the
     /// driver may wait for running ones.
     pub fn expose<B: RecvBuffer + 'static>(&self, buffer: B, access: Access) -> Result<Region<B>> {
+        self.expose_after(buffer, access, None)
+    }
+
+    /// As [`expose`](Self::expose), after the work that is queued on `stream` too. It is for the Python package.
+    #[doc(hidden)]
+    pub fn expose_after<B: RecvBuffer + 'static>(
+        &self,
+        buffer: B,
+        access: Access,
+        stream: Option<Stream<'_>>,
+    ) -> Result<Region<B>> {
         let mut exposed = None;
         let request = Request::start(Owner::Context(ContextRef::new(self.clone())), buffer, |buffer| {
             let started = buffer.describe_mut(|buffer| {
@@ -77,7 +88,7 @@ impl Context {
                 let key = Key::new(buffer.span.len, access == Access::ReadWrite)?;
                 exposed = Some((key, buffer.span, buffer.has_stream()));
                 // SAFETY: the request keeps the buffer in place until it has finished.
-                unsafe { engine::expose(self.engine(), buffer, key.secret, key.is_writable()) }
+                unsafe { engine::expose(self.engine(), buffer.after(stream), key.secret, key.is_writable()) }
             });
             started.into()
         });
@@ -154,6 +165,12 @@ impl<B> Region<B> {
     pub async fn close_async(self) -> B {
         self.request.cancel();
         self.request.await.1
+    }
+
+    /// What finishes once it has been cancelled and no peer can touch the buffer. It is for the Python package.
+    #[doc(hidden)]
+    pub fn into_request(self) -> Request<B> {
+        self.request
     }
 
     /// Its bytes, with no reference to host memory that a put may be writing.

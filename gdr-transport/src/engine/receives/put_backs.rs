@@ -35,7 +35,7 @@ pub(in crate::engine) struct PutBacks {
 impl PutBacks {
     /// Has a new receive leave `buffer` alone until the messages in it have been copied out.
     #[inline]
-    pub(super) fn hold_back(&self, buffer: &mut Located) {
+    pub fn hold_back(&self, buffer: &mut Located) {
         if !self.all.is_empty() && buffer.span.len > 0 {
             self.add_gates(buffer);
         }

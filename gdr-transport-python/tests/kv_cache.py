@@ -1,0 +1,1 @@
+../../examples/python/kv_cache.py
