@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kit import LONG, PATIENCE, pattern, program, started, stop
+from kit import LONG, pattern, program, started, stop
 from test_endings import send_and_wait
 
 import gdr_transport as gdrt

@@ -113,7 +113,9 @@ def test_torch(device, allocator):
     print(run_ranks(torch_ranks, device, PYTORCH_CUDA_ALLOC_CONF=allocator))
 
 
-@pytest.mark.parametrize(("name", "line"), [("weights", "version 2: 8396800 bytes"), ("kv_cache", "request 4: 26 pages")])
+@pytest.mark.parametrize(
+    ("name", "line"), [("weights", "version 2: 8396800 bytes"), ("kv_cache", "request 4: 26 pages")]
+)
 def test_an_example(name, line):
     need("torch", "cpu")
     on_cpu = driver.why_no_gpu() or hasattr(driver.library(), "standInCalls")
