@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use gdr_transport::{Endpoint, ErrorKind, Memory, Options, RawBuffer, Result, SendBuffer};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
 
 use crate::array::{Access, Bytes, Lifetime};
 use crate::channel::Channel;
@@ -299,9 +298,6 @@ impl Party {
 
     fn open_channel(&self, array: Object, tag: Object, timeout: Option<f64>, sends: bool) -> PyResult<Channel> {
         let matching = Matching::new(tag, None, timeout)?;
-        if array.is_instance_of::<PyList>() || array.is_instance_of::<PyTuple>() {
-            return Err(invalid(array.py(), "a channel moves one array, not a list; open one for each"));
-        }
         let role = if sends { Role::Send } else { Role::Receive };
         let (bytes, keeps) = open(&self.context, array, None, (role, Lifetime::Longer))?;
         let options = configure!(self.endpoint().options(), matching, Some(&bytes));

@@ -237,8 +237,9 @@ def move_between_processes():
     peer.sendrecv([source.view(pick), source.view(lambda flat: flat[:0])], [target.view(pick)])
     np.testing.assert_array_equal(target.read(), numbers())
 
-    target, pick = OnDevice(np.zeros(SIZE, np.int32)), VIEWS["flipped"]
-    channels = [peer.send_channel(source.view(pick)), peer.recv_channel(target.view(pick))]
+    target, pick = OnDevice(np.zeros(SIZE, np.int32)), VIEWS["reversed"]
+    halves = [target.view(lambda flat, half=half: np.split(pick(flat), 2)[half]) for half in range(2)]
+    channels = [peer.send_channel(source.view(pick)), peer.recv_channel(halves)]
     stream = driver.Stream()
     gdrt.Channel.start_all(channels, stream=stream)
     stream.synchronize()

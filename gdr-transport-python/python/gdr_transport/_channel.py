@@ -41,7 +41,9 @@ class Channel:
             if channel._report is None:
                 channel.matched()
         if channels:
-            _native.start_channels([channel._native for channel in channels], channels[0].array, stream)
+            array = channels[0].array
+            member = array[0] if isinstance(array, list | tuple) and array else array
+            _native.start_channels([channel._native for channel in channels], member, stream)
 
     def check(self) -> int:
         """Return how many steps have moved their message, or raise the error that has let the stream go on without.

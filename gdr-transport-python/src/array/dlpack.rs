@@ -1,6 +1,7 @@
 //! DLPack 1: its C exchange API, which tells the current stream, and the capsules of `__dlpack__`.
 
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 use std::slice;
 
@@ -58,7 +59,7 @@ pub struct ExchangeApi {
     allocate: *const c_void,
     export: unsafe extern "C" fn(*mut ffi::PyObject, *mut *mut Versioned) -> c_int,
     import: *const c_void,
-    borrow: *const c_void,
+    borrow: Option<unsafe extern "C" fn(*mut ffi::PyObject, *mut Tensor) -> c_int>,
     current_stream: unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int,
 }
 
@@ -100,13 +101,34 @@ pub unsafe fn by_exchange_api(api: &ExchangeApi, object: &Bound<'_, PyAny>) -> P
     let hold = Hold::Tensor { _tensor: ManagedTensor(export) };
     // SAFETY: the hold keeps the export alive.
     let (tensor, flags) = unsafe { open(py, export) }?;
-    let (device_type, device_id) = (tensor.device_type, tensor.device_id);
     // SAFETY: as above.
-    let mut array = unsafe { describe(py, tensor, flags, hold) }?;
+    on_current_stream(py, api, tensor, unsafe { describe(py, tensor, flags, hold) }?)
+}
+
+/// As [`by_exchange_api`], with no allocation where the producer can lend its description.
+///
+/// # Safety
+/// The same. The object must be writable, and keep its memory alive.
+#[inline]
+pub unsafe fn by_borrowing(api: &ExchangeApi, object: Bound<'_, PyAny>) -> PyResult<Array> {
+    let (py, mut tensor) = (object.py(), MaybeUninit::uninit());
+    // SAFETY: passed on to the caller. On success the call fills the tensor, which is valid until Python code runs.
+    unsafe {
+        let Some(borrow) = api.borrow else { return by_exchange_api(api, &object) };
+        if borrow(object.as_ptr(), tensor.as_mut_ptr()) != 0 {
+            return Err(export_failed(py));
+        }
+        let tensor = tensor.assume_init_ref();
+        on_current_stream(py, api, tensor, describe(py, tensor, 0, object.into())?)
+    }
+}
+
+#[inline(always)]
+fn on_current_stream(py: Python<'_>, api: &ExchangeApi, tensor: &Tensor, mut array: Array) -> PyResult<Array> {
     if matches!(array.order, Order::Default) {
         let mut handle = ptr::null_mut();
         // SAFETY: the GIL is held.
-        if unsafe { (api.current_stream)(device_type, device_id, &raw mut handle) } != 0 {
+        if unsafe { (api.current_stream)(tensor.device_type, tensor.device_id, &raw mut handle) } != 0 {
             return Err(PyErr::fetch(py));
         }
         array.order = Order::Current(NamedStream(handle.expose_provenance()));
@@ -170,6 +192,7 @@ unsafe fn open<'a>(py: Python<'_>, export: NonNull<Versioned>) -> PyResult<(&'a 
 
 /// # Safety
 /// `tensor` must be a producer's, which `hold` keeps alive.
+#[inline(always)]
 unsafe fn describe(py: Python<'_>, tensor: &Tensor, flags: u64, hold: Hold) -> PyResult<Array> {
     let bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
     if !bits.is_multiple_of(8) {

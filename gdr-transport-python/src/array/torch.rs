@@ -34,6 +34,7 @@ impl Torch {
         Ok(TORCH.get(py).filter(is_tensor))
     }
 
+    #[inline]
     pub fn describe(
         &self,
         tensor: &Bound<'_, PyAny>,
@@ -46,14 +47,14 @@ impl Torch {
             if tensor.call_method0(flag)?.is_truthy()? { Err(invalid(py, text)) } else { Ok(()) }
         };
         refuse_if(intern!(py, "is_neg"), "resolve_neg")?;
-        // An export refers to the tensor and not to its storage, which `tensor.data = other` would free. A detached
+        // Holding the tensor does not hold its storage, which `tensor.data = other` would free. A detached
         // tensor has a reference of its own, and `__dlpack__` takes it even if the original requires gradients.
         let detach = || tensor.call_method0(intern!(py, "detach"));
         let array = match (self.api, lifetime) {
             // SAFETY: it is a tensor.
-            (Some(api), Lifetime::Call) => unsafe { dlpack::by_exchange_api(api, tensor) },
+            (Some(api), Lifetime::Call) => unsafe { dlpack::by_borrowing(api, tensor.clone()) },
             // SAFETY: so is this.
-            (Some(api), Lifetime::Longer) => unsafe { dlpack::by_exchange_api(api, &detach()?) },
+            (Some(api), Lifetime::Longer) => unsafe { dlpack::by_borrowing(api, detach()?) },
             (None, _) => dlpack::by_capsule(&detach()?, stream),
         };
         if array.as_ref().ok().is_none_or(|array| array.element == Element::Complex) {
