@@ -92,11 +92,11 @@ def measure_pages(world: gdrt.World, count: int, block: int, rounds: int) -> Non
         measure(world, f"{count} pages of {block} B, get", rounds, as_get, check)
 
 
-def measure_list(world: gdrt.World, count: int, nbytes: int, rounds: int) -> None:
+def measure_list(world: gdrt.World, count: int, nbytes: int, multiple: int, rounds: int) -> None:
     """Move tensors whose sizes span four orders of magnitude, as a model's do."""
     peer, generator = world.endpoint(1 - world.rank), random.Random(1)  # noqa: S311
     shares = [10 ** generator.uniform(0, 4) for _ in range(count)]
-    lengths = [max(1, int(nbytes / 4 * share / sum(shares))) for share in shares]
+    lengths = [multiple * max(1, round(nbytes / 4 / multiple * share / sum(shares))) for share in shares]
 
     def contents(index: int) -> torch.Tensor:
         return torch.arange(lengths[index], dtype=torch.int32, device=DEVICE).mul_(count).add_(index)
@@ -109,7 +109,8 @@ def measure_list(world: gdrt.World, count: int, nbytes: int, rounds: int) -> Non
             tensor.zero_()
         return is_right
 
-    measure(world, f"{count} tensors", rounds, lambda _: (peer.recv if world.rank else peer.send)(tensors), check)
+    move = peer.recv if world.rank else peer.send
+    measure(world, f"{count} tensors, multiples of {multiple}", rounds, lambda _: move(tensors), check)
 
 
 def main() -> None:
@@ -119,6 +120,7 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, nargs="+", default=[4096, 32768], help="a page's length in bytes")
     parser.add_argument("--tensors", type=int, default=300, help="0 leaves them out")
     parser.add_argument("--mebibytes", type=int, default=2048, help="of all tensors together")
+    parser.add_argument("--multiples", type=int, nargs="+", default=[64, 1], help="of a tensor's 32-bit elements")
     parser.add_argument("--rounds", type=int, default=50)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -129,8 +131,8 @@ def main() -> None:
         print(f"{'':34} {'median us':>10} {'copy us':>10} {'of copy':>8}  message")
     for block in arguments.blocks if arguments.pages else ():
         measure_pages(world, arguments.pages, block, arguments.rounds)
-    if arguments.tensors:
-        measure_list(world, arguments.tensors, arguments.mebibytes << 20, arguments.rounds)
+    for multiple in arguments.multiples if arguments.tensors else ():
+        measure_list(world, arguments.tensors, arguments.mebibytes << 20, multiple, arguments.rounds)
 
 
 if __name__ == "__main__":
