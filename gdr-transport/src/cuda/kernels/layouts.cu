@@ -6,6 +6,8 @@
 enum : u32 { CONTIGUOUS, STRIDED, BLOCKS, RANGES };
 // What a warp moves with one round of loads.
 constexpr u32 TILE = 2 << 10;
+// From this length on there is work for all warps even in longer tiles, each of which needs one search of the tables.
+constexpr u64 LONG_MESSAGE = 256 << 20;
 
 // A negative stride wraps around.
 struct Dimension {
@@ -103,8 +105,9 @@ struct End {
 // For long pieces: a warp goes through its tile run by run, each in the widest unit that suits both addresses.
 __device__ __forceinline__ void copy_by_tiles(End target, End source, u64 total, u64 thread, u64 threads) {
     u32 lane = thread % WARP;
-    for (u64 tile = thread / WARP * TILE; tile < total; tile += threads / WARP * TILE) {
-        u64 end = min(total, tile + TILE);
+    u32 tile_len = total < LONG_MESSAGE ? TILE : 4 * TILE;
+    for (u64 tile = thread / WARP * tile_len; tile < total; tile += threads / WARP * tile_len) {
+        u64 end = min(total, tile + tile_len);
         for (u64 position = tile; position < end;) {
             Run to = locate(target.view, target.base, position), from = locate(source.view, source.base, position);
             u32 len = min(min(to.len, from.len), end - position);
