@@ -70,23 +70,7 @@ impl Context {
     }
 
     fn counters(&self, py: Python<'_>) -> BTreeMap<String, u64> {
-        let counters = py.detach(|| self.0.counters());
-        let mut all = BTreeMap::from([
-            ("staged_bytes".into(), counters.staged_bytes()),
-            ("fallbacks".into(), counters.fallbacks()),
-            ("mappings_opened".into(), counters.mappings_opened()),
-            ("mappings_closed".into(), counters.mappings_closed()),
-        ]);
-        let mut add = |what: &str, by: &str, traffic: Traffic| {
-            all.insert(format!("{what}.{by}.messages"), traffic.messages());
-            all.insert(format!("{what}.{by}.bytes"), traffic.bytes());
-        };
-        for path in Path::ALL {
-            add("sent", path.name(), counters.sent(*path));
-            add("received", path.name(), counters.received(*path));
-        }
-        Copier::ALL.iter().for_each(|copier| add("copied", copier.name(), counters.copied_by(*copier)));
-        all
+        named_counters(&py.detach(|| self.0.counters()))
     }
 
     fn settings(&self) -> BTreeMap<String, String> {
@@ -97,6 +81,25 @@ impl Context {
         let context = Arc::clone(&self.0);
         Operation::new(&self.0, async move { context.close_async().await.map(none) })
     }
+}
+
+pub fn named_counters(counters: &gdr_transport::Counters) -> BTreeMap<String, u64> {
+    let mut all = BTreeMap::from([
+        ("staged_bytes".into(), counters.staged_bytes()),
+        ("fallbacks".into(), counters.fallbacks()),
+        ("mappings_opened".into(), counters.mappings_opened()),
+        ("mappings_closed".into(), counters.mappings_closed()),
+    ]);
+    let mut add = |what: &str, by: &str, traffic: Traffic| {
+        all.insert(format!("{what}.{by}.messages"), traffic.messages());
+        all.insert(format!("{what}.{by}.bytes"), traffic.bytes());
+    };
+    for path in Path::ALL {
+        add("sent", path.name(), counters.sent(*path));
+        add("received", path.name(), counters.received(*path));
+    }
+    Copier::ALL.iter().for_each(|copier| add("copied", copier.name(), counters.copied_by(*copier)));
+    all
 }
 
 /// It closes when it and its operations are gone.

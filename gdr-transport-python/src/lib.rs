@@ -7,6 +7,7 @@ mod array;
 mod asyncio;
 mod channel;
 mod chores;
+mod collective;
 mod context;
 mod error;
 mod log;
@@ -46,6 +47,7 @@ mod _native {
         asyncio::Notifier,
         channel::{Channel, start_channels},
         chores::{do_chores, wait_for_chores},
+        collective::{abort, barrier, collective, collective_counters, refuse, split},
         context::{Context, Listener, PeerEvents},
         log::{level_in_environment, start_log},
         operation::Operation,

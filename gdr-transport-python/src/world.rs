@@ -17,8 +17,8 @@ use crate::waiting::{lock, until};
 
 #[pyclass(frozen, module = "gdr_transport._native")]
 pub struct World {
-    world: gdr_transport::World,
-    context: Arc<OpenContext>,
+    pub world: gdr_transport::World,
+    pub context: Arc<OpenContext>,
 }
 
 /// A join on a thread of its own. Launchers' calls cannot be cancelled, so after Ctrl-C it goes on for the next call.

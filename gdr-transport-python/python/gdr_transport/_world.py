@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from . import _native
 from ._asyncio import outcome
+from ._collectives import Collectives
 from ._context import Context
 from ._endpoint import Endpoint
 from ._errors import invalid
@@ -14,8 +15,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
 
-class World:
-    """The ranks of a job, numbered from 0, with an endpoint for each. `World.join` makes one."""
+class World(Collectives):
+    """The ranks of a job, numbered from 0, with an endpoint for each and collectives. `World.join` makes one."""
 
     def __init__(self, native: _native.World, context: Context) -> None:
         self._native = native
@@ -75,12 +76,19 @@ class World:
         """Return the rank of the peer that a transfer, an envelope or an error names, if it is of this world."""
         return self._native.rank_of(peer)
 
-    def barrier(self) -> None:
+    def split(self, color: int, key: int = 0, *, timeout: float | None = None) -> World:
+        """Return a world of the ranks that give the same `color`, numbered in order of `key`. Every rank calls it."""
+        return World(_native.split(self._native, color, key, timeout), self.context)
+
+    def barrier(self, *, timeout: float | None = None) -> None:
         """Wait until every rank has called it. It fails if one has left or died, and does not wait for transfers.
 
-        After Ctrl-C, the next call goes on with the same barrier.
+        After Ctrl-C, the next call goes on with the same barrier. With a `timeout` it ends as other collectives do.
         """
-        self._native.barrier().wait()
+        if timeout is None:
+            self._native.barrier().wait()
+        else:
+            _native.barrier(self._native, timeout)
 
     async def barrier_async(self) -> None:
         """Do what `barrier` does. After a cancel, the next call goes on with the same barrier."""

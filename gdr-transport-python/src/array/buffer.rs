@@ -49,9 +49,12 @@ pub fn describe(object: &Bound<'_, PyAny>) -> PyResult<Result<Array, Option<PyEr
     Ok(Ok(Array {
         address: raw.buf.expose_provenance(),
         item_size: raw.itemsize as usize,
-        element: match format {
-            b"i" | b"l" | b"q" | b"n" => Element::Signed,
-            b"I" | b"L" | b"Q" | b"N" => Element::Unsigned,
+        element: match format.strip_prefix(b"<").or(format.strip_prefix(b"=")).unwrap_or(format) {
+            b"b" | b"h" | b"i" | b"l" | b"q" | b"n" => Element::Signed,
+            b"B" | b"H" | b"I" | b"L" | b"Q" | b"N" => Element::Unsigned,
+            b"e" | b"f" | b"d" => Element::Float,
+            b"Zf" | b"Zd" | b"F" | b"D" => Element::Complex,
+            b"?" => Element::Bool,
             _ => Element::Other,
         },
         blocks: None,

@@ -212,7 +212,10 @@ unsafe fn describe(py: Python<'_>, tensor: &Tensor, flags: u64, hold: Hold) -> P
         element: match (tensor.type_code, tensor.lanes) {
             (0, 1) => Element::Signed,
             (1, 1) => Element::Unsigned,
+            (2, 1) => Element::Float,
+            (4, 1) => Element::Bfloat,
             (5, _) => Element::Complex,
+            (6, 1) => Element::Bool,
             _ => Element::Other,
         },
         blocks: None,

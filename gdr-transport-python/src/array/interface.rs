@@ -29,8 +29,8 @@ pub fn describe(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
     if optional(intern!(py, "mask"))?.is_some() {
         return Err(malformed("has a mask, which a message cannot carry; send the data and the mask apart"));
     }
-    let item_size =
-        item_size(&required(intern!(py, "typestr"))?.extract::<String>()?, optional(intern!(py, "descr"))?)?;
+    let type_name: String = required(intern!(py, "typestr"))?.extract()?;
+    let item_size = item_size(&type_name, optional(intern!(py, "descr"))?)?;
     let shape: Vec<usize> = required(intern!(py, "shape"))?.extract()?;
     let strides: Option<Vec<isize>> = optional(intern!(py, "strides"))?.map(|it| it.extract()).transpose()?;
     if strides.as_ref().is_some_and(|strides| strides.len() != shape.len()) {
@@ -44,7 +44,14 @@ pub fn describe(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
     Ok(Some(Array {
         address: data.get_item(0)?.extract()?,
         item_size,
-        element: Element::Other,
+        element: match type_name.as_bytes() {
+            [b'<' | b'|' | b'=', b'i', ..] => Element::Signed,
+            [b'<' | b'|' | b'=', b'u', ..] => Element::Unsigned,
+            [b'<' | b'=', b'f', ..] => Element::Float,
+            [b'<' | b'=', b'c', ..] => Element::Complex,
+            [_, b'b', ..] => Element::Bool,
+            _ => Element::Other,
+        },
         blocks: None,
         dimensions: dimensions(&shape, strides.as_deref(), item_size),
         is_writable: !data.get_item(1)?.is_truthy()?,

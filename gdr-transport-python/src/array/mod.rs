@@ -6,6 +6,7 @@ mod buffer;
 mod dlpack;
 mod interface;
 mod list;
+mod operand;
 mod stream;
 mod torch;
 
@@ -14,6 +15,7 @@ use std::{fmt, ptr};
 
 pub use blocks::Blocks;
 use gdr_transport::{Layout, RawBuffer, Stream};
+pub use operand::Operand;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -86,9 +88,12 @@ impl Order {
 /// What is known of an array's dtype.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Element {
-    /// Integers in this machine's byte order.
+    /// Numbers are in this machine's byte order.
     Signed,
     Unsigned,
+    Float,
+    Bfloat,
+    Bool,
     Complex,
     Other,
 }

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::fault::Fault;
 use super::header::{Call, Header, Kind};
+use super::interruption::wait_with_hook;
 use super::peers::{Peers, send_notice};
 use super::task::{Pattern, Task};
 use super::tree::Tree;
@@ -282,7 +283,9 @@ impl Group {
             while !is_over() && began.elapsed() < spin_time && !is_late() {
                 std::thread::yield_now();
             }
-            poll_until(self.peers.deadline, || is_over() || engine.check_open().is_err());
+            wait_with_hook(self.peers.deadline, |until| {
+                poll_until(until, || is_over() || engine.check_open().is_err())
+            });
             if !state? {
                 return Err(Fault::timed_out("the work on the buffer's stream"));
             }

@@ -7,6 +7,7 @@ mod element;
 mod fault;
 mod group;
 mod header;
+mod interruption;
 mod long;
 mod peers;
 mod reduce;

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::fault::Fault;
+use super::interruption::wait_with_hook;
 use super::workspace::Operand;
 use crate::bootstrap::Address;
 use crate::bootstrap::launchers::RankInfo;
@@ -113,7 +114,8 @@ impl Peers {
         let alarms: SmallVec<[Filter; 3]> =
             self.neighbours[watched.clone()].iter().map(|it| filter(&it.endpoint, NOTICE)).collect();
         if started.iter().any(|it| matches!(it, Started::Over(Err(_))))
-            || (running().next().is_some() && !engine.all_succeed_before(running(), &alarms, self.deadline))
+            || (running().next().is_some()
+                && !wait_with_hook(self.deadline, |until| engine.all_succeed_before(running(), &alarms, until)))
         {
             running().for_each(|id| engine.cancel(id));
         }
