@@ -180,6 +180,11 @@ def test_the_readmes_example_runs():
     assert "by host" in run([*GDRT, "run", "-n", "2", sys.executable, "-c", *examples_in("README.md")])[0]
 
 
+def test_the_manuals_first_program_prints_what_it_shows():
+    printed = run([*GDRT, "run", "-n", "2", sys.executable, "-c", examples_in("docs/python.md")[0]])[0]
+    assert printed == "[0. 1. 2.] 24 bytes by host (eager) over shm\n"
+
+
 def test_the_manuals_service_answers_its_client():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
