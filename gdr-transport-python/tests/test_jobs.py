@@ -180,6 +180,10 @@ def test_the_readmes_example_runs():
     assert "by host" in run([*GDRT, "run", "-n", "2", sys.executable, "-c", *examples_in("README.md")])[0]
 
 
+def test_the_pytorch_guide_shows_the_example_that_is_tested():
+    assert examples_in("docs/pytorch.md")[0] in (FOLDER / "ddp.py").read_text()
+
+
 def test_the_manuals_first_program_prints_what_it_shows():
     printed = run([*GDRT, "run", "-n", "2", sys.executable, "-c", examples_in("docs/python.md")[0]])[0]
     assert printed == "[0. 1. 2.] 24 bytes by host (eager) over shm\n"
