@@ -202,9 +202,7 @@ impl World {
     /// The group, once no other thread's collective has it.
     pub(crate) fn take_group(&self, deadline: Option<Instant>) -> Result<impl DerefMut<Target = Box<Group>>> {
         self.context().engine().check_open()?;
-        let busy =
-            || Error::new(ErrorKind::Timeout, "the time-out passed while another thread's collective had the world");
-        self.0.group.wait(deadline, Option::take).map(|group| self.lend(group)).ok_or_else(busy)
+        self.0.group.wait(deadline, Option::take).map(|group| self.lend(group)).ok_or_else(|| self.0.handle.time_out())
     }
 
     /// Puts the group back when the collective that has taken it ends, or is dropped.

@@ -2,9 +2,7 @@
 
 use std::mem;
 use std::net::IpAddr;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -60,16 +58,31 @@ fn data_context(context: &Context) -> Result<Context> {
 /// What other threads can reach of a group while a collective has it.
 pub(crate) struct GroupHandle {
     rank: usize,
-    is_aborted: AtomicBool,
+    /// The failure that another thread has brought about.
+    interruption: OnceLock<Fault>,
     /// The private context, and its endpoints for the neighbours.
     connections: Mutex<(ContextRef, Vec<Endpoint>)>,
 }
 
 impl GroupHandle {
     pub fn abort(&self) {
-        if !self.is_aborted.swap(true, SeqCst) {
+        self.interrupt(Fault::aborted());
+    }
+
+    /// Ends a call whose time-out has passed before its turn. The group cannot go on, since the other ranks would take
+    /// this rank's next call for that one.
+    pub fn time_out(&self) -> Error {
+        let fault = Fault::timed_out("another thread's collective");
+        self.interrupt(fault.clone());
+        fault.error
+    }
+
+    /// The close wakes the thread that has the group.
+    fn interrupt(&self, fault: Fault) {
+        let notice = fault.notice(self.rank);
+        if self.interruption.set(fault).is_ok() {
             let (context, neighbours) = &*self.connections.lock();
-            neighbours.iter().for_each(|endpoint| send_notice(endpoint, Fault::aborted().notice(self.rank)));
+            neighbours.iter().for_each(|endpoint| _ = send_notice(endpoint, notice));
             context.get().engine().begin_close_all();
         }
     }
@@ -83,7 +96,7 @@ impl GroupHandle {
     }
 
     fn check(&self) -> Result<(), Fault> {
-        if self.is_aborted.load(SeqCst) { Err(Fault::aborted()) } else { Ok(()) }
+        self.interruption.get().cloned().map_or(Ok(()), Err)
     }
 }
 
@@ -116,7 +129,7 @@ impl Group {
             peers.add_neighbour(rank, endpoint)?;
         }
         let connections = Mutex::new(GroupHandle::connections_of(&peers));
-        let handle = Arc::new(GroupHandle { rank: info.rank, is_aborted: false.into(), connections });
+        let handle = Arc::new(GroupHandle { rank: info.rank, interruption: OnceLock::new(), connections });
         let (best_ips, tree, workspace) = Default::default();
         let context = ContextRef::new(context.clone());
         Ok(Self { handle, best_ips, tree, workspace, is_in_barrier: false, broken: None, peers, context })
@@ -172,9 +185,10 @@ impl Group {
             let task = match operands.and_then(|operands| Task::new(pattern, types, operands, group.peers.info)) {
                 Ok(task) => task,
                 // The others would wait for this rank in vain.
-                Err(error) => {
+                Err(error) if error.kind() == ErrorKind::InvalidArgument => {
                     return group.send_refusal().map(|_| Err(error));
                 }
+                Err(error) => return Err(error.into()),
             };
             group.wait_for(&dependencies)?;
             // SAFETY: passed on to the caller, and the workspace finishes on every way out.

@@ -19,6 +19,7 @@ use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::engine::{Params, Started};
 use crate::error::{Error, ErrorKind, Result};
+use crate::os::poll_until;
 use crate::protocol::{Filter, Role};
 
 // The tags. A notice is an empty message that is only ever probed for, so it stays.
@@ -26,6 +27,7 @@ pub(super) const ROUND: u64 = 0;
 const NOTICE: u64 = 1;
 pub(super) const DATA: u64 = 2;
 
+/// How long a notice may take to leave, or to come by way of the tree.
 const NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A send to a rank, or a receive from one.
@@ -77,11 +79,10 @@ impl Peers {
     /// Connects `context` to `rank`, unless the time runs out or a neighbour reports a failure first.
     pub fn call(&self, context: &Context, rank: usize, address: &Address) -> Result<Endpoint, Fault> {
         let is_late = || self.deadline.is_some_and(|deadline| deadline <= Instant::now());
-        let alarm = || self.neighbours.iter().find_map(|it| self.alarm_from(it.rank));
-        context.connect_while(address, &|| !is_late() && alarm().is_none()).map_err(|error| match alarm() {
+        context.connect_while(address, &|| !is_late() && self.alarm().is_none()).map_err(|error| match self.alarm() {
             Some(fault) => fault,
             None if is_late() => Fault::timed_out(format_args!("rank {rank}")),
-            None => Fault::with(rank, &error),
+            None => self.blame(rank, &error),
         })
     }
 
@@ -154,7 +155,16 @@ impl Peers {
 
     /// Tells every rank that is connected, so that none takes this one's leaving for the cause.
     pub fn announce(&self, fault: &Fault) {
-        self.endpoints.values().for_each(|endpoint| send_notice(endpoint, fault.notice(self.info.rank)));
+        let notice = fault.notice(self.info.rank);
+        let sent = self.endpoints.values().map(|endpoint| send_notice(endpoint, notice));
+        // A rank that has had no room for the notice would wait for ever. A close needs no credit.
+        if sent.filter(|it| it.as_ref().is_err_and(|error| error.kind() == ErrorKind::Timeout)).count() > 0 {
+            self.context.engine().begin_close_all();
+        }
+    }
+
+    fn alarm(&self) -> Option<Fault> {
+        self.neighbours.iter().find_map(|it| self.alarm_from(it.rank))
     }
 
     /// The failure that `rank` has reported, or else its end.
@@ -165,16 +175,23 @@ impl Peers {
         }
     }
 
+    /// The cause of an `error` with `rank`, which may itself have left only because of a failure.
     fn blame(&self, rank: usize, error: &Error) -> Fault {
-        match self.endpoints[&rank].tag(NOTICE).try_probe() {
-            Ok(Some(notice)) => Fault::from_notice(notice.word(), rank, self.info.size),
-            _ => Fault::with(rank, error),
+        if let Some(Ok(Some(notice))) = self.endpoints.get(&rank).map(|it| it.tag(NOTICE).try_probe()) {
+            return Fault::from_notice(notice.word(), rank, self.info.size);
         }
+        // Only its neighbours are sure to be told why a rank has gone, and they pass that on.
+        let has_gone = matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerLost | ErrorKind::PeerFailed);
+        let is_told_later = has_gone && self.neighbours.iter().all(|it| it.rank != rank);
+        if is_told_later && poll_until(Instant::now() + NOTICE_TIMEOUT, || self.alarm().is_some()) {
+            return self.alarm().unwrap_or_else(|| Fault::with(rank, error));
+        }
+        Fault::with(rank, error)
     }
 }
 
-pub(super) fn send_notice(endpoint: &Endpoint, word: u64) {
-    _ = endpoint.tag(NOTICE).word(word).timeout(NOTICE_TIMEOUT).send(&[0u8; 0]);
+pub(super) fn send_notice(endpoint: &Endpoint, word: u64) -> Result<()> {
+    endpoint.tag(NOTICE).word(word).timeout(NOTICE_TIMEOUT).send(&[0u8; 0]).map(drop)
 }
 
 fn filter(endpoint: &Endpoint, tag: u64) -> Filter {

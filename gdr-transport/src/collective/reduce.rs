@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::{DataType, Op};
-use crate::os::Span;
+use crate::os::{Span, in_default_float_mode};
 
 /// How many elements are taken from each rank in turn. Their running values stay in the nearest cache.
 const BLOCK: usize = 256;
@@ -44,7 +44,7 @@ pub(super) unsafe fn on_host(
         }};
     }
     // SAFETY: passed on to the caller. Any bytes are a valid number.
-    unsafe {
+    in_default_float_mode(|| unsafe {
         match data_type {
             DataType::I8 => integers!(i8),
             DataType::U8 => integers!(u8),
@@ -59,7 +59,7 @@ pub(super) unsafe fn on_host(
             DataType::F32 => floats!(f32 as f32, f32::from, 0x7fc0_0000),
             DataType::F64 => floats!(f64 as f64, f64::from, 0x7ff8_0000_0000_0000),
         }
-    }
+    });
 }
 
 struct Fold<'a> {

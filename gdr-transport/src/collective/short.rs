@@ -8,14 +8,14 @@ use super::workspace::Workspace;
 use crate::error::Result;
 use crate::os::Span;
 
-/// How many bytes the round would carry, if that is few enough.
+/// How many bytes the round would carry, if that is few enough. A lone rank only copies, so it needs no round.
 pub(super) fn total_len(task: &Task) -> Option<usize> {
     let total = match task.pattern {
         Pattern::UnevenAllToAll { .. } => return None,
         Pattern::Broadcast { .. } => task.input.span.len,
         _ => task.input.span.len.saturating_mul(task.info.size),
     };
-    (total <= SHORT_LIMIT).then_some(total)
+    (total <= SHORT_LIMIT && task.info.size > 1).then_some(total)
 }
 
 /// This rank's bytes for the round, in host memory.

@@ -1,6 +1,7 @@
 //! Memory and process primitives of Linux that several layers need.
 
 mod cma;
+mod floats;
 mod fork;
 mod host_memory;
 mod limits;
@@ -18,6 +19,7 @@ mod waiting;
 pub(crate) use std::sync::atomic::fence;
 
 pub(crate) use cma::{Directions, IdentityPage, ProcessMemory};
+pub(crate) use floats::in_default_float_mode;
 pub(crate) use fork::{ForkWatch, NotInherited};
 pub(crate) use host_memory::is_surely_host;
 pub(crate) use limits::{check_descriptors, check_file_size, check_memory};

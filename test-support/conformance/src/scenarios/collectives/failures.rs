@@ -1,9 +1,10 @@
 //! Disagreements, deaths, time-outs and aborts end a collective with an error on every rank.
 
-use std::thread;
+use std::pin::pin;
 use std::time::Duration;
+use std::{task, thread};
 
-use gdr_transport::{DataType, ErrorKind, Op, Result, World};
+use gdr_transport::{DataType, ErrorKind, Op, Path, Result, World};
 
 use super::{SHM_AND_TCP, join};
 use crate::harness::{Rank, Scenario, process};
@@ -27,7 +28,10 @@ pub fn scenarios() -> Vec<Scenario> {
             .victims(1)
             .gpu(),
         Scenario::new(a_time_out_or_an_abort_ends_it_everywhere_and_spares_other_worlds).ranks(4).over(SHM_AND_TCP),
+        Scenario::new(an_abort_amid_transfers_is_named_by_every_rank).ranks(5).over(SHM_AND_TCP),
+        Scenario::new(a_time_out_behind_another_threads_call_ends_it_everywhere),
         Scenario::new(a_failure_between_two_steps_reaches_every_rank).ranks(5).stand_in().over(SHM_AND_TCP),
+        Scenario::new(a_gpus_failure_at_the_start_is_no_bad_argument).stand_in().shm_only(),
     ]
 }
 
@@ -149,6 +153,56 @@ fn a_time_out_or_an_abort_ends_it_everywhere_and_spares_other_worlds(rank: &Rank
     let mut count = 1u8;
     world.all_reduce(&mut count, Op::Sum).unwrap();
     assert_eq!(count, 4);
+}
+
+/// Ranks that are not the culprit's neighbours see its connections close before the news reaches them.
+fn an_abort_amid_transfers_is_named_by_every_rank(rank: &Rank) {
+    let world = join(rank, &[]);
+    let mut parts = vec![0u8; 20 * MIB];
+    for _ in 0..2 {
+        let world = world.split(0, 0).unwrap();
+        let mut call = || world.collective().all_to_all_in_place(&mut parts);
+        call().unwrap();
+        rank.barrier();
+        let error = thread::scope(|scope| {
+            if rank.index == 4 {
+                let received = || world.counters().received(Path::Host).bytes();
+                let before = received();
+                let world = &world;
+                scope.spawn(move || {
+                    eventually("the first chunk", || received() > before + 64 * KIB as u64);
+                    world.abort();
+                });
+            }
+            std::iter::repeat_with(call).find_map(Result::err).unwrap()
+        });
+        assert_mentions(error, &[if rank.index == 4 { "has been aborted" } else { "rank 4 has aborted" }]);
+    }
+}
+
+/// If the world went on, the other rank would take this one's next call for the one that has timed out.
+fn a_time_out_behind_another_threads_call_ends_it_everywhere(rank: &Rank) {
+    let world = join(rank, &[]);
+    if rank.leads() {
+        let mut barrier = pin!(world.barrier_async());
+        assert!(barrier.as_mut().poll(&mut task::Context::from_waker(task::Waker::noop())).is_pending());
+        let error = fails_with(ErrorKind::Timeout, world.collective().timeout(MOMENT).all_reduce(&mut 1u8, Op::Sum));
+        assert_mentions(error, &["another thread"]);
+    }
+    rank.barrier();
+    assert_mentions(fails_with(ErrorKind::Timeout, world.barrier()), &["time"]);
+}
+
+fn a_gpus_failure_at_the_start_is_no_bad_argument(rank: &Rank) {
+    let world = join(rank, &[]);
+    let block = Block::new(rank, world.context(), Mem::Device, 8);
+    if rank.leads() {
+        let error = gpu_kit::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+        gpu_kit::StandIn::get().unwrap().fail_always("cuStreamCreateWithPriority", error);
+    }
+    let kind = if rank.leads() { ErrorKind::Cuda } else { ErrorKind::PeerFailed };
+    fails_with(kind, world.broadcast(&mut block.whole(), 0));
+    fails_with(kind, world.barrier());
 }
 
 /// The rank that fails lives on, while the others wait for its part.

@@ -7,7 +7,7 @@ mod results;
 use std::thread;
 use std::time::Duration;
 
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, result, sys};
 use gdr_transport::{DataType, ErrorKind, Link, Op, Stream, World};
 
 use crate::harness::{Rank, Scenario};
@@ -22,6 +22,7 @@ const SHM_AND_TCP: &[Link] = &[Link::Shm, Link::Tcp];
 pub fn scenarios() -> Vec<Scenario> {
     let own = [
         Scenario::new(a_collective_waits_for_its_stream_but_not_past_its_time_out).gpu(),
+        Scenario::new(a_collective_comes_after_a_synchronous_fill).gpu().shm_only(),
         Scenario::new(worlds_work_side_by_side_on_their_own_threads).ranks(4).over(SHM_AND_TCP),
         Scenario::new(the_first_one_gets_past_a_stream_that_waits_for_a_message).gpu().shm_only(),
     ];
@@ -56,6 +57,21 @@ fn a_collective_waits_for_its_stream_but_not_past_its_time_out(rank: &Rank) {
     stream.delay(Duration::from_millis(500));
     assert_mentions(fails_with(ErrorKind::Timeout, call.timeout(MOMENT).all_reduce(&mut [0u8], Op::Sum)), &["time"]);
     assert!(!stream.is_idle());
+}
+
+/// The program has replaced its context's flags, so the fill returns before it has run.
+fn a_collective_comes_after_a_synchronous_fill(rank: &Rank) {
+    let (world, stream) = (join(rank, &[]), rank.gpu().default_stream());
+    let block = Block::new(rank, world.context(), Mem::Pool, 8);
+    for byte in [1, 2] {
+        // SAFETY: it only concerns the current context's flags.
+        rank.gpu().with_current(|| unsafe { sys::cuCtxSetFlags(0) }).result().unwrap();
+        stream.delay(MOMENT);
+        // SAFETY: the block is that long.
+        rank.gpu().with_current(|| unsafe { result::memset_d8_sync(block.address(), byte, 8) }).unwrap();
+        world.collective().data_type(DataType::U8).all_reduce(&mut block.whole(), Op::Sum).unwrap();
+        assert_eq!(block.read(), [2 * byte; 8]);
+    }
 }
 
 fn worlds_work_side_by_side_on_their_own_threads(rank: &Rank) {

@@ -1,5 +1,8 @@
 //! Every collective gives the bits of a plain loop, and writes nothing else.
 
+use std::ffi::c_int;
+use std::hint::black_box;
+
 use fastrand::Rng;
 use gdr_transport::{DataType, Op, Path, World};
 
@@ -20,6 +23,8 @@ pub fn scenarios() -> Vec<Scenario> {
             .shm_only()
             .gpu()
             .longest_message(7 * MIB),
+        Scenario::new(a_lone_rank_keeps_its_bits_at_any_length).shm_only(),
+        Scenario::new(a_ranks_rounding_mode_changes_no_bit).shm_only(),
         Scenario::new(forbidden_staging_is_not_used_for_short_ones).shm_only().gpu(),
     ]
 }
@@ -170,6 +175,33 @@ fn a_message_longer_than_the_staging_memory_goes_in_chunks(rank: &Rank) {
             case.check(rank, &pair, &[mem]);
         }
     }
+}
+
+fn a_lone_rank_keeps_its_bits_at_any_length(rank: &Rank) {
+    const NAN: u32 = 0xffc0_1234;
+    let alone = join(rank, &[]).split(rank.index as u64, 0).unwrap();
+    for count in [1, 20_000] {
+        let mut values = vec![f32::from_bits(NAN); count];
+        alone.all_reduce(&mut values, Op::Sum).unwrap();
+        assert_eq!(values[0].to_bits(), NAN);
+    }
+}
+
+fn a_ranks_rounding_mode_changes_no_bit(rank: &Rank) {
+    const UPWARD: c_int = if cfg!(target_arch = "x86_64") { 0x800 } else { 0x40_0000 };
+    unsafe extern "C" {
+        fn fesetround(mode: c_int) -> c_int;
+    }
+    let (world, terms) = (join(rank, &[]), [1f32, 1e-10]);
+    // SAFETY: the process is this scenario's own, and nothing in it needs the last bit of a float.
+    assert!(rank.leads() || unsafe { fesetround(UPWARD) } == 0);
+    for count in [1, 20_000] {
+        let mut values = vec![terms[rank.index]; count];
+        world.all_reduce(&mut values, Op::Sum).unwrap();
+        assert!(values == vec![1.0; count]);
+    }
+    // The thread has its own mode back.
+    assert_eq!(black_box(terms[0]) + black_box(terms[1]) == 1.0, rank.leads());
 }
 
 fn forbidden_staging_is_not_used_for_short_ones(rank: &Rank) {
