@@ -352,14 +352,14 @@ impl Options<'_, Endpoint> {
     pub fn send_channel<B: SendBuffer + Send + Sync + 'static>(self, mut buffer: B) -> Channel<B> {
         let tracking = buffer.tracking();
         let placed = buffer.describe(|it| self.party.context().engine().place(self.source(it)?, None));
-        Channel::open(self.party, Side::Sending, self.params, buffer, tracking, placed)
+        Channel::open(self.party, Side::Sending, self.params, 0, buffer, tracking, placed)
     }
 
     /// Begins to open a channel that fills `buffer`, which is device memory, at each step.
     pub fn recv_channel<B: RecvBuffer + Send + Sync + 'static>(self, mut buffer: B) -> Channel<B> {
         let tracking = buffer.tracking();
         let placed = buffer.describe_mut(|it| self.party.context().engine().place(self.target(it)?, None));
-        Channel::open(self.party, Side::Receiving, self.params, buffer, tracking, placed)
+        Channel::open(self.party, Side::Receiving, self.params, 0, buffer, tracking, placed)
     }
 
     /// Sends and receives at once, so that two peers can both call it. Returns the receive's report.

@@ -18,11 +18,13 @@ use crate::report::Transfer;
 
 /// The tag of the channel out of the first face. It is far from any that a program would choose.
 const FIRST_TAG: u64 = 0xa10f_ace5_9d27_c400;
+/// A large odd number. The digest of a shape goes to the peer, so no hasher will do that may vary between builds.
+const DIGEST_BASE: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The exchange of a device grid's faces with the neighbouring ranks, straight from and into the grid.
 ///
 /// The grid is a row-major array whose outermost layers are its *halo*. Each exchange fills those with the neighbours'
-/// adjoining layers, in two launches. Edges and corners of the halo are left alone, and so is a side with no neighbour.
+/// adjoining layers. Up to eight faces take two launches. Edges and corners of the halo are left alone, and so is a side with no neighbour.
 ///
 /// ```no_run
 /// # #[cfg(feature = "cudarc-0-19")]
@@ -56,8 +58,10 @@ struct FaceEnd<'a> {
     side: Side,
     tag: u64,
     layout: Layout,
-    /// The face's axis, and whether it is the upper one.
-    place: (usize, bool),
+    /// Two faces of one length but of different shapes would mix up their rows.
+    shape_digest: u64,
+    axis: usize,
+    is_upper: bool,
 }
 
 impl<B: RecvBuffer + Send + Sync + 'static> Halo<B> {
@@ -93,7 +97,7 @@ impl<B: RecvBuffer + Send + Sync + 'static> Halo<B> {
         let grid = Arc::new(grid);
         let open = |(end, placed): (&FaceEnd, Placed)| {
             let params = Params { tag: end.tag, ..Params::default() };
-            Channel::open(end.peer, end.side, params, Arc::clone(&grid), tracking.take(), Ok(placed))
+            Channel::open(end.peer, end.side, params, end.shape_digest, Arc::clone(&grid), tracking.take(), Ok(placed))
         };
         let channels: Vec<_> = ends.iter().zip(placed).map(open).collect();
         // All are waited for after a failure too, since a neighbour would wait for ever for an end that was withdrawn.
@@ -162,7 +166,7 @@ impl FaceEnd<'_> {
     }
 
     fn name_in(&self, error: Error) -> Error {
-        let (axis, end) = (self.place.0, if self.place.1 { "upper" } else { "lower" });
+        let (axis, end) = (self.axis, if self.is_upper { "upper" } else { "lower" });
         error.within(format_args!("cannot open the halo exchange at the {end} end of axis {axis}"))
     }
 }
@@ -193,16 +197,19 @@ fn face_ends<'a>(
         if ends.first().is_some_and(|first| !std::ptr::eq(first.peer.context().engine(), peer.context().engine())) {
             return Err(invalid(format_args!("its neighbours are endpoints of different contexts")));
         }
-        let layers_from = |first| {
-            let (mut start, mut size) = (widths.to_vec(), inner.clone());
-            (start[axis], size[axis]) = (first, width);
-            Layout::subarray_of(element, shape, &start, &size)
+        let (mut start, mut size) = (widths.to_vec(), inner.clone());
+        size[axis] = width;
+        let shape_digest = size.iter().fold(0, |digest: u64, len| digest.wrapping_mul(DIGEST_BASE) ^ *len as u64);
+        let mut add = |side, tag, first_layer| {
+            start[axis] = first_layer;
+            let layout = Layout::subarray_of(element, shape, &start, &size);
+            layout.map(|layout| ends.push(FaceEnd { peer, side, tag, layout, shape_digest, axis, is_upper }))
         };
         let (edge, halo) = if is_upper { (inner[axis], inner[axis] + width) } else { (width, 0) };
         // What leaves by one face comes in by the neighbour's opposite one, which keeps apart two faces to one rank.
-        let (tag, place) = (FIRST_TAG + 2 * axis as u64 + u64::from(is_upper), (axis, is_upper));
-        ends.push(FaceEnd { peer, side: Side::Sending, tag, layout: layers_from(edge)?, place });
-        ends.push(FaceEnd { peer, side: Side::Receiving, tag: tag ^ 1, layout: layers_from(halo)?, place });
+        let tag = FIRST_TAG + 2 * axis as u64 + u64::from(is_upper);
+        add(Side::Sending, tag, edge)?;
+        add(Side::Receiving, tag ^ 1, halo)?;
     }
     Ok(ends)
 }

@@ -79,11 +79,13 @@ struct Core {
 }
 
 impl<B: Send + Sync + 'static> Channel<B> {
-    /// `placed` must lie in `buffer`, and not move with it. `tracking` must be the buffer's.
+    /// `placed` must lie in `buffer`, and not move with it. `tracking` must be the buffer's. The other end must have
+    /// the same `shape_digest`, which is 0 for all but the faces of a halo.
     pub(crate) fn open(
         endpoint: &Endpoint,
         side: Side,
         params: Params,
+        shape_digest: u64,
         buffer: B,
         tracking: Option<Tracking>,
         placed: Result<Placed>,
@@ -96,8 +98,14 @@ impl<B: Send + Sync + 'static> Channel<B> {
             free_backlog();
             let proxy = endpoint.context().proxy()?;
             let end = proxy.add_end(side, endpoint.context().engine().name(endpoint.id())?, params.tag, &placed)?;
-            let timeout = params.timeout;
-            let opening = Opening { end: Arc::clone(&end), endpoint: endpoint.clone(), proxy, buffer: placed, timeout };
+            let opening = Opening {
+                end: Arc::clone(&end),
+                endpoint: endpoint.clone(),
+                proxy,
+                buffer: placed,
+                shape_digest,
+                timeout: params.timeout,
+            };
             let opened = Arc::<OnceLock<_>>::default();
             let thread = os::spawn("gdrt-channel", {
                 let opened = Arc::clone(&opened);

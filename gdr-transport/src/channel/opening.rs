@@ -82,6 +82,7 @@ pub(super) struct Opening {
     pub endpoint: Endpoint,
     pub proxy: Arc<Proxy>,
     pub buffer: Placed,
+    pub shape_digest: u64,
     pub timeout: Option<Duration>,
 }
 
@@ -89,6 +90,7 @@ pub(super) struct Opening {
 #[repr(C)]
 struct EndInfo {
     len: U64,
+    shape_digest: U64,
     gpu: [u8; 16],
     /// The bits of the allowed paths, and [`WANTS_PROXY`].
     paths: u8,
@@ -194,14 +196,19 @@ impl Negotiation<'_> {
         let Opening { end, buffer: Placed { cuda, span, dependencies, .. }, endpoint, .. } = self.opening;
         let our_paths = endpoint.context().engine().settings().paths.bits();
         let our_paths = our_paths | if is_backlog_full() { WANTS_PROXY } else { 0 };
-        let theirs = self.swap(EndInfo { len: (end.len as u64).into(), gpu: cuda.gpu.uuid, paths: our_paths })?;
-        if theirs.len != end.len as u64 {
+        let [len, shape_digest] = [end.len as u64, self.opening.shape_digest].map(U64::new);
+        let theirs = self.swap(EndInfo { len, shape_digest, gpu: cuda.gpu.uuid, paths: our_paths })?;
+        if theirs.len != len {
             let End { peer, tag, len, .. } = **end;
             let text = format!("the channel with tag {tag} has {len} bytes here and {} at {peer}", theirs.len);
             return Err(Error::new(
                 ErrorKind::InvalidArgument,
                 text + "; give both ends buffers or layouts of one size",
             ));
+        }
+        if theirs.shape_digest != shape_digest {
+            let text = format!("the face has another shape at {}; give both grids the same lengths along it", end.peer);
+            return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
         let paths = Allowed::<Path>::from_bits(our_paths & theirs.paths);
         let wants_proxy = (our_paths | theirs.paths) & WANTS_PROXY != 0;

@@ -40,6 +40,7 @@ pub(crate) struct Parser {
 /// Every target.
 pub const TARGETS: &[Target] = &[
     Target { name: "frame", parsers: &[frames::HEADER, link::tcp::fuzzing::STREAM, link::shm::fuzzing::RING] },
+    Target { name: "rdma", parsers: &[link::rdma::fuzzing::MESSAGE] },
     Target { name: "layout", parsers: &[layout::fuzzing::LAYOUT] },
     Target { name: "handshake", parsers: bootstrap::fuzzing::HANDSHAKE },
     Target { name: "address", parsers: bootstrap::fuzzing::ADDRESS },

@@ -98,7 +98,7 @@ unsafe fn enqueue_with_layouts(mut rest: &[WithLayout], queue: &Queue, has_ticke
     };
     let (spins, mut together) = (*waiting == StepWait::Spinning, take_launch(&mut rest));
     let is_short = |(_, layout): &WithLayout| layout.view.len() <= UNAWAITED_LIMIT;
-    // Sends that come with no receives are likely to be ahead of their peers.
+    // Receives hold a rank back until its peers have caught up. Without any behind them, sends often have to wait.
     let seldom_waits = *side == Side::Sending && !rest.is_empty() && together.iter().all(is_short);
     let mut now = steps(together);
     // SAFETY: passed on to the caller.

@@ -230,8 +230,8 @@ pub(crate) trait NetworkTransport {
     /// How many more pieces, in the order of their sending, the link has finished with.
     fn take_returned(&mut self) -> usize;
 
-    /// Messages whose pieces the peer cannot reach, each with the place in its span of the first byte it lacks. Those pieces
-    /// are returned unread, never sooner than this tells, and the rest has to be sent in slots.
+    /// Messages whose pieces the peer cannot reach, each with the first byte that it lacks, counted as in
+    /// [`Direct::span`]. Those pieces are returned unread, never sooner than this tells, and the rest has to be sent in slots.
     fn take_unreachable(&mut self) -> Vec<(MessageId, usize)> {
         Vec::new()
     }

@@ -22,6 +22,8 @@ mod control_socket;
 mod credits;
 mod discovery;
 mod failover;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod incoming;
 mod lanes;
 mod loopback;

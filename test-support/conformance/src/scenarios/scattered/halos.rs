@@ -5,6 +5,7 @@ use std::time::Duration;
 use cudarc::driver::CudaContext;
 use fastrand::Rng;
 use gdr_transport::{Endpoint, ErrorKind, Halo, RawBuffer, World};
+use gpu_kit::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
 use gpu_kit::{Graph, StandIn, pattern};
 
 use crate::harness::{RIG, Rank, Scenario, process};
@@ -17,11 +18,15 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new(any_grid_gets_its_neighbours_faces).labelled("one_rank").gpu().ranks(1),
         Scenario::new(any_grid_gets_its_neighbours_faces).labelled("three_ranks").gpu().ranks(3).on_one_host(),
+        under_mps(Scenario::new(any_grid_gets_its_neighbours_faces)),
         Scenario::new(an_exchange_is_two_launches).gpu(),
         under_mps(Scenario::new(an_exchange_is_two_launches)),
         Scenario::new(a_rank_may_be_a_whole_exchange_ahead).gpu().ranks(1),
         Scenario::new(a_slice_is_ordered_with_cudarcs_calls).gpu().ranks(1),
         Scenario::new(a_bad_grid_is_refused).gpu(),
+        Scenario::new(neighbours_may_differ_across_their_faces).gpu(),
+        Scenario::new(a_refused_launch_fails_both_sides).stand_in(),
+        under_mps(Scenario::new(a_refused_launch_fails_both_sides)),
         Scenario::new(a_death_at_any_point_fails_the_exchange).gpu().victims(2),
     ]
 }
@@ -82,14 +87,16 @@ fn join(rank: &Rank) -> World {
     World::with_all_gather(&context_with(&[]), rank.index, rank.count(), all_gather).unwrap()
 }
 
+/// Five axes have more faces than share a launch.
 fn any_grid_gets_its_neighbours_faces(rank: &Rank) {
     let (world, stream, mut random) = (join(rank), rank.gpu().stream(), Rng::with_seed(RIG.seed));
-    for round in 0..RIG.scaled(4, 1) {
-        let axes = [3, 2, 1, 4][round];
-        let widths: Vec<_> = (0..axes).map(|_| random.usize(usize::from(axes < 4)..3)).collect();
-        let grid = Grid { shape: widths.iter().map(|width| 3 * width + random.usize(1..6)).collect(), widths };
+    for round in 0..RIG.scaled(5, 1) {
+        let (axes, widths, slack) =
+            [(3, 1..3, 0..6), (2, 1..3, 0..6), (1, 1..3, 0..6), (4, 0..3, 1..6), (5, 1..2, 1..2)][round].clone();
+        let widths: Vec<_> = (0..axes).map(|_| random.usize(widths.clone())).collect();
+        let grid = Grid { shape: widths.iter().map(|width| 3 * width + random.usize(slack.clone())).collect(), widths };
         let (divided, periodic) =
-            (random.usize(..axes), (0..axes).map(|_| round == 0 || random.bool()).collect::<Vec<_>>());
+            (random.usize(..axes), (0..axes).map(|_| matches!(axes, 3 | 5) || random.bool()).collect::<Vec<_>>());
         let ranks: Vec<_> = (0..axes).map(|axis| if axis == divided { rank.count() } else { 1 }).collect();
         let block = Block::new(rank, world.context(), Mem::Device, grid.len());
         let halo = grid.open(&block, &world.neighbours(&ranks, &periodic).unwrap()).unwrap();
@@ -179,6 +186,7 @@ fn a_bad_grid_is_refused(rank: &Rank) {
     let (around, stranger) = (all_around(&pair.peer), join(rank));
     let mixed = [around[0].clone(), around[1].clone(), [None, stranger.endpoint(0).ok()]];
     let unequal = Grid { shape: vec![6, 6, 6], widths: vec![1, 1, 1 + rank.index] };
+    let turned = Grid { shape: vec![6, 4 + 2 * rank.index, 6 - 2 * rank.index], widths: vec![1, 0, 0] };
     let refusals = [
         (Halo::open::<f64>(device.whole(), [4; 3], [1; 3], &around), "the shape includes the halo"),
         (Halo::open::<f32>(device.whole(), [6; 3], [1; 3], &around), "elements of 4 bytes"),
@@ -187,6 +195,7 @@ fn a_bad_grid_is_refused(rank: &Rank) {
         (grid.open(&device, &mixed), "different contexts"),
         (grid.open(&host, &around), "host memory"),
         (unequal.open(&device, &around), "lower end of axis 0"),
+        (turned.open(&pair.alloc(Mem::Device, turned.len()), &around), "another shape"),
     ];
     for (result, cause) in refusals {
         assert_mentions(fails_with(ErrorKind::InvalidArgument, result), &[cause]);
@@ -197,6 +206,44 @@ fn a_bad_grid_is_refused(rank: &Rank) {
     Graph::capture(&stream, || _ = fails_with(ErrorKind::InvalidArgument, halo.exchange(on(&stream)))).unwrap();
     halo.exchange(on(&stream)).unwrap();
     rank.meet();
+}
+
+/// Rank 0 has three rows between its halos, and rank 1 has five.
+fn neighbours_may_differ_across_their_faces(rank: &Rank) {
+    const ROW: usize = 4 * ELEMENT;
+    let (pair, stream) = (Pair::new(rank), rank.gpu().stream());
+    let grid_of = |index: usize| Grid { shape: vec![7 + 2 * index, 4], widths: vec![2, 0] };
+    let (grid, other) = (grid_of(rank.index), 1 - rank.index);
+    let block = pair.alloc(Mem::Device, grid.len());
+    block.fill(rank.index as u64, 0..block.len());
+    let halo = grid.open(&block, &all_around(&pair.peer)[..2]).unwrap();
+    halo.exchange(on(&stream)).unwrap();
+    let [ours, theirs] = [rank.index, other].map(|index| pattern::bytes(index as u64, grid_of(index).len()));
+    let [ours, theirs] = [&ours, &theirs].map(|grid| &grid[2 * ROW..grid.len() - 2 * ROW]);
+    assert!(block.read() == [&theirs[theirs.len() - 2 * ROW..], ours, &theirs[..2 * ROW]].concat());
+    rank.meet();
+}
+
+/// The driver refuses rank 0 the launch of its sends, and then that of its receives, which the first is waiting for.
+fn a_refused_launch_fails_both_sides(rank: &Rank) {
+    let (pair, grid, stream) = (Pair::new(rank), Grid::cube(4), rank.gpu().stream());
+    for nth in [1, 2] {
+        let block = pair.alloc(Mem::Device, grid.len());
+        let halo = grid.open(&block, &all_around(&pair.peer)).unwrap();
+        halo.exchange(on(&stream)).unwrap();
+        rank.meet();
+        if rank.leads() {
+            StandIn::get().unwrap().fail_nth("cuLaunchKernel", nth, CUDA_ERROR_OUT_OF_MEMORY);
+            fails_with(ErrorKind::Cuda, halo.start(on(&stream)));
+            stream.synchronize();
+            fails_with(ErrorKind::Cuda, halo.check());
+        } else {
+            // The faces of the second round may have left before the refusal.
+            fails_with(ErrorKind::Closed, halo.exchange(on(&stream)).and_then(|()| halo.exchange(on(&stream))));
+        }
+        rank.meet();
+    }
+    pair.assert_alive();
 }
 
 /// Rank 0 survives. The first victim dies while the exchange opens, and the second at some point of its steps.
