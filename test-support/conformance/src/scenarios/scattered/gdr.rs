@@ -17,26 +17,26 @@ pub fn scenarios() -> Vec<Scenario> {
     all.into_iter().map(|scenario| scenario.gpu().needs(Feature::Gdr).over(&[Link::Rdma])).collect()
 }
 
-/// The pages take two frames, and those of the two sides have different lengths.
+/// The pieces of the two sides have different lengths. The first message takes two frames, and the others two slots.
 fn long_pieces_go_in_place_and_short_ones_are_packed(rank: &Rank) {
-    const LEN: usize = 300 * 4200;
     let pair = pair_for(rank, Way::GDR, &[]);
-    let blocks = |len| Picked::shuffled_blocks(&mut Rng::with_seed(RIG.seed), len, LEN / len);
-    let side = |kind| match kind {
-        "pages" | "host" => blocks(4200),
-        "rows" => Picked::subarray(1, &[LEN / 7000, 7003], &[0, 1], &[LEN / 7000, 7000]),
-        "short" => blocks(600),
-        _ => Picked::whole(LEN),
+    let blocks = |piece, len| Picked::shuffled_blocks(&mut Rng::with_seed(RIG.seed), piece, len / piece);
+    let side = |kind, len| match kind {
+        "pages" | "host" => blocks(4200, len),
+        "rows" => Picked::subarray(1, &[len / 7000, 7003], &[0, 1], &[len / 7000, 7000]),
+        "short" => blocks(600, len),
+        _ => Picked::whole(len),
     };
     let pairs = [["pages", "rows"], ["pages", "short"], ["short", "pages"], ["whole", "pages"], ["rows", "host"]];
     for kinds in pairs {
+        let len = 4200 * if kinds == pairs[0] { 260 } else { 30 };
         let [source, target] = kinds.map(|kind| if kind == "host" { Mem::Pageable } else { Mem::Device });
         let (case, before) =
-            (Case { source: side(kinds[0]), target: side(kinds[1]), seed: 4 }, pair.context().counters());
+            (Case { source: side(kinds[0], len), target: side(kinds[1], len), seed: 4 }, pair.context().counters());
         let transfer = rank.case(format_args!("{kinds:?}"), || case.pass(&pair, Way::new("", &[], source, target)));
         let staged = pair.context().counters().staged_bytes() - before.staged_bytes();
         let expected = if kinds[rank.index] == "short" {
-            (Path::Staged, Some(Reason::Scattered), LEN)
+            (Path::Staged, Some(Reason::Scattered), len)
         } else {
             (Path::Gdr, None, 0)
         };
