@@ -165,7 +165,7 @@ pub fn open(
         (Role::Receive | Role::Get, Some(address)) => context.shared_arrays.make_way(array.py(), address)?,
         _ => false,
     };
-    Ok((bytes, Keeps { role, _array: hold, address, shares_array, context }))
+    Ok((bytes, Keeps { role, array: hold, address, shares_array, context }))
 }
 
 #[pymethods]

@@ -36,7 +36,7 @@ pub enum Role {
 /// What must outlive a request. It is dropped with the GIL held.
 pub struct Keeps {
     pub role: Role,
-    pub _array: Hold,
+    pub array: Hold,
     /// As in [`Bytes`](crate::array::Bytes).
     pub address: Option<usize>,
     /// Whether it is a receive into an array that an earlier one is still running into.
@@ -95,7 +95,8 @@ impl<B: Send + 'static> Running<B> {
     }
 
     /// Cancels it. A send that has matched goes on, and a receive that has matched leaves its message for the next.
-    pub fn give_up(self, py: Python<'_>) {
+    pub fn give_up(mut self, py: Python<'_>) {
+        self.keeps.array.prolong(py);
         let finished = py.detach(|| {
             self.request.cancel();
             match self.keeps.role {

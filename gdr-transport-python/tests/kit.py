@@ -71,13 +71,13 @@ def stop(process):
 
 
 @contextlib.contextmanager
-def interrupted():
-    """Expect Ctrl-C, which comes after 50 ms, to end the block.
+def interrupted(after=0.05):
+    """Expect Ctrl-C, which comes `after` so many seconds, to end the block.
 
     A call that does not heed it hangs, or returns, which fails the test. How soon it heeds it is not judged.
     """
     earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    signal.setitimer(signal.ITIMER_REAL, after)
     try:
         yield
     except KeyboardInterrupt:

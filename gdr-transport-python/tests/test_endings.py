@@ -26,6 +26,7 @@ from kit import (
     started,
     stop,
 )
+from test_frameworks import need
 
 import gdr_transport as gdrt
 
@@ -115,6 +116,26 @@ def test_an_interrupted_receive_and_another_into_its_array_do_not_mix_their_mess
         sender.send_signal(signal.SIGCONT)
         peer.recv(other)
         assert (receiving.wait().nbytes, inbox[:4], other) == (4, b"echo", pattern(1))
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_an_interrupted_receive_keeps_the_storage_of_its_tensor(is_listed):
+    need("torch", "cpu")
+    import torch
+
+    with gdrt.Context(links="tcp") as context, started(program(send_and_wait, context.address())) as sender:
+        peer, memory = context.endpoint(context.any_source().probe().peer), np.zeros(LONG, np.uint8)
+        tensor, is_alive, inbox = torch.from_numpy(memory), weakref.ref(memory), bytearray(LONG)
+        del memory
+        stop(sender)
+        with interrupted():
+            peer.recv([tensor] if is_listed else tensor)
+        tensor.data = torch.zeros(1, dtype=torch.uint8)
+        assert is_alive() is not None
+        sender.send_signal(signal.SIGCONT)
+        peer.recv(inbox)
+        assert inbox == pattern(1)
+        eventually(lambda: is_alive() is None)
 
 
 def test_a_receive_that_is_replaced_keeps_its_message(pair):

@@ -207,6 +207,7 @@ def test_what_cannot_be_received_into_is_refused(pair):
         (np.array([[1]]), ValueError, "one dimension"),
         (np.array([1.0]), TypeError, "integers"),
         (flat > 3, TypeError, "integers"),
+        (gdrt.Blocks(np.arange(4), [1]), TypeError, "not Blocks"),
     ):
         with pytest.raises(error, match=text):
             gdrt.Blocks(flat, indices)

@@ -27,7 +27,7 @@ def launch(folder, size, device, *names, last_status=0, **variables):
 @SIZES
 def test_each_operation(tmp_path, size, device):
     names = "lists_and_tensors ops_and_dtypes objects_and_groups futures point_to_point mistakes streams functional"
-    launch(tmp_path, size, device, *names.split())
+    launch(tmp_path, size, device, *names.split(), "reused_options")
 
 
 @DEVICES
@@ -61,6 +61,11 @@ def test_a_second_group_on_one_store_and_an_exit_with_no_destroy(tmp_path, devic
     first, second = (command("restart_and_exit", str(tmp_path / "store"), rank, device) for rank in (0, 1))
     with started(first) as sender, started(second) as receiver:
         assert (finish(sender), finish(receiver)) == (("", ""), ("1\n", ""))
+
+
+def test_a_child_of_multiprocessing_finishes_its_queued_collectives(tmp_path):
+    need("torch", "cpu")
+    assert run(command("exit_from_multiprocessing", str(tmp_path / "store"))) == ("[0, 0]\n", "")
 
 
 def test_the_example_under_torchrun():

@@ -39,6 +39,10 @@ def launch(path, size, device, *names):
             globals()[name](rank, size, device)
         dist.destroy_process_group()
 
+    run_forked(main, size)
+
+
+def run_forked(main, size):
     ranks = [multiprocessing.get_context("fork").Process(target=main, args=[rank]) for rank in range(size)]
     for rank in ranks:
         rank.start()
@@ -188,6 +192,21 @@ def futures(rank, size, device):
     assert (result == size).all()
 
 
+def reused_options(rank, size, device):
+    options, signal_ = dist.AllreduceOptions(), torch.ones(1)
+    tensors = [torch.ones(3, device=device) for _ in range(2)]
+    # The other ranks hold up the first collective, so that the second is still queued when its options change.
+    if rank > 0:
+        dist.recv(signal_, 0)
+    works = [dist.group.WORLD.allreduce([it], options) for it in tensors]
+    options.reduceOp = ReduceOp.MAX
+    for peer in range(1, size if rank == 0 else 0):
+        dist.send(signal_, peer)
+    for work in works:
+        work.wait()
+    assert all((it == size).all() for it in tensors)
+
+
 def point_to_point(rank, size, device):
     after, before = (rank + 1) % size, (rank - 1) % size
     for count, order in itertools.product(COUNTS, itertools.permutations(range(3))):
@@ -304,6 +323,11 @@ def mistakes(rank, size, device):
             (mistake() if rank == 1 else dist.all_reduce(ours, async_op=True).get_future()).wait()
         dist.all_reduce(ours)
         assert (ours == size).all()
+    with pytest.raises(dist.DistBackendError, match="root of reduce"):
+        dist.reduce(ones(), rank)
+    parts = [ones(1 + (it == rank)) for it in range(size)]
+    with pytest.raises(dist.DistBackendError, match="lengths of the parts"):
+        dist.reduce_scatter(ones(2), parts)
     for count, text in ((3, "12 bytes for a tensor of 16"), (5, "20")):
         if rank == 0:
             dist.send(ones(count), 1)
@@ -329,12 +353,21 @@ def time_outs(rank, _size, device):
                 call(group)
         dist.barrier()
         dist.destroy_process_group(group)
-    for call in calls[0], lambda group: dist.all_reduce(ours, group=group, async_op=True).wait():
+
+    def behind_another(group):
+        dist.all_reduce(ours.clone(), group=group, async_op=True)
+        # The group's thread takes the first meanwhile.
+        time.sleep(0.02)
+        calls[0](group)
+
+    for call in calls[0], lambda group: dist.all_reduce(ours, group=group, async_op=True).wait(), behind_another:
         group = dist.new_group()
         if rank == 0:
-            with interrupted():
+            with interrupted(0.3 if call is behind_another else 0.05):
                 call(group)
-            group.abort()
+            # Ctrl-C in the wait for an asynchronous collective may leave it running.
+            if call not in (calls[0], behind_another):
+                group.abort()
         else:
             dist.recv(ours, 0)
             with pytest.raises(dist.DistBackendError, match="rank 0 has aborted"):
@@ -445,6 +478,20 @@ def pipeline(rank, size, device):
         losses = train(part, step)
         dist.broadcast(losses, size - 1)
         check_losses(losses, device)
+
+
+def exit_from_multiprocessing(path):
+    """Leave a collective queued in a child, whose exit does not begin with atexit."""
+
+    def main(rank):
+        dist.init_process_group("gdrt", f"file://{path}", LIMIT, 2, rank)
+        first, second = (torch.full((COUNTS[1],), rank + 1) for _ in range(2))
+        time.sleep(0.5 * rank)
+        for ours in (first, second):
+            dist.broadcast(ours, 0, async_op=rank == 0)
+        assert (second == 1).all()
+
+    run_forked(main, 2)
 
 
 def restart_and_exit(path, rank, device):

@@ -6,11 +6,14 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 from . import _native
 
 _TRACE = 5
 _logger = logging.getLogger("gdr_transport")
+# What the exit calls before it closes the contexts. In a child of multiprocessing, atexit would be too late for that.
+before_exit: list[Callable[[], None]] = []
 
 
 class _Background:
@@ -79,7 +82,11 @@ def _exit_after_threads() -> None:
 def _exit() -> None:
     if _background.is_started and not _background.has_exited:
         try:
-            _native.close_all()
+            try:
+                for call in before_exit:
+                    call()
+            finally:
+                _native.close_all()
         finally:
             with _background.lock:
                 _background.has_exited = True

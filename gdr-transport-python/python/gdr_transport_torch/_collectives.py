@@ -5,11 +5,12 @@ A check or a copy that comes before a world's call is guarded by `_refusing`, so
 
 from __future__ import annotations
 
+import array
 import math
 from typing import TYPE_CHECKING
 
 import torch
-from torch.distributed import ReduceOp
+from torch.distributed import DistBackendError, ReduceOp
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,6 +44,7 @@ def reduce(world: World, timeout: float, tensors: list[Tensor], op: ReduceOp, ro
         tensor = only(tensors)
         out = tensor if world.rank == root else tensor.new_empty(tensor.shape)
     source, name = _reduction(world, timeout, tensor, op)
+    _agree(world, timeout, "the root of reduce", [root])
     world.all_reduce(source, name, out=out, timeout=timeout)
 
 
@@ -62,6 +64,7 @@ def reduce_scatter(world: World, timeout: float, outs: list[Tensor], inputs: lis
     if len(set(counts)) == 1:
         reduce_scatter_tensors(world, timeout, [out], [whole], op)
     else:
+        _agree(world, timeout, "the lengths of the parts of reduce_scatter", counts)
         all_reduce(world, timeout, [whole], op)
         _spread(whole.split(counts)[world.rank], [out])
 
@@ -134,6 +137,16 @@ def barrier(world: World, timeout: float, device: torch.device | None) -> None:
     if device is not None:
         torch.cuda.current_stream(device).synchronize()
     world.barrier(timeout=timeout)
+
+
+def _agree(world: World, timeout: float, what: str, numbers: list[int]) -> None:
+    """Fail on every rank unless all have these numbers. It is for arguments that the world's own call is not told."""
+    ours = array.array("q", numbers)
+    table = world.all_gather(ours, ours * world.size, timeout=timeout).tolist()
+    rows = [table[at : at + len(ours)] for at in range(0, len(table), len(ours))]
+    for rank, row in enumerate(rows):
+        if row != rows[0]:
+            raise DistBackendError(f"gdrt: the ranks disagree on {what}: rank 0 has {rows[0]}, and rank {rank} {row}")
 
 
 def _reduction(world: World, timeout: float, tensor: Tensor, op: ReduceOp) -> tuple[Tensor, Op]:

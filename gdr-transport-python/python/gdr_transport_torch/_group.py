@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
 import os
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 import gdr_transport as gdrt
+from gdr_transport._process import before_exit
 
 from . import _collectives as collectives
 from ._joining import join
@@ -223,8 +223,6 @@ def _flat(lists: list[list[Tensor]]) -> list[Tensor]:
     return [tensor for tensors in lists for tensor in tensors]
 
 
-# It is registered after the exit of gdr_transport, so it runs before that closes the contexts.
-@atexit.register
 def _stop_threads() -> None:
     for group in [it for it in list(_open) if not it._queue.stop(_EXIT_PATIENCE)]:
         logging.getLogger("gdr_transport").error("the exit aborts the unfinished collectives of group %s", group._name)
@@ -232,4 +230,5 @@ def _stop_threads() -> None:
         group._queue.stop(_EXIT_PATIENCE)
 
 
+before_exit.append(_stop_threads)
 os.register_at_fork(after_in_child=_open.clear)

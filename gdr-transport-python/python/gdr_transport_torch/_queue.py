@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import contextlib
+import copy
 import queue
 import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -54,13 +55,20 @@ class Queue:
 
     def run(self, collective: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         """Run a collective on this thread and its current stream, after those that are queued."""
-        with self._turn:
-            while self._jobs and self._calling_back is None:
-                self._run_job(self._jobs.popleft())
-            try:
+        has_begun = False
+        try:
+            with self._turn:
+                while self._jobs and self._calling_back is None:
+                    self._run_job(self._jobs.popleft())
+                has_begun = True
                 collective(self._world, *arguments)
-            except gdrt.Error as error:
+        except BaseException as error:
+            # Ctrl-C may have made this rank skip the collective, and its next one must not take that place.
+            if not has_begun or not isinstance(error, Exception):
+                self._world.abort()
+            if isinstance(error, gdrt.Error):
                 raise translated(error) from error
+            raise
 
     def submit(self, collective: Callable[..., None], arguments: tuple[Any, ...]) -> Job:
         """Queue a collective, which comes after the work that is now on the current stream."""
@@ -148,7 +156,7 @@ class Queue:
 
 
 def _held(value: Any, devices: set[int]) -> Any:
-    """Return a copy of an argument that no change to a list, or to a tensor's `data`, can reach, and note its GPUs."""
+    """Return a copy of an argument that no change to lists, options or a tensor's `data` reaches, and note its GPUs."""
     if isinstance(value, list):
         return [_held(it, devices) for it in value]
     if isinstance(value, torch.Tensor):
@@ -157,7 +165,7 @@ def _held(value: Any, devices: set[int]) -> Any:
         return plain(value).detach()
     if isinstance(value, torch.device):
         devices.add(value.index)
-    return value
+    return copy.copy(value) if isinstance(value, dist.ReduceOp) else value
 
 
 def translated(error: Exception) -> Exception:

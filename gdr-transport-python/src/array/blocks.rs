@@ -63,6 +63,9 @@ fn layout_of_blocks(block: isize, indices: &Bound<'_, PyAny>) -> PyResult<Layout
     let Some(array) = (!is_plain).then(|| Array::of(indices, Lifetime::Call, None).ok()).flatten() else {
         return Layout::blocks(block, &integers(indices)?).or_raise(py);
     };
+    if array.blocks.is_some() {
+        return Err(PyTypeError::new_err("the indices must be integers, and not Blocks"));
+    }
     if array.dimensions.len() != 1 {
         return Err(invalid(py, format_args!("the indices must have one dimension, and are {array}")));
     }

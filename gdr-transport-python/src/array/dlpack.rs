@@ -108,18 +108,18 @@ pub unsafe fn by_exchange_api(api: &ExchangeApi, object: &Bound<'_, PyAny>) -> P
 /// As [`by_exchange_api`], with no allocation where the producer can lend its description.
 ///
 /// # Safety
-/// The same. The object must be writable, and keep its memory alive.
+/// The same. The object must be writable, and `hold` keep its memory alive.
 #[inline]
-pub unsafe fn by_borrowing(api: &ExchangeApi, object: Bound<'_, PyAny>) -> PyResult<Array> {
+pub unsafe fn by_borrowing(api: &ExchangeApi, object: &Bound<'_, PyAny>, hold: Hold) -> PyResult<Array> {
     let (py, mut tensor) = (object.py(), MaybeUninit::uninit());
     // SAFETY: passed on to the caller. On success the call fills the tensor, which is valid until Python code runs.
     unsafe {
-        let Some(borrow) = api.borrow else { return by_exchange_api(api, &object) };
+        let Some(borrow) = api.borrow else { return by_exchange_api(api, object) };
         if borrow(object.as_ptr(), tensor.as_mut_ptr()) != 0 {
             return Err(export_failed(py));
         }
         let tensor = tensor.assume_init_ref();
-        on_current_stream(py, api, tensor, describe(py, tensor, 0, object.into())?)
+        on_current_stream(py, api, tensor, describe(py, tensor, 0, hold)?)
     }
 }
 

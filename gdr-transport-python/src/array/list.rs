@@ -38,5 +38,5 @@ pub fn open<'py>(
     if access == Access::Write {
         layout.check_for_receive().map_err(|cause| cannot_receive(py, "a list", &cause))?;
     }
-    Ok((Bytes { buffer, layout: Some(layout), stream: order.stream(), address }, Hold::List { _members: holds }))
+    Ok((Bytes { buffer, layout: Some(layout), stream: order.stream(), address }, Hold::List(holds)))
 }

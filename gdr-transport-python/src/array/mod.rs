@@ -43,9 +43,30 @@ pub enum Lifetime {
 
 /// Keeps an array's memory allocated and in place. It must be dropped with the GIL held.
 pub enum Hold {
-    Object { _object: Py<PyAny> },
-    Tensor { _tensor: dlpack::ManagedTensor },
-    List { _members: Vec<Hold> },
+    Object {
+        _object: Py<PyAny>,
+    },
+    Tensor {
+        _tensor: dlpack::ManagedTensor,
+    },
+    /// A PyTorch tensor, which keeps its memory only for [`Lifetime::Call`].
+    Borrowed(Py<PyAny>),
+    List(Vec<Hold>),
+}
+
+impl Hold {
+    /// Makes it last for [`Lifetime::Longer`], since the transfer may outlive its call.
+    pub fn prolong(&mut self, py: Python<'_>) {
+        match self {
+            Self::Borrowed(tensor) => {
+                if let Ok(detached) = torch::detached(tensor.bind(py)) {
+                    *self = detached.into();
+                }
+            }
+            Self::List(members) => members.iter_mut().for_each(|member| member.prolong(py)),
+            _ => {}
+        }
+    }
 }
 
 impl From<Bound<'_, PyAny>> for Hold {

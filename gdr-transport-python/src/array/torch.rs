@@ -6,7 +6,7 @@ use pyo3::types::{PyDict, PyType};
 use pyo3::{ffi, intern};
 
 use super::dlpack::{self, ExchangeApi};
-use super::{Array, Element, Lifetime, NamedStream};
+use super::{Array, Element, Hold, Lifetime, NamedStream};
 use crate::error::invalid;
 
 pub struct Torch {
@@ -47,19 +47,27 @@ impl Torch {
             if tensor.call_method0(flag)?.is_truthy()? { Err(invalid(py, text)) } else { Ok(()) }
         };
         refuse_if(intern!(py, "is_neg"), "resolve_neg")?;
-        // Holding the tensor does not hold its storage, which `tensor.data = other` would free. A detached
-        // tensor has a reference of its own, and `__dlpack__` takes it even if the original requires gradients.
-        let detach = || tensor.call_method0(intern!(py, "detach"));
         let array = match (self.api, lifetime) {
             // SAFETY: it is a tensor.
-            (Some(api), Lifetime::Call) => unsafe { dlpack::by_borrowing(api, tensor.clone()) },
-            // SAFETY: so is this.
-            (Some(api), Lifetime::Longer) => unsafe { dlpack::by_borrowing(api, detach()?) },
-            (None, _) => dlpack::by_capsule(&detach()?, stream),
+            (Some(api), Lifetime::Call) => unsafe {
+                dlpack::by_borrowing(api, tensor, Hold::Borrowed(tensor.clone().unbind()))
+            },
+            (Some(api), Lifetime::Longer) => {
+                let tensor = detached(tensor)?;
+                // SAFETY: so is this.
+                unsafe { dlpack::by_borrowing(api, &tensor, tensor.clone().into()) }
+            }
+            (None, _) => dlpack::by_capsule(&detached(tensor)?, stream),
         };
         if array.as_ref().ok().is_none_or(|array| array.element == Element::Complex) {
             refuse_if(intern!(py, "is_conj"), "resolve_conj")?;
         }
         array
     }
+}
+
+/// Holding a tensor does not hold its storage, which `tensor.data = other` would free. A detached tensor has a reference
+/// of its own, and `__dlpack__` takes it even if the original requires gradients.
+pub fn detached<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    tensor.call_method0(intern!(tensor.py(), "detach"))
 }
