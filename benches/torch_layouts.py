@@ -87,7 +87,9 @@ def measure_pages(world: gdrt.World, count: int, block: int, rounds: int) -> Non
 
         def as_get(number: int) -> gdrt.Transfer:
             theirs, ours = indices[number]
-            return remote.get(cache, local=ours, remote=theirs, notify=0) if world.rank else peer.recv(key)
+            if world.rank == 0:
+                return peer.recv(key)
+            return remote.get(cache, block=block, local=ours, remote=theirs, notify=0)
 
         measure(world, f"{count} pages of {block} B, get", rounds, as_get, check)
 

@@ -55,7 +55,7 @@ async def decode(prefiller: gdrt.Endpoint, cache: torch.Tensor) -> None:
         told = await prefiller.irecv(table, PAGE_TABLE)
         request, theirs = told.word, table[: told.nbytes // table.itemsize]
         ours = torch.randperm(PAGES)[: len(theirs)]
-        got = await remote.iget(cache, local=ours, remote=theirs, notify=FETCHED + request)
+        got = await remote.iget(cache, block=cache[0].nbytes, local=ours, remote=theirs, notify=FETCHED + request)
         torch.testing.assert_close(cache[ours], contents(request, len(ours)))
         print(f"request {request}: {len(ours)} pages by {got.path}")
 

@@ -1096,6 +1096,7 @@ gdrt_status gdrt_world_endpoint(struct gdrt_world *world, int rank, struct gdrt_
 /**
  * Gives this rank's neighbours in a Cartesian grid of all ranks, for `gdrt_halo_open`. `ranks` has how many lie along
  * each of the `dimensions`, of which the last runs fastest, as in MPI. An axis wraps around if its `periodic` is not 0.
+ * Every rank calls it, and it fails on all unless they give the same arguments.
  *
  * `out` gets two for each axis: the endpoints beyond its lower and its upper end, or NULL. The context owns them.
  */

@@ -27,7 +27,7 @@ def test_a_get_reads_blocks_and_tells_the_owner(pair):
         np.testing.assert_array_equal(ours[[3, 0]], pages()[[9, 2]])
         assert pair[0].recv(bytearray(), 9, timeout=5).word == 5
 
-        remote.get(ours[::-1], remote=range(0, 8, 2), offset=4096)
+        remote.get(ours[::-1], block=4096, remote=range(0, 8, 2), offset=4096)
         np.testing.assert_array_equal(ours[::-1], pages()[1:9:2])
         remote.get([ours[1, :2], ours[0, :1]], offset=40)
         assert (*ours[1, :2], ours[0, 0]) == (10, 11, 12)
@@ -38,7 +38,11 @@ def test_puts_can_be_awaited(pair):
     async def main():
         async with pair[0].context.expose(np.zeros_like(pages()), writable=True) as region:
             remote, ours = pair[1].attach(bytearray(region.key)), pages()
-            await asyncio.gather(*(remote.iput(ours, local=[at], remote=[15 - at], notify=1) for at in range(15)))
+
+            def put(at):
+                return remote.iput(ours, block=4096, local=[at], remote=[15 - at], notify=1)
+
+            await asyncio.gather(*(put(at) for at in range(15)))
             remote.put(ours[15])
             await remote.iget(ours)
         for array in (region.array, ours):
@@ -62,9 +66,10 @@ def test_what_is_wrong_is_refused(pair):
         (lambda: remote.iget(bytes(8)), "read-only"),
         (lambda: remote.get(ours, offset=1), "run past"),
         (lambda: remote.get(ours, offset=-1), "offset is -1"),
-        (lambda: remote.get(ours, local=[0], remote=[2]), "run past"),
-        (lambda: remote.get(ours, local=[0], remote=[0, 1]), "picks 8192 bytes"),
-        (lambda: remote.get(ours, local=[1, 1], remote=[0, 1]), "twice"),
+        (lambda: remote.get(ours, block=4096, local=[0], remote=[2]), "run past"),
+        (lambda: remote.get(ours, block=4096, local=[0], remote=[0, 1]), "picks 8192 bytes"),
+        (lambda: remote.get(ours, block=4096, local=[1, 1], remote=[0, 1]), "twice"),
+        (lambda: remote.get(ours, local=[0], remote=[0]), "needs block="),
         (lambda: remote.get(ours, block=4096), "local= or remote="),
     ):
         with pytest.raises(ValueError, match=text):

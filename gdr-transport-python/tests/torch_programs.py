@@ -313,6 +313,7 @@ def mistakes(rank, size, device):
         yield "broadcast", lambda: dist.broadcast(ones(), 0, async_op=is_async)
         yield "no ReduceOp.BXOR", lambda: dist.all_reduce(ones(), ReduceOp.BXOR, async_op=is_async)
         yield "a sparse tensor", lambda: dist.all_reduce(ones().to_sparse(), async_op=is_async)
+        yield "one tensor", lambda: dist.group.WORLD.allreduce([ones(), ones()])
         yield "16 to 64 bits", lambda: dist.all_reduce(ones().to(torch.float8_e5m2), async_op=is_async)
         yield "has 1 tensors", lambda: dist.all_gather([ones()], ones(), async_op=is_async)
         yield "do not split", lambda: dist.all_to_all_single(ones(5), ones(5), async_op=is_async)

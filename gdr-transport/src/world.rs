@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::bootstrap::launchers::{self, Introduction, RankInfo};
 use crate::bootstrap::{Address, ContextId, ips_in_use};
-use crate::collective::{self, Group, GroupHandle, Kind};
+use crate::collective::{self, Group, GroupHandle, Kind, Op};
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::error::{Error, ErrorKind, Result};
@@ -141,12 +141,26 @@ impl World {
     /// This rank's neighbours in a Cartesian grid of all ranks, for a [`Halo`](crate::Halo): for each axis, the endpoints
     /// beyond its lower and its upper end. `ranks` has how many lie along each axis, and the last axis runs fastest, as
     /// in MPI. A `periodic` axis wraps around, and any other has no neighbour beyond its ends.
+    ///
+    /// It is a collective: every rank calls it, and it fails on all unless they give the same arguments.
     pub fn neighbours(
         &self,
         ranks: impl AsRef<[usize]>,
         periodic: impl AsRef<[bool]>,
     ) -> Result<Vec<[Option<Endpoint>; 2]>> {
         let (ranks, periodic, size) = (ranks.as_ref(), periodic.as_ref(), self.size());
+        // Ranks that disagree would wait for ever for faces that nobody sends. The maximum of both signs shows that.
+        let words = ranks.iter().map(|count| *count as u64).chain(periodic.iter().map(|it| u64::from(*it)));
+        let digest = words.fold(1u64, |digest, word| digest.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ word);
+        let mut extremes = [digest, !digest];
+        self.all_reduce(&mut extremes, Op::Max)?;
+        if extremes != [digest, !digest] {
+            let text = format!(
+                "the ranks disagree on their grid; rank {} gives {ranks:?} ranks along the axes, and {periodic:?} for periodic",
+                self.rank()
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, text));
+        }
         if periodic.len() != ranks.len() {
             let text = format!(
                 "the grid of ranks has {} axes, but {} are said to be periodic or not",
@@ -156,7 +170,7 @@ impl World {
             return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
         if ranks.iter().try_fold(1usize, |all, count| all.checked_mul(*count)) != Some(size) {
-            let text = format!("a grid of {ranks:?} ranks does not have this job's {size}");
+            let text = format!("a grid of {ranks:?} ranks does not fit this job, which has {size}");
             return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
         let along = |axis: usize| {

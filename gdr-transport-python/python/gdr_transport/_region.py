@@ -65,7 +65,7 @@ class Remote:
 
     A get or a put moves all of `array`, which is anything that a message can be, to or from the region's bytes from
     `offset` on. `local` picks blocks of the array by their indices, and `remote` blocks of the region. A block is
-    `block` bytes, by default as many as `array[0]` has.
+    `block` bytes. With `local` alone, that is by default as many as `array[0]` has.
 
     With `notify`, the owner receives an empty message with that tag and `word`, once the bytes have been read or are in
     place. `timeout` limits the wait until the owner begins to serve it. The array is used after the work that is on the
@@ -153,5 +153,7 @@ def _sides(array: Any, block: int | None, local: Any, remote: Any) -> tuple[Any,
     """Return what to move here, and the blocks of the region."""
     if block is not None and local is None and remote is None:
         raise invalid("block is the length of what local= or remote= picks; pass one of those, or leave it out")
+    if block is None and remote is not None:
+        raise invalid("remote= needs block=, the length of a block in bytes, since a region has no shape or dtype")
     ours = array if local is None else Blocks(array, local, block=block)
     return ours, None if remote is None else Blocks(array, remote, block=block)

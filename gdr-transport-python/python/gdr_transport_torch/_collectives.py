@@ -38,6 +38,14 @@ def all_reduce(world: World, timeout: float, tensors: list[Tensor], op: ReduceOp
         world.all_reduce(source, name, out=tensor, timeout=timeout)
 
 
+def all_reduce_one(world: World, timeout: float, tensors: list[Tensor], op: ReduceOp) -> None:
+    # Other backends would reduce across the list too.
+    if len(tensors) != 1:
+        with world._refusing(timeout):
+            only(tensors)
+    all_reduce(world, timeout, tensors, op)
+
+
 def reduce(world: World, timeout: float, tensors: list[Tensor], op: ReduceOp, root: int) -> None:
     with world._refusing(timeout):
         _check_root(world, root)

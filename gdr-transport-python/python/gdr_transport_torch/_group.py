@@ -55,7 +55,7 @@ class Group(dist.ProcessGroup):
         if type(opts) is not c10d.AllreduceOptions:
             opts = _options(c10d.AllreduceOptions, "reduceOp", opts)
         tensors = tensors if isinstance(tensors, list) else [tensors]
-        return self._start(collectives.all_reduce, opts, tensors, tensors, opts.reduceOp)
+        return self._start(collectives.all_reduce_one, opts, tensors, tensors, opts.reduceOp)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Finished:
         return self._start(collectives.all_reduce, opts, tensors, tensors, _op(opts))

@@ -138,10 +138,12 @@ class Queue:
         if not event.query():
             stream.wait_event(event)
         # Without the first, a thread that has chosen no GPU would go back to GPU 0, and make a CUDA context there.
-        with torch.cuda.device(device), stream:
-            self._run_after(job, events)
-        if not stream.query():
-            stream.synchronize()
+        try:
+            with torch.cuda.device(device), stream:
+                self._run_after(job, events)
+        finally:
+            if not stream.query():
+                stream.synchronize()
 
     def _finish(self, job: Job, error: Exception | None) -> None:
         job.arguments.clear()

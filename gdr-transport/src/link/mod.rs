@@ -93,8 +93,8 @@ pub(crate) struct Direct {
     pub span: Span,
     /// What covers its bytes, on an `rdma` link.
     pub registration: Option<Arc<rdma::Registration>>,
-    /// The whole buffer, if that has a layout. Only an `rdma` link takes one.
-    pub scattered: Option<View>,
+    /// The whole buffer, if that has a layout. Only an `rdma` link takes one. Boxed, since every send has room for it.
+    pub scattered: Option<Arc<View>>,
 }
 
 impl Direct {

@@ -151,7 +151,8 @@ pub(crate) struct Located {
     pub bounce: Option<Box<Bounce>>,
     pub registered: Option<Arc<RegisteredMemory>>,
     /// Nothing may touch the buffer until all of these have been dropped, since it holds an earlier receive's message.
-    pub gates: Option<Box<[Weak<()>]>>,
+    #[expect(clippy::box_collection, reason = "every transfer has room for it, and few use it")]
+    pub gates: Option<Box<Vec<Weak<()>>>>,
 }
 
 impl From<Span> for Located {

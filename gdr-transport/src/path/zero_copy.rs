@@ -128,7 +128,7 @@ impl ZeroCopy {
             Some(gpu) => {
                 let extent = cx.resources.register_device(gpu, cx.transfer.extent());
                 let extent = extent.map_err(|cause| cx.connection.note(cause))?;
-                Some(Direct { span, scattered: buffer.layout.is_some().then(|| buffer.view()), ..extent })
+                Some(Direct { span, scattered: buffer.layout.is_some().then(|| Arc::new(buffer.view())), ..extent })
             }
             None if buffer.layout.is_some() => None,
             None if let Some(memory) = &cx.transfer.buffer.registered => {

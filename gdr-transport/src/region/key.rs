@@ -23,8 +23,10 @@ impl Key {
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let key =
-            Self::read_from_bytes(bytes).ok().filter(|it| it.is_writable.get() <= 1 && it.len() <= isize::MAX as usize);
+        // Zeros are what a buffer holds whose key has not been received yet.
+        let is_plausible =
+            |it: &Self| it.secret != [0; _] && it.is_writable.get() <= 1 && it.len() <= isize::MAX as usize;
+        let key = Self::read_from_bytes(bytes).ok().filter(is_plausible);
         key.ok_or_else(|| {
             let text = format!(
                 "these {} bytes are no region's key, which has {}; pass on all of the key, unchanged",

@@ -46,8 +46,8 @@ impl PutBacks {
         // A bounced buffer no longer tells where the caller's is.
         let view = (!buffer.is_bounced()).then(|| buffer.view());
         let earlier = self.all.iter().filter(|it| view.as_ref().is_none_or(|view| !are_apart(view, &it.buffer)));
-        let gates: Box<[_]> = earlier.map(|it| Arc::downgrade(&it.gate)).collect();
-        buffer.gates = (!gates.is_empty()).then_some(gates);
+        let gates: Vec<_> = earlier.map(|it| Arc::downgrade(&it.gate)).collect();
+        buffer.gates = (!gates.is_empty()).then(|| Box::new(gates));
     }
 
     /// Notes that the receive `id` runs into the same buffer as the others that were noted with `address`.

@@ -55,6 +55,7 @@ fn a_bad_access_moves_no_byte(rank: &Rank, way: Way) {
     refuse(&writable, 0, Some(&halves(&[1])), true, &["picks 51200 bytes", "102400"]);
     refuse(&writable, 0, Some(&halves(&[1, 1])), false, &["block 1 twice"]);
     assert_mentions(fails_with(ErrorKind::InvalidArgument, pair.peer.attach(&writable[1..])), &["31 bytes"]);
+    fails_with(ErrorKind::InvalidArgument, pair.peer.attach(&[0; 32]));
     fails_with(ErrorKind::InvalidArgument, pair.context().expose(BufferList::new([[0u8; 1]; 2]), Access::Read));
     block.check(1, 0..block.len());
     rank.meet();

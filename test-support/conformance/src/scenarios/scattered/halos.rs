@@ -24,6 +24,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(a_rank_may_be_a_whole_exchange_ahead).gpu().ranks(1),
         Scenario::new(a_slice_is_ordered_with_cudarcs_calls).gpu().ranks(1),
         Scenario::new(a_bad_grid_is_refused).gpu(),
+        Scenario::new(ranks_that_disagree_on_their_grid_are_told),
         Scenario::new(neighbours_may_differ_across_their_faces).gpu(),
         Scenario::new(a_refused_launch_fails_both_sides).stand_in(),
         under_mps(Scenario::new(a_refused_launch_fails_both_sides)),
@@ -85,6 +86,14 @@ fn join(rank: &Rank) -> World {
         Ok(())
     };
     World::with_all_gather(&context_with(&[]), rank.index, rank.count(), all_gather).unwrap()
+}
+
+fn ranks_that_disagree_on_their_grid_are_told(rank: &Rank) {
+    let (world, leads) = (join(rank), rank.leads());
+    for (ranks, periodic) in [([2, 1], [leads, true]), (if leads { [2, 1] } else { [1, 2] }, [true; 2])] {
+        assert_mentions(fails_with(ErrorKind::InvalidArgument, world.neighbours(ranks, periodic)), &["disagree"]);
+    }
+    assert!(world.neighbours([2], [true]).unwrap()[0].iter().all(Option::is_some));
 }
 
 /// Five axes have more faces than share a launch.
