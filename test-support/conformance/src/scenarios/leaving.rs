@@ -27,8 +27,11 @@ pub fn scenarios() -> Vec<Scenario> {
     let messages = |label, leave| with_a_stop(Scenario::variant(messages_reach_a_stopped_peer, label, leave)).ranks(3);
     let steps = |label, leave| with_a_stop(Scenario::variant(steps_reach_a_stopped_peer, label, leave)).ranks(3).gpu();
     let bounded = |label, leave| with_a_stop(Scenario::variant(a_bound_gives_up_and_says_so, label, leave)).ranks(3);
-    let unfinished =
-        |label, leave| with_a_stop(Scenario::variant(an_exit_logs_its_unfinished_sends, label, leave)).ranks(3);
+    // Over rdma, the exit would wait for the stopped peer to confirm the send that has completed.
+    let unfinished = |label, leave| {
+        let scenario = with_a_stop(Scenario::variant(an_exit_logs_its_unfinished_sends, label, leave));
+        scenario.ranks(3).over(&[Link::Shm, Link::Tcp])
+    };
     let both = |label, leave| Scenario::variant(two_ranks_may_leave_with_steps_that_neither_takes, label, leave).gpu();
     let lost = |label, leave| Scenario::variant(an_earlier_loss_is_reported, label, leave).victims(1).on_one_host();
     vec![
