@@ -177,7 +177,8 @@ def translated(error: Exception) -> Exception:
     # Asking before each call would cost more. The library's first question about a capturing stream fails.
     is_capturing = False
     with contextlib.suppress(RuntimeError):
-        is_capturing = error.kind == "cuda" and torch.cuda.is_current_stream_capturing()
+        may_be_refusal = error.kind == "cuda" or "is being captured" in str(error)
+        is_capturing = may_be_refusal and torch.cuda.is_current_stream_capturing()
     result: Exception = NotImplementedError(_NO_CAPTURE) if is_capturing else dist.DistBackendError(f"gdrt: {error}")
     result.__cause__ = error
     return result

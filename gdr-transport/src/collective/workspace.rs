@@ -91,7 +91,14 @@ impl Workspace {
         let device = pointer.map(|it| self.device(it.ordinal, it.context.or(of_stream))).transpose()?;
         let gpu = device.map(|device| &*self.devices[device].gpu);
         for stream in buffer.all_streams() {
-            dependencies.extend(Dependency::after(stream, gpu)?);
+            match Dependency::after(stream, gpu) {
+                // A mistake of the caller's, which must leave the world usable.
+                Err(error) if error.is_from_capture() => {
+                    let text = "the stream is being captured, and a collective cannot be; call it between graphs";
+                    return Err(Error::new(ErrorKind::InvalidArgument, text));
+                }
+                dependency => dependencies.extend(dependency?),
+            }
         }
         if let Some(gpu) = gpu.filter(|_| !buffer.has_stream()) {
             after_synchronous_calls(gpu, |dependency| dependencies.push(dependency))?;

@@ -264,6 +264,11 @@ impl CudaError {
     pub fn is_out_of_memory(self) -> bool {
         matches!(self, Self::Call(_, OUT_OF_MEMORY))
     }
+
+    /// Whether the call was refused because a stream is being captured.
+    pub fn is_from_capture(self) -> bool {
+        matches!(self, Self::Call(_, STREAM_CAPTURE_UNSUPPORTED | STREAM_CAPTURE_IMPLICIT))
+    }
 }
 
 /// A status code's name and number, and the remedy if it has one.

@@ -40,9 +40,10 @@ pub(crate) fn spawn<T: Send + 'static>(
         if error.kind() != io::ErrorKind::WouldBlock {
             return error;
         }
-        // The stack had room, so it is the number of threads that is at its limit.
+        // The stack had room, so it is the number of threads that is at its limit, unless another thread took that room.
         let remedy = "raise the limit on threads with \"ulimit -u\", or the control group's pids.max";
-        io::Error::new(io::ErrorKind::QuotaExceeded, format!("{error}; {remedy}"))
+        let otherwise = crate::error::memory_remedies().map(|it| format!("; or {it}")).unwrap_or_default();
+        io::Error::new(io::ErrorKind::QuotaExceeded, format!("{error}; {remedy}{otherwise}"))
     })
 }
 

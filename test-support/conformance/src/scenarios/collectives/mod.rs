@@ -22,6 +22,7 @@ const SHM_AND_TCP: &[Link] = &[Link::Shm, Link::Tcp];
 pub fn scenarios() -> Vec<Scenario> {
     let own = [
         Scenario::new(a_collective_waits_for_its_stream_but_not_past_its_time_out).gpu(),
+        Scenario::new(a_capturing_stream_is_refused_and_the_world_goes_on).gpu().shm_only(),
         Scenario::new(a_collective_comes_after_a_synchronous_fill).gpu().shm_only(),
         Scenario::new(worlds_work_side_by_side_on_their_own_threads).ranks(4).over(SHM_AND_TCP),
         Scenario::new(the_first_one_gets_past_a_stream_that_waits_for_a_message).gpu().shm_only(),
@@ -57,6 +58,18 @@ fn a_collective_waits_for_its_stream_but_not_past_its_time_out(rank: &Rank) {
     stream.delay(Duration::from_millis(500));
     assert_mentions(fails_with(ErrorKind::Timeout, call.timeout(MOMENT).all_reduce(&mut [0u8], Op::Sum)), &["time"]);
     assert!(!stream.is_idle());
+}
+
+fn a_capturing_stream_is_refused_and_the_world_goes_on(rank: &Rank) {
+    let (world, stream) = (join(rank, &[]), rank.gpu().stream());
+    let block = Block::new(rank, world.context(), Mem::Device, 8);
+    let call = world.collective().stream(on(&stream)).data_type(DataType::U8);
+    call.all_reduce(&mut block.whole(), Op::Sum).unwrap();
+    let refuse = || fails_with(ErrorKind::InvalidArgument, call.all_reduce(&mut block.whole(), Op::Sum));
+    _ = gpu_kit::Graph::capture(&stream, || assert_mentions(refuse(), &["being captured"]));
+    let mut count = [1u32];
+    world.all_reduce(&mut count, Op::Sum).unwrap();
+    assert_eq!(count, [2]);
 }
 
 /// The program has replaced its context's flags, so the fill returns before it has run.

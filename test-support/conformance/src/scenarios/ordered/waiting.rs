@@ -185,7 +185,9 @@ fn ordinary_transfers_start_and_finish_while_a_stream_waits(rank: &Rank, by: By)
             let got = pair.peer.tag(ORDINARY).sendrecv(&outgoing.part(part.clone()), &mut incoming.part(part)).unwrap();
             if !rank.leads() {
                 assert!(!stream.is_idle());
-                assert_eq!((got.path(), got.reason()), (Path::Staged, Some(Reason::StreamOrdered)));
+                assert_eq!(got.reason(), Some(Reason::StreamOrdered));
+                // A long message takes a bounce buffer on the GPU if the receiver's copy comes in time.
+                assert!(got.path() == Path::Staged || (got.path() == Path::CudaIpc && got.len() >= 512 * KIB), "{got}");
             }
         }
         rank.meet();

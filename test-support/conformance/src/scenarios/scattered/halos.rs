@@ -94,6 +94,7 @@ fn ranks_that_disagree_on_their_grid_are_told(rank: &Rank) {
         assert_mentions(fails_with(ErrorKind::InvalidArgument, world.neighbours(ranks, periodic)), &["disagree"]);
     }
     assert!(world.neighbours([2], [true]).unwrap()[0].iter().all(Option::is_some));
+    rank.meet();
 }
 
 /// Five axes have more faces than share a launch.
