@@ -271,6 +271,8 @@ fn a_death_at_any_point_fails_the_exchange(rank: &Rank) {
         let die_if = |is_due| (rank.index == victim && is_due).then(|| process::die_at(process::now() + delay));
         die_if(victim == 2);
         let outcome = grid.open(&block, &all_around(&peer)).and_then(|halo| -> gdr_transport::Result<()> {
+            // Across a network, only the second tells the victim that its first faces have arrived.
+            halo.exchange(on(&stream))?;
             halo.exchange(on(&stream))?;
             die_if(victim == 3);
             loop {
