@@ -30,7 +30,7 @@ pub(crate) use dependency::{Dependency, RawStream};
 pub(crate) use direct::{Backing, DmaBuf, Extent, Pinning, flush_remote_writes, wants_flush};
 pub(crate) use driver::{CudaError, CudaResult, IpcHandle};
 pub(crate) use gpu::{Current, Gpu};
-pub(crate) use kernels::{Batch, Kernels, LayoutCopy, LayoutStep, Move, PersistentLaunch, Reduction, Step};
+pub(crate) use kernels::{Batch, Claim, Kernels, LayoutCopy, LayoutStep, Move, PersistentLaunch, Reduction, Step};
 pub(crate) use memory::{DeviceMemory, Pinnable};
 pub(crate) use pointer::{Block, DevicePointer, Sharing};
 pub(crate) use queue::{Capture, Queue, StreamId};

@@ -9,10 +9,11 @@ use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::cuda::{CudaResult, Kernels, Move, Queue, Step};
+use crate::cuda::{Claim, CudaResult, Kernels, Move, Queue, Step};
 use crate::os::{Mapping, Span};
 
 const EMPTY: u32 = 1;
@@ -45,6 +46,10 @@ struct Fields {
     aborted: [AtomicU64; 2],
     /// It becomes 1 when the steps that a side had queued before it changed streams have passed.
     may_go_on: [AtomicU64; 2],
+    /// It becomes 1 when this mailbox's [attempt](Attempt) may become the winner.
+    may_claim: AtomicU64,
+    /// The number of the attempt that has begun first, or 0.
+    winner: AtomicU64,
 }
 
 #[repr(C)]
@@ -126,6 +131,19 @@ impl Control {
         self.fields().may_go_on[side as usize].store(1, Release);
     }
 
+    pub fn allow_claim(&self) {
+        self.fields().may_claim.store(1, Release);
+    }
+
+    /// The number of the [attempt](Attempt) that runs, of those whose `race` this is.
+    pub fn winner(&self) -> Option<usize> {
+        Some(self.fields().winner.load(Acquire) as usize).filter(|number| *number != 0)
+    }
+
+    pub fn message_len(&self) -> usize {
+        self.fields().len.load(Relaxed) as usize
+    }
+
     pub fn mark_sender_gone(&self) {
         self.fields().is_sender_gone.store(1, Release);
     }
@@ -192,6 +210,17 @@ pub(crate) enum StepKind {
     Standby,
 }
 
+/// One of several issues of the same step, each with a mailbox of its own. The first to begin runs, and the rest miss.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Attempt {
+    /// The GPU's address of the control in which they note the winner.
+    pub race: usize,
+    /// Counted from 1.
+    pub number: usize,
+    /// How long it waits for [`Control::allow_claim`]. Without that it runs only if its number has won already.
+    pub patience: Duration,
+}
+
 /// One side's steps, as a GPU sees them.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Stepper {
@@ -246,6 +275,22 @@ impl Stepper {
         let turn = if self.side == Side::Sending { EMPTY } else { FULL };
         // SAFETY: passed on to the caller.
         unsafe { queue.wait_for_any_bit(self.control, u64::from(turn) | RELEASED) }
+    }
+
+    /// Has the next step of the stream miss unless `attempt` wins.
+    ///
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue), and the race's control must stay mapped as long.
+    pub unsafe fn enqueue_claim(&self, queue: &Queue, attempt: Attempt) -> CudaResult<()> {
+        let claim = Claim {
+            state: self.control + offset_of!(Fields, state),
+            may_claim: self.control + offset_of!(Fields, may_claim),
+            winner: attempt.race + offset_of!(Fields, winner),
+            attempt: attempt.number as u64,
+            patience: attempt.patience.as_nanos() as u64,
+        };
+        // SAFETY: passed on to the caller.
+        unsafe { queue.claim(&self.kernels, &claim) }
     }
 
     /// Has the stream [mark the step as called off](Control::mark_aborted) when it gets here.

@@ -13,6 +13,7 @@ use crate::context::Context;
 use crate::error::{Error, Result, ensure};
 use crate::event::Event;
 use crate::graph::{Executable, Graph};
+use crate::hardware_queues::HardwareQueues;
 use crate::kernel::{Function, Module};
 use crate::memory::Memory;
 use crate::queue::{Marker, Queue};
@@ -40,6 +41,7 @@ pub struct Driver {
     pub orphaned_work: Vec<(Handle, Marker)>,
     /// Under a sanitizer, the point of each context's first launch.
     pub first_launches: HashMap<Handle, Marker>,
+    pub hardware_queues: HardwareQueues,
     pub events: HashMap<Handle, Event>,
     pub modules: HashMap<Handle, Module>,
     pub functions: HashMap<Handle, Function>,

@@ -74,5 +74,5 @@ pub fn launch(
     ensure(![grid_x, grid_y, grid_z, block_x, block_y, block_z].contains(&0), Error::INVALID_VALUE)?;
     let work = (function.twin)(&driver, &Launch { parameters, columns: grid_x as usize, rows: grid_y as usize })?;
     driver.prepare_launch(stream)?;
-    driver.enqueue_or_capture(stream, work).map(drop)
+    driver.compute_or_capture(stream, work).map(drop)
 }

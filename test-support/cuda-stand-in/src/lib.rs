@@ -14,6 +14,7 @@
 //! | `HIDDEN_GPUS` | `reachable` | Memory of an unseen GPU can be opened, as under `CUDA_VISIBLE_DEVICES`; `isolated`: it cannot, as in a cgroup. |
 //! | `PEER_COPIES` | `work` | `drop`: copies between GPUs succeed and move nothing, as behind a bad IOMMU. |
 //! | `MPS` | `off` | `on`: devices report that MPS is enabled. |
+//! | `QUEUES` | `0` | Kernels and value waits share so many hardware queues, and run in order in each. MPS gives a process 2. With `0`, no streams share. |
 //! | `C2C` | `off` | `on`: the GPU says that it uses the host's page tables, as one beside a Grace CPU does. |
 //! | `SANITIZER` | `off` | `on`: as under compute-sanitizer, the first query, synchronisation or destruction that finds a stream's kernels finished waits as a free does, and a context's first launch is a barrier for all its streams. |
 //! | `GPU_DIRECT` | `on` | `off`: no memory can be pinned for another device, as on a GeForce card. |
@@ -57,7 +58,7 @@
 //! - A kernel is a native function found by its entry name, in `twins/`. PTX is not run.
 //! - A graph is one stream's chain of kernels, copies, fills, value operations and external event waits. No other stream
 //!   can join a capture. Only nodes that record an event can be added beside the chain, and have their edges changed.
-//! - A stream never shares a hardware queue with another.
+//! - The work of a graph never shares a hardware queue.
 //! - A NIC's writes are visible without `cuFlushGPUDirectRDMAWrites`, so a test has to count its calls.
 //! - Opening a legacy IPC handle needs the exporter to be visible in `/proc`.
 //! - Each device allocation holds a file descriptor, so `cuInit` raises the soft limit on them.
@@ -75,6 +76,7 @@ mod error;
 mod event;
 mod exports;
 mod graph;
+mod hardware_queues;
 mod kernel;
 mod memory;
 mod queue;

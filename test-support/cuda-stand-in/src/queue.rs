@@ -74,6 +74,11 @@ impl Queue {
         self.tail.clone()
     }
 
+    /// The point after the next piece of work.
+    pub fn next(&self) -> Marker {
+        Marker { position: self.tail.position + 1, ..self.tail() }
+    }
+
     pub fn push(&mut self, after: Vec<Marker>, work: impl FnOnce() + Send + 'static) -> Marker {
         let range = if self.jitter.u32(..STALL_ONE_IN) == 0 { STALL_US } else { USUAL_DELAY_US };
         let due = Instant::now() + CONFIG.delay + Duration::from_micros(self.jitter.u64(range));

@@ -77,6 +77,18 @@ impl Driver {
         Ok(Marker::default())
     }
 
+    /// As [`enqueue_or_capture`](Self::enqueue_or_capture), for work that takes a hardware queue.
+    pub fn compute_or_capture(&mut self, stream: Handle, work: impl Fn() + Send + Sync + 'static) -> Result<Marker> {
+        let handle = self.own_stream(stream)?;
+        if self.streams[&handle].capture.is_some() {
+            return self.enqueue_or_capture(stream, work);
+        }
+        self.check_not_capturing(handle)?;
+        let Stream { id, queue, .. } = &self.streams[&handle];
+        let ahead = self.hardware_queues.assign(*id, queue.next());
+        self.enqueue(stream, ahead, work)
+    }
+
     /// What compute-sanitizer does before `stream` is given a kernel, or a graph. A context's first comes after the
     /// earlier work of all its streams, and before their later work.
     pub fn prepare_launch(&mut self, stream: Handle) -> Result {

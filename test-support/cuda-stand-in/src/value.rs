@@ -35,7 +35,7 @@ pub fn wait(stream: Handle, address: u64, value: u64, flags: u32) -> Result {
         _ => return Err(Error::NOT_SUPPORTED),
     };
     driver
-        .enqueue_or_capture(stream, move || _ = poll(|| is_met(word.word64().load(Ordering::Acquire), value)))
+        .compute_or_capture(stream, move || _ = poll(|| is_met(word.word64().load(Ordering::Acquire), value)))
         .map(drop)
 }
 

@@ -261,6 +261,25 @@ struct Note {
 constexpr u32 NOTES = 1021;
 __device__ Note notes[NOTES];
 
+// The words are in pinned host memory. Only kernels of this GPU write `winner`, so its atomics suffice.
+struct Claim {
+    volatile u32 *state;
+    volatile u64 *may_claim;
+    u64 *winner;
+    u64 attempt, patience;
+};
+
+// Goes ahead of one attempt at a step, and takes its turn away unless it is the winner: the first that may claim.
+extern "C" __global__ void gdrt_claim(const __grid_constant__ Claim claim) {
+    if (threadIdx.x) return;
+    u64 deadline = now() + claim.patience;
+    bool may_claim = *claim.may_claim;
+    while (!may_claim && now() < deadline) may_claim = *claim.may_claim;
+    u64 bid = may_claim ? claim.attempt : 0, found = atomicCAS(claim.winner, 0, bid);
+    if ((found ? found : bid) != claim.attempt) *claim.state = 0;
+    __threadfence_system();
+}
+
 // A step of a mailbox for each row of the grid. Messages for several blocks take a launch for each of ADMIT, MOVE and
 // PUBLISH.
 extern "C" __global__ void gdrt_step(const __grid_constant__ StepBatch all) {

@@ -45,6 +45,7 @@ impl Kernels {
         let function = |name| function_of(module, name);
         let kernels = Self {
             step: function(c"gdrt_step")?,
+            claim: function(c"gdrt_claim")?,
             copy_batch: function(c"gdrt_copy_batch")?,
             gate: function(c"gdrt_gate")?,
             persistent: function(c"gdrt_persistent")?,

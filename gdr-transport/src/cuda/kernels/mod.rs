@@ -109,6 +109,17 @@ impl Step {
     pub const MOST_TOGETHER: usize = 8;
 }
 
+/// The argument of `gdrt_claim`. The first three are addresses of words.
+#[repr(C)]
+pub(crate) struct Claim {
+    pub state: usize,
+    pub may_claim: usize,
+    pub winner: usize,
+    pub attempt: u64,
+    /// How many nanoseconds it waits for `may_claim`.
+    pub patience: u64,
+}
+
 // The phases of a step.
 const ADMIT: u32 = 2;
 const MOVE: u32 = 4;
@@ -127,6 +138,7 @@ struct StepBatch {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Kernels {
     step: Handle,
+    claim: Handle,
     copy_batch: Handle,
     gate: Handle,
     persistent: Handle,
@@ -187,6 +199,13 @@ impl Queue {
         let grid = [longest.div_ceil(BLOCK_SHARE).min(128), copies.len()];
         // SAFETY: passed on to the caller.
         unsafe { launch(kernels.copy_batch, grid, self.stream, &batch) }.map(|()| self.has_launched.set(true))
+    }
+
+    /// # Safety
+    /// `kernels` must be of this context, and the claim's words stay mapped there until the kernel has run.
+    pub unsafe fn claim(&self, kernels: &Kernels, claim: &Claim) -> CudaResult<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { launch(kernels.claim, [1, 1], self.stream, claim) }
     }
 
     /// Launches `steps` together.

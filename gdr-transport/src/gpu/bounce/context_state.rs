@@ -5,11 +5,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::DevicePool;
+use super::own_streams::{LOOK_INTERVAL, Watchlist};
 use super::pool::{BounceBuffer, BouncePool};
 use crate::config::Size;
 use crate::cuda::{CudaError, Gpu, Kernels, Pinnable, Queue, Stream, StreamPool};
@@ -35,6 +36,7 @@ pub(crate) struct ContextState {
     /// The buffers of bounces that have ended, until they are reusable. No driver call is made under this lock.
     retiring: Mutex<Vec<BounceBuffer>>,
     pub(super) streams: StreamPool,
+    pub(super) watchlist: Arc<Watchlist>,
     pub(super) uploads: UploadPool,
     /// A page of pinned memory, for trials.
     pub scratch: Mutex<Pinnable>,
@@ -70,14 +72,16 @@ impl ContextState {
         let page = Mapping::private(Ranges::GRANULE).map_err(Error::system("allocate memory"))?;
         let mut scratch = Pinnable::new(Arc::new(page), 0, Ranges::GRANULE);
         scratch.pin(&gpu)?;
-        let (health, (tasks, inbox)) = (Arc::<Health>::default(), channel());
+        let (health, watchlist, (tasks, inbox)) = (Arc::<Health>::default(), Arc::default(), channel());
         let serve = {
-            let (health, idle_stream) = (Arc::clone(&health), Arc::clone(&idle_stream));
-            move || serve(&inbox, &health, &idle_stream)
+            let (health, watchlist, idle_stream) =
+                (Arc::clone(&health), Arc::clone(&watchlist), Arc::clone(&idle_stream));
+            move || serve(&inbox, &health, &watchlist, &idle_stream)
         };
         let thread = os::spawn("gdrt-launch", serve).map_err(Error::system("start a thread"))?;
         Ok(Self {
             streams: StreamPool::new(&gpu),
+            watchlist,
             uploads: UploadPool::default(),
             gpu,
             kernels,
@@ -187,22 +191,39 @@ impl HealthWatch {
     }
 }
 
-/// The launch thread: it runs tasks, and checks the context's health while that is watched.
-fn serve(inbox: &Receiver<Task>, health: &Arc<Health>, idle_stream: &Stream) {
+/// The launch thread: it runs tasks, looks after steps that have not begun, and checks the context's health while that is
+/// watched.
+fn serve(inbox: &Receiver<Task>, health: &Arc<Health>, watchlist: &Watchlist, idle_stream: &Stream) {
+    let (mut looked, mut checked) = (Instant::now(), Instant::now());
     loop {
-        let patience = if health.is_watched.load(SeqCst) { HEALTH_CHECK_INTERVAL } else { Duration::MAX };
+        let patience = if watchlist.is_active() {
+            LOOK_INTERVAL
+        } else if health.is_watched.load(SeqCst) {
+            HEALTH_CHECK_INTERVAL
+        } else {
+            Duration::MAX
+        };
         match inbox.recv_timeout(patience) {
-            Ok(task) => task(),
-            Err(RecvTimeoutError::Disconnected) => return,
-            Err(RecvTimeoutError::Timeout) => {
-                // Cleared first, so that a watch that begins now either is counted or wakes us.
-                health.is_watched.store(false, SeqCst);
-                // This thread and the `ContextState` have one reference each, and watches the rest.
-                if Arc::strong_count(health) > 2 {
-                    health.is_watched.store(true, SeqCst);
-                    health.check(idle_stream);
-                }
+            Ok(task) => {
+                task();
+                checked = Instant::now();
             }
+            Err(RecvTimeoutError::Disconnected) => return,
+            Err(RecvTimeoutError::Timeout) => {}
+        }
+        if looked.elapsed() >= LOOK_INTERVAL {
+            watchlist.look();
+            looked = Instant::now();
+        }
+        if checked.elapsed() >= HEALTH_CHECK_INTERVAL {
+            // Cleared first, so that a watch that begins now either is counted or wakes us.
+            health.is_watched.store(false, SeqCst);
+            // This thread and the `ContextState` have one reference each, and watches the rest.
+            if Arc::strong_count(health) > 2 {
+                health.is_watched.store(true, SeqCst);
+                health.check(idle_stream);
+            }
+            checked = Instant::now();
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -11,7 +12,7 @@ use super::{ContextState, cannot_copy};
 use crate::cuda::{CudaResult, Dependency, Queue, Tracking};
 use crate::error::{Error, Result};
 use crate::gpu::layout_steps::{LayoutStepper, StepLayout, initial_contents};
-use crate::gpu::mailbox::{Control, Side, StepKind, StepWait, Stepper};
+use crate::gpu::mailbox::{Attempt, Control, Side, StepKind, StepWait, Stepper};
 use crate::gpu::upload::Upload;
 use crate::layout::View;
 use crate::os::Span;
@@ -42,13 +43,16 @@ impl From<Span> for StepBuffer {
     }
 }
 
-/// The step that copies between a device buffer and its bounce buffer. It is put on a stream once.
+/// The step that copies between a device buffer and its bounce buffer. It is put on a stream once. On
+/// [streams of our own](super::own_streams) it is the first of a chain of attempts, and has the winner's outcome.
 pub(crate) struct Launch {
     pub(super) cuda: Arc<ContextState>,
     pub(super) side: Side,
     buffer: StepBuffer,
-    /// The device memory at the copy's other end. The pinned bounce buffer then has only the control.
-    on_device: Option<Span>,
+    /// The GPU's address of the copy's other end, if that is not in `bounce`, which then has only the control.
+    elsewhere: Option<Span>,
+    /// The address and the value of a word that the stream writes first.
+    pub(super) mark: Option<(usize, u64)>,
     waiting: StepWait,
     kind: StepKind,
     /// The pinned bounce buffer. A receive into pageable memory has none until its message is in.
@@ -59,6 +63,9 @@ pub(crate) struct Launch {
     is_issued: AtomicBool,
     kept: Mutex<Vec<Kept>>,
     refusal: OnceLock<Refusal>,
+    /// The control in which its attempts note the winner.
+    race: OnceLock<Arc<BounceBuffer>>,
+    successor: OnceLock<Box<Self>>,
 }
 
 struct Refusal {
@@ -77,8 +84,23 @@ impl Launch {
     ) -> Self {
         let [is_queued, is_issued] = Default::default();
         let kept = Mutex::new(buffer.upload.iter().map(|upload| Arc::clone(upload) as Kept).collect());
-        let (bounce, refusal) = Default::default();
-        Self { cuda, side, buffer, on_device: None, waiting, kind, bounce, is_queued, is_issued, kept, refusal }
+        let (elsewhere, mark, bounce, refusal, race, successor) = Default::default();
+        Self {
+            cuda,
+            side,
+            buffer,
+            elsewhere,
+            mark,
+            waiting,
+            kind,
+            bounce,
+            is_queued,
+            is_issued,
+            kept,
+            refusal,
+            race,
+            successor,
+        }
     }
 
     /// A step that copies between `buffer` and `other`, which is device memory too and lasts as long as `owner`.
@@ -86,12 +108,12 @@ impl Launch {
         let kind = if side == Side::Sending { StepKind::Single } else { StepKind::Stoppable };
         let mut launch =
             Self::new(cuda, side, StepBuffer { view: buffer.view.part(0, other.len), ..buffer }, StepWait::Not, kind);
-        launch.on_device = Some(other);
+        launch.elsewhere = Some(other);
         launch.keep(owner);
         launch
     }
 
-    /// Gives a step [on the device](Self::on_device) its mailbox, with its turn come.
+    /// Gives a step whose other end is elsewhere its mailbox, with its turn come.
     pub(super) fn set_control(&self, bounce: BounceBuffer) {
         bounce.control.reset(self.buffer.len());
         if self.side == Side::Receiving {
@@ -115,7 +137,7 @@ impl Launch {
 
     /// Has a step that can be stopped copy no more.
     pub(super) fn stop(&self) {
-        self.bounce.get().inspect(|bounce| bounce.control.release());
+        self.attempts().filter_map(|attempt| attempt.bounce.get()).for_each(|bounce| bounce.control.release());
     }
 
     /// The control of a redirectable step, if only its message keeps it from running.
@@ -130,16 +152,51 @@ impl Launch {
     /// # Safety
     /// The queue must be of the bounce's CUDA context, and the buffer stay valid until there is an outcome.
     pub unsafe fn on(&self, queue: &Queue, dependencies: &[Dependency], tracking: Option<&Tracking>) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.enqueue(queue, dependencies, tracking, None) }
+    }
+
+    /// As [`on`](Self::on), for its latest attempt, which waits for up to `patience` to be [allowed](Self::allow_claim).
+    ///
+    /// # Safety
+    /// As for that.
+    pub(super) unsafe fn attempt_on(
+        &self,
+        queue: &Queue,
+        dependencies: &[Dependency],
+        patience: Duration,
+    ) -> Result<()> {
+        let race = self.race.get().expect("it has entered a race").on_gpu();
+        let attempt = Attempt { race, number: self.attempts().count(), patience };
+        // SAFETY: passed on to the caller. The first attempt keeps the race's control for all.
+        unsafe { self.latest().enqueue(queue, dependencies, None, Some(attempt)) }
+    }
+
+    /// # Safety
+    /// As for [`on`](Self::on).
+    unsafe fn enqueue(
+        &self,
+        queue: &Queue,
+        dependencies: &[Dependency],
+        tracking: Option<&Tracking>,
+        attempt: Option<Attempt>,
+    ) -> Result<()> {
         let bounce = self.bounce.get().expect("the step has its bounce buffer by now");
         let stepper = self.stepper(bounce);
         let (view, upload) = (&self.buffer.view.part(0, stepper.buffer.len), self.buffer.upload.as_deref());
         let layout = upload.map(|upload| StepLayout { view, memory: upload.address() });
         self.is_queued.store(true, SeqCst);
+        if let Some((address, mark)) = self.mark {
+            // SAFETY: the arena lasts as long as its pool, and its free waits for all streams. A peer that finds no
+            // mark has the message staged.
+            _ = unsafe { queue.write_value(address, mark) };
+        }
         let enqueue = || -> CudaResult<()> {
             dependencies.iter().try_for_each(|dependency| queue.wait_for(dependency))?;
             tracking.map_or(Ok(()), |it| it.before_step(queue))?;
             // SAFETY: passed on to the caller. The bounce buffer and the upload are kept until the stream has passed them.
             unsafe {
+                attempt.map_or(Ok(()), |attempt| stepper.enqueue_claim(queue, attempt))?;
                 queue.upload(&self.cuda.kernels, upload.map(Upload::copy).as_slice())?;
                 LayoutStepper::enqueue(&[LayoutStepper(&stepper, layout)], queue, true)?;
             }
@@ -152,37 +209,60 @@ impl Launch {
         })
     }
 
-    /// Puts the step on a stream of its own.
+    /// Moves a message from pageable memory to a bounce buffer of its length.
     ///
     /// # Safety
-    /// As for [`on`](Self::on).
-    pub(super) unsafe fn on_own_stream(&self, dependencies: &[Dependency]) {
-        // SAFETY: passed on to the caller. The outcome has any error.
-        let enqueue = |queue: &Queue| _ = unsafe { self.on(queue, dependencies, None) };
-        if let Err(error) = self.cuda.streams.with_idle_stream(enqueue) {
-            self.refuse(cannot_copy(error));
-        }
+    /// `message` must be readable host memory.
+    pub(super) unsafe fn pin_message(&self, message: Span) -> Result<()> {
+        let bounce = self.cuda.buffer_for_ordinary(message.len)?;
+        // SAFETY: passed on to the caller, and the bounce buffer is new.
+        unsafe { bounce.bytes().copy_from(message) };
+        bounce.control.mark_full(message.len);
+        _ = self.bounce.set(bounce);
+        Ok(())
     }
 
-    /// Moves a message from pageable memory to a bounce buffer of its length, and puts its step on a stream.
-    ///
-    /// # Safety
-    /// As for [`on`](Self::on). `message` must be readable host memory.
-    pub(super) unsafe fn on_own_stream_from(&self, message: Span, dependencies: &[Dependency]) {
-        match self.cuda.buffer_for_ordinary(message.len) {
-            // SAFETY: passed on to the caller, and the bounce buffer is new.
-            Ok(bounce) => unsafe {
-                bounce.bytes().copy_from(message);
-                bounce.control.mark_full(message.len);
-                _ = self.bounce.set(bounce);
-                self.on_own_stream(dependencies);
-            },
-            Err(error) => self.refuse(error),
-        }
+    pub(super) fn enter_race(&self, race: &Arc<BounceBuffer>) {
+        self.keep(race.clone());
+        _ = self.race.set(Arc::clone(race));
+    }
+
+    /// Lets its latest attempt become the winner.
+    pub(super) fn allow_claim(&self) {
+        self.latest().bounce.get().inspect(|bounce| bounce.control.allow_claim());
+    }
+
+    pub(super) fn has_winner(&self) -> bool {
+        self.race.get().is_some_and(|race| race.control.winner().is_some())
+    }
+
+    /// Makes another attempt at the same copy, for [`add_attempt`](Self::add_attempt).
+    pub(super) fn duplicate(&self) -> Result<Self> {
+        let bounce = self.bounce.get().expect("the first attempt has its bounce buffer");
+        let payload = self.payload(bounce).part(0, bounce.control.message_len());
+        // Each attempt writes to its upload, even if it misses.
+        let buffer = StepBuffer::new(&self.cuda, self.buffer.view.part(0, payload.len))?;
+        let mut next = Self::new(Arc::clone(&self.cuda), self.side, buffer, self.waiting, self.kind);
+        (next.elsewhere, next.mark) = (Some(payload), self.mark);
+        next.set_control(self.cuda.buffer_for_ordinary(0)?);
+        Ok(next)
+    }
+
+    pub(super) fn add_attempt(&self, next: Self) {
+        _ = self.latest().successor.set(Box::new(next));
     }
 
     /// `Some` once no kernel of the step will touch the buffer any more.
     pub fn outcome(&self) -> Option<Result<()>> {
+        let Some(race) = self.race.get() else { return self.own_outcome() };
+        match race.control.winner() {
+            Some(number) => self.attempts().nth(number - 1)?.own_outcome(),
+            // Passing means nothing here: a later attempt may have won since, and the first have missed.
+            None => self.own_outcome().filter(Result::is_err),
+        }
+    }
+
+    fn own_outcome(&self) -> Option<Result<()>> {
         // Read before the refusal, since an aborted step passes only after its refusal has been noted.
         let has_passed = self.bounce.get().is_some_and(|bounce| bounce.has_passed(self.side));
         match self.refusal.get() {
@@ -197,9 +277,24 @@ impl Launch {
         _ = self.refusal.set(Refusal { error, has_launched: false });
     }
 
+    pub(super) fn is_refused(&self) -> bool {
+        self.refusal.get().is_some()
+    }
+
+    fn attempts(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |attempt| attempt.successor.get().map(Box::as_ref))
+    }
+
+    fn latest(&self) -> &Self {
+        self.attempts().last().unwrap_or(self)
+    }
+
+    fn payload(&self, bounce: &BounceBuffer) -> Span {
+        self.elsewhere.unwrap_or(Span { address: bounce.on_gpu() + Control::LEN, len: bounce.bytes().len })
+    }
+
     fn stepper(&self, bounce: &BounceBuffer) -> Stepper {
-        let pinned = Span { address: bounce.on_gpu() + Control::LEN, len: bounce.bytes().len };
-        let payload = self.on_device.unwrap_or(pinned);
+        let payload = self.payload(bounce);
         Stepper {
             kernels: self.cuda.kernels,
             side: self.side,
@@ -211,19 +306,30 @@ impl Launch {
             kind: self.kind,
         }
     }
+
+    /// Takes the bounce buffer, with all that has to last for as long as a stream may refer to it.
+    fn retire(&mut self) -> Option<BounceBuffer> {
+        let mut bounce = self.bounce.take()?;
+        bounce.kept = std::mem::take(self.kept.get_mut());
+        bounce.successor = self.successor.get_mut().and_then(|successor| successor.retire()).map(Box::new);
+        bounce.reuse = if !*self.is_queued.get_mut() {
+            Reuse::AtOnce
+        } else if self.cuda.failure().is_some() {
+            // Nothing will say when the stream has passed the step.
+            bounce.control.abandon(self.side);
+            Reuse::Never
+        } else if self.is_refused() {
+            Reuse::OnceAborted(self.side)
+        } else {
+            Reuse::OncePassed(self.side)
+        };
+        Some(bounce)
+    }
 }
 
 impl Drop for Launch {
     fn drop(&mut self) {
-        let Some(mut bounce) = self.bounce.take().filter(|_| *self.is_queued.get_mut()) else { return };
-        bounce.kept = std::mem::take(self.kept.get_mut());
-        if self.cuda.failure().is_some() {
-            // Nothing will say when the stream has passed the step.
-            bounce.control.abandon(self.side);
-            bounce.reuse = Reuse::Never;
-        } else {
-            let is_refused = self.refusal.get().is_some();
-            bounce.reuse = if is_refused { Reuse::OnceAborted(self.side) } else { Reuse::OncePassed(self.side) };
+        if let Some(bounce) = self.retire().filter(|_| self.cuda.failure().is_none()) {
             self.cuda.keep_until_reusable(bounce);
         }
     }

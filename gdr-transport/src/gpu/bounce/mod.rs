@@ -9,8 +9,8 @@
 
 mod context_state;
 mod device_pool;
-mod early;
 mod launch;
+mod own_streams;
 mod peer_arenas;
 mod pool;
 
@@ -20,7 +20,6 @@ use std::{fmt, mem};
 
 pub(crate) use context_state::{ContextState, HealthWatch};
 pub(crate) use device_pool::{DeviceBounce, DevicePool, Whereabouts};
-use early::EarlyCopy;
 use launch::{Launch, StepBuffer};
 pub(crate) use peer_arenas::{Mapper, PeerArena, PeerArenas};
 use pool::BounceBuffer;
@@ -55,11 +54,14 @@ enum Shortcut {
     /// A send's step copies to a bounce buffer on the GPU.
     Sending {
         on_device: Arc<DeviceBounce>,
-        standby: Box<Launch>,
+        standby: Arc<Launch>,
     },
     /// An enqueued receive's step has been told to read the sender's.
     Redirected,
-    Early(Arc<EarlyCopy>),
+    /// An ordinary receive's copy from the sender's GPU. The launch thread issues it, and may be blocked in the driver for
+    /// any time. The message is then staged instead. The copy may still run, and read other bytes, so the step that
+    /// brings the staged message comes after it.
+    Early(Arc<Launch>),
 }
 
 /// How a receive's [copy from a GPU](Bounce::receive_from_device) stands.
@@ -77,7 +79,7 @@ enum Phase {
     /// It needs nothing more of the bounce.
     Issued,
     /// It is an ordinary receive's, and not on a stream yet. It will have to wait for these.
-    Unissued(Dependencies),
+    Unissued(Arc<Dependencies>),
     /// It will not be issued after all.
     Void,
     /// It is an enqueued receive's, whose stream waits for us. The value has to last for as long as that.
@@ -136,12 +138,14 @@ impl Bounce {
                 bounce,
             );
         };
-        let first = Launch::on_device(Arc::clone(&cuda), Side::Sending, buffer, on_device.span(), on_device.clone());
+        let mut first =
+            Launch::on_device(Arc::clone(&cuda), Side::Sending, buffer, on_device.span(), on_device.clone());
+        first.mark = Some(on_device.mark());
         first.set_control(control);
         let standby = Launch::new(cuda, Side::Sending, on_device.span().into(), StepWait::Not, StepKind::Standby);
         standby.keep(on_device.clone());
         let bytes = standby.bounce.get_or_init(|| bounce).bytes();
-        Self { shortcut: Shortcut::Sending { on_device, standby: Box::new(standby) }, ..Self::new(first, bytes, None) }
+        Self { shortcut: Shortcut::Sending { on_device, standby: Arc::new(standby) }, ..Self::new(first, bytes, None) }
     }
 
     fn with_buffer(launch: Launch, bounce: BounceBuffer) -> Self {
@@ -170,13 +174,8 @@ impl Bounce {
         tracking: Option<&Tracking>,
     ) -> Result<()> {
         // SAFETY: passed on to the caller.
-        let launch = || unsafe { self.launch.on(queue, dependencies, tracking) };
-        let Shortcut::Sending { on_device, standby } = &self.shortcut else { return launch() };
-        let (address, mark) = on_device.mark();
-        // SAFETY: the arena lasts as long as its pool, and its free waits for all streams. A peer that finds no mark
-        // has the message staged.
-        _ = unsafe { queue.write_value(address, mark) };
-        launch()?;
+        unsafe { self.launch.on(queue, dependencies, tracking) }?;
+        let Shortcut::Sending { standby, .. } = &self.shortcut else { return Ok(()) };
         // Another stream would have to wait for this one, and under MPS two that wait hold up all others.
         // SAFETY: the step keeps both of its buffers. Its outcome has any error.
         _ = unsafe { standby.on(queue, &[], None) };
@@ -194,15 +193,17 @@ impl Bounce {
     /// # Safety
     /// The buffer must stay valid until there is an outcome.
     pub unsafe fn start_apart(&mut self, dependencies: Dependencies) {
+        let dependencies = Arc::new(dependencies);
         if self.launch.side == Side::Receiving {
             self.phase = Phase::Unissued(dependencies);
             return;
         }
-        // SAFETY: passed on to the caller. The outcome has any error.
-        let enqueue = |queue: &Queue| _ = unsafe { self.send_on(queue, &dependencies, None) };
-        if let Err(error) = self.launch.cuda.streams.with_idle_stream(enqueue) {
-            self.launch.refuse(cannot_copy(error));
-        }
+        let steps: &[_] = match &self.shortcut {
+            Shortcut::Sending { standby, .. } => &[&self.launch, standby],
+            _ => &[&self.launch],
+        };
+        // SAFETY: passed on to the caller. A standby keeps both of its buffers.
+        unsafe { own_streams::start(steps, dependencies, None) };
     }
 
     /// `Some` once the engine may touch the bytes, or never may.
@@ -230,7 +231,7 @@ impl Bounce {
     /// Has a receive take its message from `source`, in `arena`. It is called until the answer is no longer `Pending`.
     pub fn receive_from_device(&mut self, source: Span, arena: &Arc<PeerArena>) -> FromDevice {
         match (&self.shortcut, &mut self.phase) {
-            (Shortcut::Early(early), _) => match early.launch.outcome() {
+            (Shortcut::Early(early), _) => match early.outcome() {
                 None => FromDevice::Pending,
                 Some(Err(_)) => FromDevice::Failed,
                 Some(Ok(())) => {
@@ -240,9 +241,17 @@ impl Bounce {
             },
             (_, Phase::Unissued(dependencies)) => {
                 let (cuda, buffer) = (Arc::clone(&self.launch.cuda), self.launch.buffer());
-                let launch = Launch::on_device(cuda, Side::Receiving, buffer, source, arena.clone());
-                // SAFETY: by the promise made to `start_apart`, since `outcome` waits for this copy too.
-                self.shortcut = Shortcut::Early(unsafe { EarlyCopy::start(launch, mem::take(dependencies)) });
+                let early = Arc::new(Launch::on_device(cuda, Side::Receiving, buffer, source, arena.clone()));
+                let dependencies = Arc::clone(dependencies);
+                self.shortcut = Shortcut::Early(Arc::clone(&early));
+                self.launch.cuda.run_later(move || match early.cuda.buffer_for_ordinary(0) {
+                    Ok(control) => {
+                        early.set_control(control);
+                        // SAFETY: by the promise made to `start_apart`, since `outcome` waits for this copy too.
+                        unsafe { own_streams::start(&[&early], dependencies, None) }
+                    }
+                    Err(error) => early.refuse(error),
+                });
                 FromDevice::Pending
             }
             // compute-sanitizer ends a kernel that reads memory which was mapped after its launch.
@@ -261,7 +270,7 @@ impl Bounce {
     /// Stops a receive's copy from the sender's GPU, if that has not ended.
     pub fn stop_early_copy(&self) {
         if let Shortcut::Early(early) = &self.shortcut {
-            early.launch.stop();
+            early.stop();
         }
     }
 
@@ -296,18 +305,13 @@ impl Bounce {
         let (due, pageable) = (delivered.map(|len| (self.launch(), len)), self.pageable.clone());
         // The launch thread gets a void step's dependencies too, since dropping them calls the driver.
         self.launch.cuda.run_later(move || {
-            let dependencies = early.map_or(Ok(dependencies), |early| early.take_dependencies());
             let Some((launch, len)) = due else { return };
-            let dependencies = match dependencies {
-                Ok(dependencies) => dependencies,
-                Err(error) => return launch.refuse(error),
-            };
-            // SAFETY: by the promise made to `start_apart`, and the engine no longer writes the pageable memory.
-            unsafe {
-                match pageable {
-                    Some(pageable) => launch.on_own_stream_from(pageable.span().part(0, len), &dependencies),
-                    None => launch.on_own_stream(&dependencies),
-                }
+            // SAFETY: the engine no longer writes the pageable memory.
+            let pinned = pageable.map_or(Ok(()), |it| unsafe { launch.pin_message(it.span().part(0, len)) });
+            match pinned {
+                // SAFETY: by the promise made to `start_apart`.
+                Ok(()) => unsafe { own_streams::start(&[&launch], dependencies, early) },
+                Err(error) => launch.refuse(error),
             }
         });
     }
@@ -330,7 +334,7 @@ impl Bounce {
     pub fn outcome(&self) -> Option<Result<()>> {
         if let Shortcut::Early(early) = &self.shortcut {
             // Its failure only has the message staged.
-            _ = early.launch.outcome()?;
+            _ = early.outcome()?;
         }
         if matches!(self.phase, Phase::Void) { Some(Ok(())) } else { self.launch.outcome() }
     }

@@ -20,6 +20,10 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(matching_and_failing).gpu(),
         Scenario::new(while_a_stream_waits).gpu(),
         Scenario::new(while_a_stream_waits).labelled("sanitized").env("CUDA_STAND_IN_SANITIZER", "on").stand_in(),
+        Scenario::new(with_two_hardware_queues)
+            .env("CUDA_DEVICE_MAX_CONNECTIONS", "2")
+            .env("CUDA_STAND_IN_QUEUES", "2")
+            .gpu(),
         Scenario::new(beside_a_blocked_transfer).env("CUDA_DEVICE_MAX_CONNECTIONS", "8").gpu(),
         Scenario::new(beside_a_blocked_transfer).labelled("sanitized").env("CUDA_STAND_IN_SANITIZER", "on").stand_in(),
         Scenario::new(beside_ordinary_traffic).env("CUDA_DEVICE_MAX_CONNECTIONS", "32").gpu(),
@@ -83,6 +87,10 @@ fn while_a_stream_waits(rank: &Rank) {
     waiting::all(rank, By::OneShot);
     rank.part(both_sides_may_send_as_usual_enqueue_and_stall);
     rank.part(another_thread_may_free_while_a_receive_is_enqueued);
+}
+
+fn with_two_hardware_queues(rank: &Rank) {
+    waiting::transfers_pass_a_wait_that_shares_their_hardware_queue(rank, By::OneShot);
 }
 
 fn a_death_releases_a_waiting_stream(rank: &Rank) {

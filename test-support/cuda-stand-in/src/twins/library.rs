@@ -13,6 +13,7 @@ use crate::sweep::is_cut_off;
 use crate::value::poll;
 
 pub const TWINS: &[(&str, Twin)] = &[
+    ("gdrt_claim", claim),
     ("gdrt_copy_batch", copy_batch),
     ("gdrt_gate", gate),
     ("gdrt_persistent", persistent),
@@ -49,6 +50,23 @@ impl Copy {
     fn run(&self, limit: u64) {
         self.to.copy_from(0, &self.from, 0, self.len.min(limit) as usize);
     }
+}
+
+fn claim(driver: &Driver, launch: &Launch) -> Result<Work> {
+    let [state, may_claim, winner, attempt, patience] = launch.structure()?;
+    let word = |address| operand(driver, address, 8, Access::Write);
+    let (state, may_claim, winner) = (word(state)?, word(may_claim)?, word(winner)?);
+    Ok(Box::new(move || {
+        let deadline = Instant::now() + Duration::from_nanos(patience);
+        let may_claim = || may_claim.word64().load(Acquire) != 0;
+        poll(|| may_claim() || Instant::now() >= deadline);
+        if may_claim() {
+            _ = winner.word64().compare_exchange(0, attempt, Release, Acquire);
+        }
+        if winner.word64().load(Acquire) != attempt {
+            state.word32().store(0, Release);
+        }
+    }))
 }
 
 fn copy_batch(driver: &Driver, launch: &Launch) -> Result<Work> {

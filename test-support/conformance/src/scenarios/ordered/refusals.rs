@@ -86,7 +86,8 @@ pub fn a_relayed_transfer_keeps_its_buffer(rank: &Rank) {
         let began = Instant::now();
         busy.delay(BUSY_FOR);
         let receive = pair.peer.stream(on(&busy)).recv_owned(block.whole());
-        with_refusal(2, others, || {
+        // The first launch is the step's claim.
+        with_refusal(3, others, || {
             rank.meet();
             fails_with(ErrorKind::Cuda, finish(receive));
             assert_kept_since(began);

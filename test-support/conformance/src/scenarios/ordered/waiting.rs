@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use cudarc::driver::result;
-use gdr_transport::{ErrorKind, Path, Reason};
+use gdr_transport::{ErrorKind, Layout, Path, Reason};
 use gpu_kit::{Gpu, Graph, StandIn, Stream};
 
 use crate::harness::Rank;
@@ -226,6 +226,52 @@ pub fn transfers_pass_a_blocked_one_and_pile_up_no_streams(rank: &Rank, by: By) 
     };
     blocked.check(1, 0..SMALL);
     passing.check(0, 0..passing.len());
+}
+
+/// With the two hardware queues of an MPS client, the wait takes one and a kernel the other. The driver may then put the
+/// library's copy behind the wait, and so it may if two of those copies overlap.
+pub fn transfers_pass_a_wait_that_shares_their_hardware_queue(rank: &Rank, by: By) {
+    let pair = Pair::new(rank);
+    let [outgoing, incoming] = [(); 2].map(|()| pair.alloc(Mem::Device, large()));
+    let computing = rank.gpu().stream();
+    // Loads the kernel.
+    computing.delay(Duration::ZERO);
+    let every_other_page = Layout::strided::<u8>(0, [large() / (8 * KIB), 4 * KIB], [8 * KIB, 1]).unwrap();
+    let messages = [(SMALL, None), (large(), None), (large(), Some(&every_other_page))];
+    let cases = messages.into_iter().flat_map(|message| [(message, true), (message, false)]);
+    for (seed, ((len, layout), is_computing)) in (0..).step_by(2).zip(cases) {
+        let (ours, theirs) = (seed + rank.index as u64, seed + 1 - rank.index as u64);
+        outgoing.fill(ours, 0..len);
+        incoming.fill(!theirs, 0..len);
+        let options = layout.map_or(pair.peer.tag(ORDINARY), |layout| pair.peer.tag(ORDINARY).layout(layout));
+        let meanwhile = |stream: &Stream, ()| {
+            // Under MPS a short step waits in its kernel, and blocks its queue only once another follows it.
+            stream.delay(Duration::ZERO);
+            for sender in [0, 1] {
+                if !is_computing {
+                    options.sendrecv(&outgoing.part(0..len), &mut incoming.part(0..len)).unwrap();
+                    continue;
+                }
+                computing.delay(MOMENT / 2);
+                rank.meet();
+                if rank.index == sender {
+                    options.send(&outgoing.part(0..len)).unwrap();
+                } else {
+                    options.recv(&mut incoming.part(0..len)).unwrap();
+                }
+                computing.wait_by_event();
+            }
+            rank.meet();
+        };
+        let has_layout = layout.is_some();
+        rank.case(format_args!("{len} bytes, layout: {has_layout}, computing: {is_computing}"), || {
+            while_rank_1_waits(&pair, by, || (), meanwhile);
+            for page in (0..len).step_by(4 * KIB) {
+                let is_left_out = has_layout && (page % (8 * KIB) != 0 || page + 8 * KIB > len);
+                incoming.check_from(if is_left_out { !theirs } else { theirs }, page, page..len.min(page + 4 * KIB));
+            }
+        });
+    }
 }
 
 fn a_send_may_follow_a_kernel_that_has_finished(rank: &Rank, by: By) {
