@@ -74,20 +74,17 @@ impl StreamPool {
     }
 
     /// Gives `enqueue` an idle stream, which gets no other work until this has run.
-    ///
-    /// Callers take turns. A stream that drains between two launches gives up its hardware queue, and if another of the
-    /// pool took that, the second launch could end up behind a waiting stream.
     pub fn with_idle_stream(&self, enqueue: impl FnOnce(&Queue)) -> CudaResult<()> {
-        let (current, mut pool) = (self.gpu.enter()?, self.pool.lock());
+        let current = self.gpu.enter()?;
         // SAFETY: the pool's events are ours.
-        let pooled = pool.take(|pooled| unsafe { cuEventQuery(pooled.event) }.is_ok());
+        let pooled = self.pool.lock().take(|pooled| unsafe { cuEventQuery(pooled.event) }.is_ok());
         let pooled = pooled.map_or_else(|| self.create(), Ok)?;
         // SAFETY: both were made in this context, and are ours alone until they are back in the pool.
         unsafe {
             let queue = Queue::new(pooled.stream, current);
             enqueue(&queue);
             match cuEventRecord(pooled.event, pooled.stream) {
-                Ok(()) => pool.used.push_back(pooled),
+                Ok(()) => self.pool.lock().used.push_back(pooled),
                 Err(_) => self.destroy(pooled),
             }
         }

@@ -217,8 +217,10 @@ pub(crate) struct Attempt {
     pub race: usize,
     /// Counted from 1.
     pub number: usize,
-    /// How long it waits for [`Control::allow_claim`]. Without that it runs only if its number has won already.
+    /// How long it waits for [`Control::allow_claim`].
     pub patience: Duration,
+    /// Whether it can win even without that. If not, it then runs only if its number has won already.
+    pub insists: bool,
 }
 
 /// One side's steps, as a GPU sees them.
@@ -288,6 +290,7 @@ impl Stepper {
             winner: attempt.race + offset_of!(Fields, winner),
             attempt: attempt.number as u64,
             patience: attempt.patience.as_nanos() as u64,
+            insists: attempt.insists.into(),
         };
         // SAFETY: passed on to the caller.
         unsafe { queue.claim(&self.kernels, &claim) }

@@ -18,7 +18,7 @@ pub static CONFIG: LazyLock<Config> = LazyLock::new(|| Config {
     hidden_gpus_isolated: switch("HIDDEN_GPUS", "reachable", "isolated"),
     drop_peer_copies: switch("PEER_COPIES", "work", "drop"),
     mps: switch("MPS", "off", "on"),
-    hardware_queues: number("QUEUES", "0"),
+    hardware_queues: std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").map_or(0, |text| text.parse().unwrap_or(0)),
     c2c: switch("C2C", "off", "on"),
     sanitizer: switch("SANITIZER", "off", "on"),
     gpu_direct: !switch("GPU_DIRECT", "on", "off"),

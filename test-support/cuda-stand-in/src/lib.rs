@@ -14,7 +14,6 @@
 //! | `HIDDEN_GPUS` | `reachable` | Memory of an unseen GPU can be opened, as under `CUDA_VISIBLE_DEVICES`; `isolated`: it cannot, as in a cgroup. |
 //! | `PEER_COPIES` | `work` | `drop`: copies between GPUs succeed and move nothing, as behind a bad IOMMU. |
 //! | `MPS` | `off` | `on`: devices report that MPS is enabled. |
-//! | `QUEUES` | `0` | Kernels and value waits share so many hardware queues, and run in order in each. MPS gives a process 2. With `0`, no streams share. |
 //! | `C2C` | `off` | `on`: the GPU says that it uses the host's page tables, as one beside a Grace CPU does. |
 //! | `SANITIZER` | `off` | `on`: as under compute-sanitizer, the first query, synchronisation or destruction that finds a stream's kernels finished waits as a free does, and a context's first launch is a barrier for all its streams. |
 //! | `GPU_DIRECT` | `on` | `off`: no memory can be pinned for another device, as on a GeForce card. |
@@ -40,6 +39,7 @@
 //! - Freeing, unregistering, closing, and loading a module or a kernel wait for all the process's queued work, streams
 //!   that wait for a value included. Meanwhile every call of every other thread blocks. `cuCtxSynchronize` blocks nobody.
 //! - A call that leaves a stream with more than 1024 pieces of unfinished work blocks until one has finished.
+//! - With `CUDA_DEVICE_MAX_CONNECTIONS`, kernels and value waits share so many hardware queues, and run in order in each.
 //! - A capture is invalidated by a query or a wait on its stream, and by any allocation, query or wait that its mode and
 //!   the calling thread's forbid.
 //! - A graph with an event node cannot be instantiated for device launch.
@@ -58,7 +58,7 @@
 //! - A kernel is a native function found by its entry name, in `twins/`. PTX is not run.
 //! - A graph is one stream's chain of kernels, copies, fills, value operations and external event waits. No other stream
 //!   can join a capture. Only nodes that record an event can be added beside the chain, and have their edges changed.
-//! - The work of a graph never shares a hardware queue.
+//! - Without `CUDA_DEVICE_MAX_CONNECTIONS` no streams share a hardware queue, and the work of a graph never does.
 //! - A NIC's writes are visible without `cuFlushGPUDirectRDMAWrites`, so a test has to count its calls.
 //! - Opening a legacy IPC handle needs the exporter to be visible in `/proc`.
 //! - Each device allocation holds a file descriptor, so `cuInit` raises the soft limit on them.

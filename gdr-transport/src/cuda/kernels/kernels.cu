@@ -266,16 +266,17 @@ struct Claim {
     volatile u32 *state;
     volatile u64 *may_claim;
     u64 *winner;
-    u64 attempt, patience;
+    u64 attempt, patience, insists;
 };
 
-// Goes ahead of one attempt at a step, and takes its turn away unless it is the winner: the first that may claim.
+// Goes ahead of one attempt at a step, and takes its turn away unless it is the winner: the first to bid.
+// While it waits for leave to bid, its stream keeps its hardware queue.
 extern "C" __global__ void gdrt_claim(const __grid_constant__ Claim claim) {
     if (threadIdx.x) return;
     u64 deadline = now() + claim.patience;
     bool may_claim = *claim.may_claim;
     while (!may_claim && now() < deadline) may_claim = *claim.may_claim;
-    u64 bid = may_claim ? claim.attempt : 0, found = atomicCAS(claim.winner, 0, bid);
+    u64 bid = may_claim || claim.insists ? claim.attempt : 0, found = atomicCAS(claim.winner, 0, bid);
     if ((found ? found : bid) != claim.attempt) *claim.state = 0;
     __threadfence_system();
 }

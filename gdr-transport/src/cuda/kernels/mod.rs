@@ -118,6 +118,7 @@ pub(crate) struct Claim {
     pub attempt: u64,
     /// How many nanoseconds it waits for `may_claim`.
     pub patience: u64,
+    pub insists: u64,
 }
 
 // The phases of a step.

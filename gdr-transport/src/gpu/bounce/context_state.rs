@@ -32,6 +32,8 @@ pub(crate) struct ContextState {
     /// the peer's send waits for. These are indexed by [`Side`].
     enqueued_pools: [BouncePool; 2],
     ordinary_pool: BouncePool,
+    /// For controls with no bytes, which would break up the room of the others.
+    control_pool: BouncePool,
     pub(super) device_pool: Arc<DevicePool>,
     /// The buffers of bounces that have ended, until they are reusable. No driver call is made under this lock.
     retiring: Mutex<Vec<BounceBuffer>>,
@@ -72,11 +74,15 @@ impl ContextState {
         let page = Mapping::private(Ranges::GRANULE).map_err(Error::system("allocate memory"))?;
         let mut scratch = Pinnable::new(Arc::new(page), 0, Ranges::GRANULE);
         scratch.pin(&gpu)?;
-        let (health, watchlist, (tasks, inbox)) = (Arc::<Health>::default(), Arc::default(), channel());
+        let (health, watchlist, (tasks, inbox)) = (Arc::<Health>::default(), Arc::<Watchlist>::default(), channel());
         let serve = {
             let (health, watchlist, idle_stream) =
                 (Arc::clone(&health), Arc::clone(&watchlist), Arc::clone(&idle_stream));
-            move || serve(&inbox, &health, &watchlist, &idle_stream)
+            let gpu = Arc::clone(&gpu);
+            move || {
+                serve(&inbox, &health, &watchlist, &idle_stream);
+                watchlist.clear(&gpu);
+            }
         };
         let thread = os::spawn("gdrt-launch", serve).map_err(Error::system("start a thread"))?;
         Ok(Self {
@@ -87,6 +93,7 @@ impl ContextState {
             kernels,
             enqueued_pools: [(); 2].map(|()| BouncePool::new(pool_limit)),
             ordinary_pool: BouncePool::new(pool_limit),
+            control_pool: BouncePool::new(usize::MAX),
             device_pool,
             retiring: Mutex::default(),
             scratch: Mutex::new(scratch),
@@ -117,6 +124,10 @@ impl ContextState {
 
     pub(super) fn pooled_buffer_for_ordinary(&self, len: usize) -> Result<Option<BounceBuffer>> {
         self.take(&self.ordinary_pool, len)
+    }
+
+    pub(super) fn control(&self) -> Result<BounceBuffer> {
+        Ok(self.take(&self.control_pool, 0)?.expect("the pool has no limit"))
     }
 
     fn take(&self, pool: &BouncePool, len: usize) -> Result<Option<BounceBuffer>> {

@@ -3,10 +3,10 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::attempts::Attempts;
 use super::pool::{BounceBuffer, Kept, Reuse};
 use super::{ContextState, cannot_copy};
 use crate::cuda::{CudaResult, Dependency, Queue, Tracking};
@@ -18,10 +18,9 @@ use crate::layout::View;
 use crate::os::Span;
 
 /// The device buffer of a step.
-#[derive(Clone)]
 pub(super) struct StepBuffer {
     view: View,
-    /// What a step with a layout needs on the GPU. Steps that share it must run one after another.
+    /// What a step with a layout needs on the GPU.
     upload: Option<Arc<Upload>>,
 }
 
@@ -30,6 +29,11 @@ impl StepBuffer {
         let view = view.flattened()?;
         let upload = view.layout().map(|_| cuda.uploads.take(&cuda.gpu, &initial_contents(&view))).transpose()?;
         Ok(Self { view, upload: upload.map(Arc::new) })
+    }
+
+    /// For a step that runs by attempts, each of which has an upload of its own.
+    pub fn for_attempts(view: View) -> Result<Self> {
+        Ok(Self { view: view.flattened()?, upload: None })
     }
 
     pub fn len(&self) -> usize {
@@ -43,8 +47,8 @@ impl From<Span> for StepBuffer {
     }
 }
 
-/// The step that copies between a device buffer and its bounce buffer. It is put on a stream once. On
-/// [streams of our own](super::own_streams) it is the first of a chain of attempts, and has the winner's outcome.
+/// The step that copies between a device buffer and its bounce buffer. It is put on a stream once, or else has the outcome
+/// of its [attempts](super::own_streams), which go on streams in its place.
 pub(crate) struct Launch {
     pub(super) cuda: Arc<ContextState>,
     pub(super) side: Side,
@@ -63,9 +67,7 @@ pub(crate) struct Launch {
     is_issued: AtomicBool,
     kept: Mutex<Vec<Kept>>,
     refusal: OnceLock<Refusal>,
-    /// The control in which its attempts note the winner.
-    race: OnceLock<Arc<BounceBuffer>>,
-    successor: OnceLock<Box<Self>>,
+    pub(super) attempts: OnceLock<Attempts>,
 }
 
 struct Refusal {
@@ -84,7 +86,7 @@ impl Launch {
     ) -> Self {
         let [is_queued, is_issued] = Default::default();
         let kept = Mutex::new(buffer.upload.iter().map(|upload| Arc::clone(upload) as Kept).collect());
-        let (elsewhere, mark, bounce, refusal, race, successor) = Default::default();
+        let (elsewhere, mark, bounce, refusal, attempts) = Default::default();
         Self {
             cuda,
             side,
@@ -98,8 +100,7 @@ impl Launch {
             is_issued,
             kept,
             refusal,
-            race,
-            successor,
+            attempts,
         }
     }
 
@@ -127,17 +128,18 @@ impl Launch {
         self.kept.lock().push(value);
     }
 
-    pub(super) fn buffer(&self) -> StepBuffer {
-        self.buffer.clone()
+    pub(super) fn buffer_for_attempts(&self) -> StepBuffer {
+        StepBuffer { view: self.buffer.view.clone(), upload: None }
     }
 
     pub(super) fn has_layout(&self) -> bool {
-        self.buffer.upload.is_some()
+        self.buffer.view.layout().is_some()
     }
 
     /// Has a step that can be stopped copy no more.
     pub(super) fn stop(&self) {
-        self.attempts().filter_map(|attempt| attempt.bounce.get()).for_each(|bounce| bounce.control.release());
+        self.bounce.get().inspect(|bounce| bounce.control.release());
+        self.attempts.get().inspect(|attempts| attempts.stop());
     }
 
     /// The control of a redirectable step, if only its message keeps it from running.
@@ -156,25 +158,11 @@ impl Launch {
         unsafe { self.enqueue(queue, dependencies, tracking, None) }
     }
 
-    /// As [`on`](Self::on), for its latest attempt, which waits for up to `patience` to be [allowed](Self::allow_claim).
+    /// As [`on`](Self::on). With `attempt`, the step misses unless that wins.
     ///
     /// # Safety
-    /// As for that.
-    pub(super) unsafe fn attempt_on(
-        &self,
-        queue: &Queue,
-        dependencies: &[Dependency],
-        patience: Duration,
-    ) -> Result<()> {
-        let race = self.race.get().expect("it has entered a race").on_gpu();
-        let attempt = Attempt { race, number: self.attempts().count(), patience };
-        // SAFETY: passed on to the caller. The first attempt keeps the race's control for all.
-        unsafe { self.latest().enqueue(queue, dependencies, None, Some(attempt)) }
-    }
-
-    /// # Safety
-    /// As for [`on`](Self::on).
-    unsafe fn enqueue(
+    /// As for that, and the step must [keep](Self::keep) the control of the attempt's race.
+    pub(super) unsafe fn enqueue(
         &self,
         queue: &Queue,
         dependencies: &[Dependency],
@@ -222,47 +210,24 @@ impl Launch {
         Ok(())
     }
 
-    pub(super) fn enter_race(&self, race: &Arc<BounceBuffer>) {
-        self.keep(race.clone());
-        _ = self.race.set(Arc::clone(race));
-    }
-
-    /// Lets its latest attempt become the winner.
-    pub(super) fn allow_claim(&self) {
-        self.latest().bounce.get().inspect(|bounce| bounce.control.allow_claim());
-    }
-
-    pub(super) fn has_winner(&self) -> bool {
-        self.race.get().is_some_and(|race| race.control.winner().is_some())
-    }
-
-    /// Makes another attempt at the same copy, for [`add_attempt`](Self::add_attempt).
+    /// A step that makes the same copy, with a control and an upload of its own.
     pub(super) fn duplicate(&self) -> Result<Self> {
-        let bounce = self.bounce.get().expect("the first attempt has its bounce buffer");
-        let payload = self.payload(bounce).part(0, bounce.control.message_len());
-        // Each attempt writes to its upload, even if it misses.
+        let payload = match self.bounce.get() {
+            Some(bounce) => self.payload(bounce).part(0, bounce.control.message_len()),
+            None => self.elsewhere.expect("the copy has its other end by now"),
+        };
         let buffer = StepBuffer::new(&self.cuda, self.buffer.view.part(0, payload.len))?;
-        let mut next = Self::new(Arc::clone(&self.cuda), self.side, buffer, self.waiting, self.kind);
-        (next.elsewhere, next.mark) = (Some(payload), self.mark);
-        next.set_control(self.cuda.buffer_for_ordinary(0)?);
-        Ok(next)
-    }
-
-    pub(super) fn add_attempt(&self, next: Self) {
-        _ = self.latest().successor.set(Box::new(next));
+        let mut twin = Self::new(Arc::clone(&self.cuda), self.side, buffer, self.waiting, self.kind);
+        (twin.elsewhere, twin.mark) = (Some(payload), self.mark);
+        twin.set_control(self.cuda.control()?);
+        Ok(twin)
     }
 
     /// `Some` once no kernel of the step will touch the buffer any more.
     pub fn outcome(&self) -> Option<Result<()>> {
-        let Some(race) = self.race.get() else { return self.own_outcome() };
-        match race.control.winner() {
-            Some(number) => self.attempts().nth(number - 1)?.own_outcome(),
-            // Passing means nothing here: a later attempt may have won since, and the first have missed.
-            None => self.own_outcome().filter(Result::is_err),
+        if let Some(outcome) = self.attempts.get().and_then(Attempts::outcome) {
+            return Some(outcome);
         }
-    }
-
-    fn own_outcome(&self) -> Option<Result<()>> {
         // Read before the refusal, since an aborted step passes only after its refusal has been noted.
         let has_passed = self.bounce.get().is_some_and(|bounce| bounce.has_passed(self.side));
         match self.refusal.get() {
@@ -279,14 +244,6 @@ impl Launch {
 
     pub(super) fn is_refused(&self) -> bool {
         self.refusal.get().is_some()
-    }
-
-    fn attempts(&self) -> impl Iterator<Item = &Self> {
-        std::iter::successors(Some(self), |attempt| attempt.successor.get().map(Box::as_ref))
-    }
-
-    fn latest(&self) -> &Self {
-        self.attempts().last().unwrap_or(self)
     }
 
     fn payload(&self, bounce: &BounceBuffer) -> Span {
@@ -306,30 +263,21 @@ impl Launch {
             kind: self.kind,
         }
     }
-
-    /// Takes the bounce buffer, with all that has to last for as long as a stream may refer to it.
-    fn retire(&mut self) -> Option<BounceBuffer> {
-        let mut bounce = self.bounce.take()?;
-        bounce.kept = std::mem::take(self.kept.get_mut());
-        bounce.successor = self.successor.get_mut().and_then(|successor| successor.retire()).map(Box::new);
-        bounce.reuse = if !*self.is_queued.get_mut() {
-            Reuse::AtOnce
-        } else if self.cuda.failure().is_some() {
-            // Nothing will say when the stream has passed the step.
-            bounce.control.abandon(self.side);
-            Reuse::Never
-        } else if self.is_refused() {
-            Reuse::OnceAborted(self.side)
-        } else {
-            Reuse::OncePassed(self.side)
-        };
-        Some(bounce)
-    }
 }
 
 impl Drop for Launch {
     fn drop(&mut self) {
-        if let Some(bounce) = self.retire().filter(|_| self.cuda.failure().is_none()) {
+        if let Some(attempts) = self.attempts.take() {
+            attempts.retire(Arc::new((self.bounce.take(), std::mem::take(self.kept.get_mut()))));
+        }
+        let Some(mut bounce) = self.bounce.take().filter(|_| *self.is_queued.get_mut()) else { return };
+        bounce.kept = std::mem::take(self.kept.get_mut());
+        if self.cuda.failure().is_some() {
+            // Nothing will say when the stream has passed the step.
+            bounce.control.abandon(self.side);
+            bounce.reuse = Reuse::Never;
+        } else {
+            bounce.reuse = if self.is_refused() { Reuse::OnceAborted(self.side) } else { Reuse::OncePassed(self.side) };
             self.cuda.keep_until_reusable(bounce);
         }
     }

@@ -7,6 +7,7 @@
 //!
 //! Only making and starting a bounce call the driver.
 
+mod attempts;
 mod context_state;
 mod device_pool;
 mod launch;
@@ -115,7 +116,7 @@ impl Bounce {
 
     /// A bounce of any length for an ordinary transfer, to be started by [`start_apart`](Self::start_apart).
     pub fn ordinary(cuda: Arc<ContextState>, side: Side, buffer: View) -> Result<Self> {
-        let (len, buffer) = (buffer.len(), StepBuffer::new(&cuda, buffer)?);
+        let (len, buffer) = (buffer.len(), StepBuffer::for_attempts(buffer)?);
         if side == Side::Sending {
             return Ok(Self::sending(cuda.buffer_for_ordinary(len)?, cuda, buffer));
         }
@@ -132,7 +133,7 @@ impl Bounce {
 
     fn sending(bounce: BounceBuffer, cuda: Arc<ContextState>, buffer: StepBuffer) -> Self {
         let on_device = cuda.device_pool.take(&cuda.gpu, buffer.len()).map(Arc::new);
-        let Some((on_device, control)) = on_device.and_then(|it| Some((it, cuda.buffer_for_ordinary(0).ok()?))) else {
+        let Some((on_device, control)) = on_device.and_then(|it| Some((it, cuda.control().ok()?))) else {
             return Self::with_buffer(
                 Launch::new(cuda, Side::Sending, buffer, StepWait::Not, StepKind::Single),
                 bounce,
@@ -240,18 +241,12 @@ impl Bounce {
                 }
             },
             (_, Phase::Unissued(dependencies)) => {
-                let (cuda, buffer) = (Arc::clone(&self.launch.cuda), self.launch.buffer());
+                let (cuda, buffer) = (Arc::clone(&self.launch.cuda), self.launch.buffer_for_attempts());
                 let early = Arc::new(Launch::on_device(cuda, Side::Receiving, buffer, source, arena.clone()));
                 let dependencies = Arc::clone(dependencies);
                 self.shortcut = Shortcut::Early(Arc::clone(&early));
-                self.launch.cuda.run_later(move || match early.cuda.buffer_for_ordinary(0) {
-                    Ok(control) => {
-                        early.set_control(control);
-                        // SAFETY: by the promise made to `start_apart`, since `outcome` waits for this copy too.
-                        unsafe { own_streams::start(&[&early], dependencies, None) }
-                    }
-                    Err(error) => early.refuse(error),
-                });
+                // SAFETY: by the promise made to `start_apart`, since `outcome` waits for this copy too.
+                self.launch.cuda.run_later(move || unsafe { own_streams::start(&[&early], dependencies, None) });
                 FromDevice::Pending
             }
             // compute-sanitizer ends a kernel that reads memory which was mapped after its launch.

@@ -2,7 +2,7 @@
 //!
 //! Streams share a few hardware queues, and under MPS only two. If none is idle, the driver may put a step behind a
 //! stream that waits for a message, and that message may be the reply to this one. So the launch thread makes another
-//! [attempt](crate::gpu::mailbox::Attempt), on another stream, at a step that could have begun and has not.
+//! [attempt](super::attempts), on another stream, at a step that could have begun and has not.
 //!
 //! A `cudaFree` may block that thread at any call. So the earlier attempts stay in the race, and a later one can win only
 //! once all of it is on its stream.
@@ -14,16 +14,18 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::attempts::Attempts;
 use super::launch::Launch;
 use super::{Dependencies, cannot_copy};
-use crate::cuda::{Dependency, Queue};
+use crate::cuda::{Dependency, Gpu, Queue};
 use crate::error::Result;
+use crate::gpu::mailbox::Attempt;
 use crate::log;
 
 pub(super) const LOOK_INTERVAL: Duration = Duration::from_millis(1);
 /// How long the first attempt has to begin. That doubles with each, so that few pile up while all queues are blocked.
 const FIRST_PATIENCE: Duration = Duration::from_millis(2);
-/// How long a later attempt waits on the GPU for the rest of its launches.
+/// How long an attempt waits on the GPU for the rest of its launches.
 const ISSUE_PATIENCE: Duration = Duration::from_millis(10);
 /// So many later attempts take about four seconds.
 const WARN_AT_RETRIES: u32 = 11;
@@ -37,6 +39,7 @@ type Steps = SmallVec<[Arc<Launch>; 2]>;
 /// Their buffers must stay valid until they have outcomes, or the first has failed.
 pub(super) unsafe fn start(steps: &[&Arc<Launch>], dependencies: Arc<Dependencies>, earlier: Option<Arc<Launch>>) {
     let steps: Steps = steps.iter().copied().cloned().collect();
+    steps[0].cuda.watchlist.destroy_spent_events();
     let earlier = earlier.filter(|earlier| earlier.outcome().is_none());
     if earlier.is_none() {
         // SAFETY: passed on to the caller.
@@ -52,47 +55,50 @@ pub(super) unsafe fn start(steps: &[&Arc<Launch>], dependencies: Arc<Dependencie
 /// # Safety
 /// As for [`start`].
 unsafe fn first_attempt(steps: &Steps, dependencies: &[Dependency]) {
-    let issued = steps[0].cuda.buffer_for_ordinary(0).map(Arc::new).and_then(|race| {
-        steps.iter().for_each(|step| step.enter_race(&race));
-        steps[0].allow_claim();
+    let issued = steps[0].cuda.control().map(Arc::new).and_then(|race| {
+        steps.iter().for_each(|step| _ = step.attempts.set(Attempts::new(Arc::clone(&race))));
         // SAFETY: passed on to the caller.
-        unsafe { issue(steps, dependencies) }
+        unsafe { attempt(steps, dependencies) }
     });
     if let Err(error) = issued {
         steps[0].refuse(error);
     }
 }
 
-/// # Safety
-/// As for [`start`].
-unsafe fn later_attempt(steps: &Steps) -> Result<()> {
-    let duplicates = steps.iter().map(|step| step.duplicate()).collect::<Result<Vec<_>>>()?;
-    steps.iter().zip(duplicates).for_each(|(step, duplicate)| step.add_attempt(duplicate));
-    // SAFETY: passed on to the caller.
-    if unsafe { issue(steps, &[]) }? {
-        steps[0].allow_claim();
-    }
-    Ok(())
-}
-
-/// Returns whether the driver took all launches. The attempt's outcomes have the error if not.
+/// Makes an attempt at all of `steps`. If the driver refuses a launch, the attempt's outcome has the error.
 ///
 /// # Safety
 /// As for [`start`].
-unsafe fn issue(steps: &Steps, dependencies: &[Dependency]) -> Result<bool> {
-    let mut is_whole = false;
-    // SAFETY: passed on to the caller.
-    let enqueue = |queue: &Queue| unsafe {
-        is_whole = steps[0].attempt_on(queue, dependencies, ISSUE_PATIENCE).is_ok()
-            && steps[1..].iter().all(|step| step.attempt_on(queue, &[], Duration::ZERO).is_ok());
+unsafe fn attempt(steps: &Steps, dependencies: &[Dependency]) -> Result<()> {
+    let twins = steps.iter().map(|step| step.duplicate().map(Arc::new)).collect::<Result<Steps>>()?;
+    let enqueue = |queue: &Queue| {
+        let mut first = Attempt { race: 0, number: 0, patience: ISSUE_PATIENCE, insists: false };
+        for (attempts, twin) in steps.iter().filter_map(|step| step.attempts.get()).zip(&twins) {
+            (first.race, first.number) = (attempts.race.on_gpu(), attempts.add(twin));
+        }
+        // No later attempt can be counted on, so the very first does not give up.
+        first.insists = first.number == 1;
+        let following = Attempt { patience: Duration::ZERO, insists: false, ..first };
+        // SAFETY: passed on to the caller, and each twin keeps the race's control.
+        let is_whole = unsafe {
+            twins[0].enqueue(queue, dependencies, None, Some(first)).is_ok()
+                && twins[1..].iter().all(|twin| twin.enqueue(queue, &[], None, Some(following)).is_ok())
+        };
+        if is_whole || first.insists {
+            twins[0].bounce.get().inspect(|bounce| bounce.control.allow_claim());
+        }
     };
-    steps[0].cuda.streams.with_idle_stream(enqueue).map_err(cannot_copy)?;
-    Ok(is_whole)
+    steps[0].cuda.streams.with_idle_stream(enqueue).map_err(cannot_copy)
 }
 
-/// The steps that may not have begun. It is `None` while the launch thread has none, and so does not look.
 #[derive(Default)]
-pub(super) struct Watchlist(Mutex<Option<VecDeque<Watched>>>);
+pub(super) struct Watchlist {
+    /// The steps that may not have begun. It is `None` while the launch thread has none, and so does not look.
+    watched: Mutex<Option<VecDeque<Watched>>>,
+    /// The events of transfers that may have finished. The program may be resetting the GPU, or exiting, so they are
+    /// destroyed only when the next transfer starts.
+    spent: Mutex<Vec<Arc<Dependencies>>>,
+}
 
 /// The steps of one transfer.
 struct Watched {
@@ -106,12 +112,25 @@ struct Watched {
 
 impl Watchlist {
     pub fn is_active(&self) -> bool {
-        self.0.lock().is_some()
+        self.watched.lock().is_some()
+    }
+
+    /// Ends all watching. The events go only if their CUDA context has not taken them along.
+    pub fn clear(&self, gpu: &Gpu) {
+        let all = (self.watched.lock().take(), std::mem::take(&mut *self.spent.lock()));
+        if !gpu.is_alive() {
+            std::mem::forget(all);
+        }
+    }
+
+    fn destroy_spent_events(&self) {
+        let spent = std::mem::take(&mut *self.spent.lock());
+        drop(spent);
     }
 
     /// Returns whether the launch thread has to be woken.
     fn add(&self, watched: Watched) -> bool {
-        let mut list = self.0.lock();
+        let mut list = self.watched.lock();
         let was_idle = list.is_none();
         list.get_or_insert_default().push_back(watched);
         was_idle
@@ -121,18 +140,24 @@ impl Watchlist {
     pub fn look(&self) {
         // The lock is not held meanwhile, since the driver may block.
         let mut list = {
-            let mut slot = self.0.lock();
+            let mut slot = self.watched.lock();
             slot.take_if(|list| list.is_empty());
             slot.as_mut().map(std::mem::take).unwrap_or_default()
         };
-        list.retain(|watched| watched.unbegun().is_some());
+        list.retain(|watched| {
+            let is_unbegun = watched.unbegun().is_some();
+            if !is_unbegun {
+                self.spent.lock().push(Arc::clone(&watched.dependencies));
+            }
+            is_unbegun
+        });
         list.iter_mut().for_each(Watched::follow_earlier);
         if list.front().is_some_and(Watched::could_begin) {
             list[0].retry_if_due();
         } else if let Some(waiting) = list.pop_front() {
             list.push_back(waiting);
         }
-        if let Some(newer) = self.0.lock().as_mut() {
+        if let Some(newer) = self.watched.lock().as_mut() {
             list.append(newer);
             *newer = list;
         }
@@ -142,7 +167,8 @@ impl Watchlist {
 impl Watched {
     fn unbegun(&self) -> Option<Steps> {
         let steps: Steps = self.steps.iter().map(Weak::upgrade).collect::<Option<_>>()?;
-        Some(steps).filter(|steps| !steps[0].has_winner() && !steps[0].is_refused() && steps[0].outcome().is_none())
+        let is_unbegun = steps[0].attempts.get().is_none_or(Attempts::is_undecided) && steps[0].outcome().is_none();
+        is_unbegun.then_some(steps)
     }
 
     fn follow_earlier(&mut self) {
@@ -169,7 +195,7 @@ impl Watched {
             );
         }
         // SAFETY: by the promise made to `start`. If they get outcomes meanwhile, this attempt misses.
-        if let Err(error) = unsafe { later_attempt(&steps) } {
+        if let Err(error) = unsafe { attempt(&steps, &[]) } {
             log::debug!(%error, "cannot issue a step again");
         }
     }

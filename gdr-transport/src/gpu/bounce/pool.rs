@@ -37,8 +37,6 @@ pub(super) struct BounceBuffer {
     pub reuse: Reuse,
     /// What else its step uses.
     pub kept: Vec<Kept>,
-    /// The control of the next attempt at its step, which uses its bytes too.
-    pub successor: Option<Box<Self>>,
 }
 
 /// Something that has to last for as long as a step may run.
@@ -115,8 +113,7 @@ impl BounceBuffer {
         let offset = arena.free.lock().take(Control::LEN + len)?;
         let control = Control::at(Arc::clone(arena.pinned.mapping()), offset);
         control.reset(len);
-        let (kept, successor) = Default::default();
-        Some(Self { control, arena: Arc::clone(arena), offset, len, reuse: Reuse::AtOnce, kept, successor })
+        Some(Self { control, arena: Arc::clone(arena), offset, len, reuse: Reuse::AtOnce, kept: Vec::new() })
     }
 
     pub fn has_passed(&self, side: Side) -> bool {
@@ -128,13 +125,12 @@ impl BounceBuffer {
     }
 
     pub fn is_reusable(&self) -> bool {
-        let is_own_step_over = match self.reuse {
+        match self.reuse {
             Reuse::AtOnce => true,
             Reuse::OncePassed(side) => self.has_passed(side),
             Reuse::OnceAborted(side) => self.control.is_aborted(side),
             Reuse::Never => false,
-        };
-        is_own_step_over && self.successor.as_ref().is_none_or(|successor| successor.is_reusable())
+        }
     }
 
     /// The GPU's address of the control, which the bytes follow.

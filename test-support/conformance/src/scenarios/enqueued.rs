@@ -20,10 +20,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(matching_and_failing).gpu(),
         Scenario::new(while_a_stream_waits).gpu(),
         Scenario::new(while_a_stream_waits).labelled("sanitized").env("CUDA_STAND_IN_SANITIZER", "on").stand_in(),
-        Scenario::new(with_two_hardware_queues)
-            .env("CUDA_DEVICE_MAX_CONNECTIONS", "2")
-            .env("CUDA_STAND_IN_QUEUES", "2")
-            .gpu(),
+        Scenario::new(with_two_hardware_queues).env("CUDA_DEVICE_MAX_CONNECTIONS", "2").gpu(),
         Scenario::new(beside_a_blocked_transfer).env("CUDA_DEVICE_MAX_CONNECTIONS", "8").gpu(),
         Scenario::new(beside_a_blocked_transfer).labelled("sanitized").env("CUDA_STAND_IN_SANITIZER", "on").stand_in(),
         Scenario::new(beside_ordinary_traffic).env("CUDA_DEVICE_MAX_CONNECTIONS", "32").gpu(),

@@ -53,14 +53,14 @@ impl Copy {
 }
 
 fn claim(driver: &Driver, launch: &Launch) -> Result<Work> {
-    let [state, may_claim, winner, attempt, patience] = launch.structure()?;
+    let [state, may_claim, winner, attempt, patience, insists] = launch.structure()?;
     let word = |address| operand(driver, address, 8, Access::Write);
     let (state, may_claim, winner) = (word(state)?, word(may_claim)?, word(winner)?);
     Ok(Box::new(move || {
         let deadline = Instant::now() + Duration::from_nanos(patience);
         let may_claim = || may_claim.word64().load(Acquire) != 0;
         poll(|| may_claim() || Instant::now() >= deadline);
-        if may_claim() {
+        if may_claim() || insists != 0 {
             _ = winner.word64().compare_exchange(0, attempt, Release, Acquire);
         }
         if winner.word64().load(Acquire) != attempt {

@@ -228,31 +228,49 @@ pub fn transfers_pass_a_blocked_one_and_pile_up_no_streams(rank: &Rank, by: By) 
     passing.check(0, 0..passing.len());
 }
 
+/// What keeps the GPU busy during a transfer.
+#[derive(Clone, Copy, Debug)]
+enum Beside {
+    OwnCopy,
+    Kernel,
+    KernelThatItFollows,
+    KernelAndAfterIdleStream,
+}
+
+impl Beside {
+    const ALL: [Self; 4] = [Self::OwnCopy, Self::Kernel, Self::KernelThatItFollows, Self::KernelAndAfterIdleStream];
+}
+
 /// With the two hardware queues of an MPS client, the wait takes one and a kernel the other. The driver may then put the
 /// library's copy behind the wait, and so it may if two of those copies overlap.
 pub fn transfers_pass_a_wait_that_shares_their_hardware_queue(rank: &Rank, by: By) {
     let pair = Pair::new(rank);
     let [outgoing, incoming] = [(); 2].map(|()| pair.alloc(Mem::Device, large()));
-    let computing = rank.gpu().stream();
+    let [computing, idle] = [(); 2].map(|()| rank.gpu().stream());
     // Loads the kernel.
-    computing.delay(Duration::ZERO);
+    idle.delay(Duration::ZERO);
     let every_other_page = Layout::strided::<u8>(0, [large() / (8 * KIB), 4 * KIB], [8 * KIB, 1]).unwrap();
     let messages = [(SMALL, None), (large(), None), (large(), Some(&every_other_page))];
-    let cases = messages.into_iter().flat_map(|message| [(message, true), (message, false)]);
-    for (seed, ((len, layout), is_computing)) in (0..).step_by(2).zip(cases) {
+    let cases = messages.into_iter().flat_map(|message| Beside::ALL.map(|beside| (message, beside)));
+    for (seed, ((len, layout), beside)) in (0..).step_by(2).zip(cases) {
         let (ours, theirs) = (seed + rank.index as u64, seed + 1 - rank.index as u64);
         outgoing.fill(ours, 0..len);
         incoming.fill(!theirs, 0..len);
         let options = layout.map_or(pair.peer.tag(ORDINARY), |layout| pair.peer.tag(ORDINARY).layout(layout));
+        let options = match beside {
+            Beside::KernelThatItFollows => options.stream(on(&computing)),
+            Beside::KernelAndAfterIdleStream => options.stream(on(&idle)),
+            Beside::Kernel | Beside::OwnCopy => options,
+        };
         let meanwhile = |stream: &Stream, ()| {
             // Under MPS a short step waits in its kernel, and blocks its queue only once another follows it.
             stream.delay(Duration::ZERO);
             for sender in [0, 1] {
-                if !is_computing {
+                if let Beside::OwnCopy = beside {
                     options.sendrecv(&outgoing.part(0..len), &mut incoming.part(0..len)).unwrap();
                     continue;
                 }
-                computing.delay(MOMENT / 2);
+                computing.delay(MOMENT / 4);
                 rank.meet();
                 if rank.index == sender {
                     options.send(&outgoing.part(0..len)).unwrap();
@@ -264,7 +282,7 @@ pub fn transfers_pass_a_wait_that_shares_their_hardware_queue(rank: &Rank, by: B
             rank.meet();
         };
         let has_layout = layout.is_some();
-        rank.case(format_args!("{len} bytes, layout: {has_layout}, computing: {is_computing}"), || {
+        rank.case(format_args!("{len} bytes, layout: {has_layout}, beside {beside:?}"), || {
             while_rank_1_waits(&pair, by, || (), meanwhile);
             for page in (0..len).step_by(4 * KIB) {
                 let is_left_out = has_layout && (page % (8 * KIB) != 0 || page + 8 * KIB > len);
