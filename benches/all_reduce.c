@@ -3,75 +3,17 @@
 //   gdrt run -n RANKS all_reduce SIZES REPEATS MS
 //
 // SIZES is a list of byte counts. Built with -DWITH_MPI, the same calls run on a CUDA-aware MPI.
-#include <stdint.h>
-#include <time.h>
+#define PROGRAM "all_reduce"
+#include "ranks.h"
 
-#include "driver.h"
+enum { MIN_CALLS = 3, MAX_CALLS = 10000, MAX_REPEATS = 100, MAX_BYTES = 256 << 20 };
 
-enum { MIN_CALLS = 3, MAX_CALLS = 10000, MAX_REPEATS = 100, MAX_RANKS = 64, MAX_BYTES = 256 << 20 };
-
-static int rank, ranks;
-
-static void fail(const char *why) {
-    fprintf(stderr, "all_reduce: %s\n", why);
-    exit(2);
-}
-
+static void sum(const float *input, float *output, size_t count) {
 #ifdef WITH_MPI
-#include <mpi.h>
-
-static void join(void) {
-    const char *local_rank = getenv("OMPI_COMM_WORLD_LOCAL_RANK");
-    use_gpu(local_rank ? atoi(local_rank) : 0);
-    MPI_Init(NULL, NULL);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-}
-
-static void sum(const float *input, float *output, size_t count) {
     MPI_Allreduce(input, output, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-}
-
-static void leave(void) {
-    MPI_Finalize();
-}
 #else
-#include "must.h"
-
-static gdrt_context *context;
-static gdrt_world *world;
-
-static void join(void) {
-    MUST(gdrt_context_create(NULL, &context));
-    MUST(gdrt_world_join(context, &world));
-    rank = gdrt_world_rank(world), ranks = gdrt_world_size(world);
-    use_gpu(gdrt_world_local_rank(world));
-}
-
-static void sum(const float *input, float *output, size_t count) {
     MUST(gdrt_world_all_reduce(world, input, output, count, GDRT_TYPE_FLOAT, GDRT_OP_SUM, NULL));
-}
-
-static void leave(void) {
-    gdrt_context_destroy(context);
-}
 #endif
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
-}
-
-static int by_value(const void *one, const void *other) {
-    return (*(const double *)one > *(const double *)other) - (*(const double *)one < *(const double *)other);
-}
-
-// Returns rank 0's value on every rank, once all have called it.
-static int broadcast(int value) {
-    float ours = rank == 0 ? value : 0, all;
-    sum(&ours, &all, 1);
-    return all;
 }
 
 static double timed_call(const float *input, float *output, size_t count) {

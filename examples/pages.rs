@@ -15,8 +15,8 @@ use gdr_transport::{Access, Context, Layout, Memory, Remote};
 
 const WARM_UP_ROUNDS: usize = 3;
 const PAGE_LENGTHS: [usize; 2] = [32 << 10, 4 << 10];
-/// Longer transfers are left out, since checking them on the CPU takes minutes.
-const LONGEST: usize = 512 << 20;
+/// A cache is filled and checked in parts of so many pages, since it may be of many gigabytes.
+const PAGES_AT_ONCE: usize = 256;
 const WORD: usize = size_of::<u32>();
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
@@ -36,8 +36,9 @@ fn main() -> Result {
     let (rounds, counts) = (numbers.first().map_or(100, |it| *it.max(&1)), numbers.get(1..).unwrap_or_default());
     let counts = if counts.is_empty() { &[1, 4096] } else { counts };
     let cases = PAGE_LENGTHS.into_iter().flat_map(|page| counts.iter().map(move |count| (page, *count)));
-    let cases: Vec<_> = cases.filter(|(page, count)| (1..=LONGEST / page).contains(count)).collect();
-    let len = cases.iter().map(|(page, count)| 2 * page * count).max().ok_or("no such number of pages fits")?;
+    let cases: Vec<_> = cases.filter(|(_, count)| *count > 0).collect();
+    let len =
+        cases.iter().map(|(page, count)| 2 * page * count).max().ok_or("the number of pages must be at least 1")?;
 
     let listener = context.listen("127.0.0.1:0")?;
     let arguments = ["--owner".into(), listener.local_addr().to_string(), len.to_string()];
@@ -64,12 +65,9 @@ fn measure(
 ) -> Result {
     // Every word of a page holds the number of the page that it began as. The owner's come first.
     let mut origins = [0, 1].map(|side| Vec::from_iter((0..2 * count).map(|at| (side * 2 * count + at) as u32)));
-    let words =
-        |origins: &[u32]| origins.iter().flat_map(|it| std::iter::repeat_n(*it, page / WORD)).collect::<Vec<_>>();
-    stream.memcpy_htod(&words(&origins[0]), cache)?;
+    fill(stream, cache, page, &origins[0])?;
     remote.put(cache)?;
-    stream.memcpy_htod(&words(&origins[1]), cache)?;
-    stream.synchronize()?;
+    fill(stream, cache, page, &origins[1])?;
 
     let mut state = 1u64;
     let mut pick = || {
@@ -94,14 +92,38 @@ fn measure(
     for (source, target) in picks.iter().flat_map(|picked| picked[from].iter().zip(&picked[to])) {
         origins[to][*target as usize] = origins[from][*source as usize];
     }
-    let is_right_here = stream.clone_dtoh(cache)? == words(&origins[1]);
+    check(stream, cache, page, &origins[1])?;
     remote.get(cache)?;
-    if !is_right_here || stream.clone_dtoh(cache)? != words(&origins[0]) {
-        return Err("wrong data".into());
-    }
+    check(stream, cache, page, &origins[0])?;
     let times = &mut times[WARM_UP_ROUNDS..];
     times.sort();
     let (name, time) = (if is_put { "put" } else { "get" }, times[times.len() / 2].as_secs_f64() * 1e6);
     println!("{name} {count:6} pages of {:2} KiB {time:9.1} us: {}", page >> 10, report.ok_or("there was no round")?);
+    Ok(())
+}
+
+fn fill(stream: &Arc<CudaStream>, cache: &mut CudaSlice<u32>, page: usize, origins: &[u32]) -> Result {
+    let mut words = Vec::new();
+    for (at, origins) in (0..).step_by(PAGES_AT_ONCE * page / WORD).zip(origins.chunks(PAGES_AT_ONCE)) {
+        words.clear();
+        origins.iter().for_each(|origin| words.resize(words.len() + page / WORD, *origin));
+        stream.memcpy_htod(&words, &mut cache.slice_mut(at..at + words.len()))?;
+        stream.synchronize()?;
+    }
+    Ok(())
+}
+
+fn check(stream: &Arc<CudaStream>, cache: &CudaSlice<u32>, page: usize, origins: &[u32]) -> Result {
+    let mut words = Vec::new();
+    for (at, origins) in (0..).step_by(PAGES_AT_ONCE * page / WORD).zip(origins.chunks(PAGES_AT_ONCE)) {
+        words.resize(origins.len() * page / WORD, 0);
+        stream.memcpy_dtoh(&cache.slice(at..at + words.len()), &mut words)?;
+        stream.synchronize()?;
+        // All words of a page are equal if it equals itself shifted by one.
+        let is_right = |(words, origin): (&[u32], &u32)| words[0] == *origin && words[1..] == words[..words.len() - 1];
+        if !words.chunks(page / WORD).zip(origins).all(is_right) {
+            return Err("wrong data".into());
+        }
+    }
     Ok(())
 }
