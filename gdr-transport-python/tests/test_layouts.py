@@ -195,7 +195,7 @@ def test_what_cannot_be_received_into_is_refused(pair):
         ([flat[:5], flat[4:]], "share memory"),
         ([flat[::2], flat[2::4]], "share memory"),
         (gdrt.Blocks(flat, [3, 1, 3]), "block 3 twice"),
-        (gdrt.Blocks(flat, [3, 16]), "needs a buffer of 68 bytes"),
+        (gdrt.Blocks(flat, [3, 16]), "needs a buffer of 68 bytes for block 16"),
         ([flat[:1], gdrt.Blocks(flat, [16])], "needs a buffer of 68 bytes"),
         (gdrt.Blocks(flat[::2], [1]), "contiguous array"),
         ([flat, b"frozen"], "read-only"),

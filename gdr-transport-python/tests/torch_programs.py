@@ -326,6 +326,8 @@ def mistakes(rank, size, device):
         assert (ours == size).all()
     with pytest.raises(dist.DistBackendError, match="root of reduce"):
         dist.reduce(ones(), rank)
+    with pytest.raises(dist.DistBackendError, match="number of coalesced tensors"):
+        dist.group.WORLD.allreduce_coalesced([ones() for _ in range(1 + (rank == 1))]).wait()
     parts = [ones(1 + (it == rank)) for it in range(size)]
     with pytest.raises(dist.DistBackendError, match="lengths of the parts"):
         dist.reduce_scatter(ones(2), parts)

@@ -13,6 +13,8 @@ import torch
 from torch.distributed import DistBackendError, ReduceOp
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from torch import Tensor
 
     from gdr_transport import World
@@ -30,6 +32,16 @@ _OTHER_OPS: dict[object, Op] = {
 def plain(tensor: Tensor) -> Tensor:
     """Return the tensor itself, or the one that the result of a functional collective stands for."""
     return tensor if type(tensor) is torch.Tensor or not hasattr(tensor, "trigger_wait") else tensor.trigger_wait()
+
+
+def coalesced(collective: Callable[..., None]) -> Callable[..., None]:
+    """Return a collective on a list that first checks its length, since a spare item would meet a peer's next call."""
+
+    def checked(world: World, timeout: float, items: list[object], *others: object) -> None:
+        _agree(world, timeout, "the number of coalesced tensors", [len(items)])
+        collective(world, timeout, items, *others)
+
+    return checked
 
 
 def all_reduce(world: World, timeout: float, tensors: list[Tensor], op: ReduceOp) -> None:

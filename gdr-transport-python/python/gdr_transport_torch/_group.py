@@ -14,6 +14,7 @@ import gdr_transport as gdrt
 from gdr_transport._process import before_exit
 
 from . import _collectives as collectives
+from ._collectives import coalesced
 from ._joining import join
 from ._queue import Queue, translated
 from ._work import Finished, Queued, Receive, Transfer, seconds
@@ -58,7 +59,7 @@ class Group(dist.ProcessGroup):
         return self._start(collectives.all_reduce_one, opts, tensors, tensors, opts.reduceOp)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Finished:
-        return self._start(collectives.all_reduce, opts, tensors, tensors, _op(opts))
+        return self._start(coalesced(collectives.all_reduce), opts, tensors, tensors, _op(opts))
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Finished:
         return self._start(collectives.reduce, opts, tensors, tensors, opts.reduceOp, opts.rootRank)
@@ -74,13 +75,13 @@ class Group(dist.ProcessGroup):
 
     def allgather_coalesced(self, outs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Finished:
         by_input = [list(parts) for parts in zip(*outs, strict=True)]
-        return self._start(collectives.all_gather, opts, _flat(outs), by_input, inputs)
+        return self._start(coalesced(collectives.all_gather), opts, _flat(outs), by_input, inputs)
 
     def _allgather_base(self, out: Tensor, tensor: Tensor, opts: Any = None) -> Finished:
         return self._start(collectives.all_gather_tensors, opts, [out], [out], [tensor])
 
     def allgather_into_tensor_coalesced(self, outs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Finished:
-        return self._start(collectives.all_gather_tensors, opts, outs, outs, inputs)
+        return self._start(coalesced(collectives.all_gather_tensors), opts, outs, outs, inputs)
 
     def reduce_scatter(self, outs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Finished:
         return self._start(collectives.reduce_scatter, opts, outs, outs, inputs, _op(opts))
@@ -89,7 +90,7 @@ class Group(dist.ProcessGroup):
         return self._start(collectives.reduce_scatter_tensors, opts, [out], [out], [tensor], _op(opts))
 
     def reduce_scatter_tensor_coalesced(self, outs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Finished:
-        return self._start(collectives.reduce_scatter_tensors, opts, outs, outs, inputs, _op(opts))
+        return self._start(coalesced(collectives.reduce_scatter_tensors), opts, outs, outs, inputs, _op(opts))
 
     def gather(self, outs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Finished:
         return self._start(collectives.gather, opts, _flat(outs), outs, inputs, opts.rootRank)

@@ -88,9 +88,8 @@ impl Connector {
 
     fn no_link(&self, theirs: &Hello, more: &str) -> Error {
         let (ours, theirs) = (self.engine.settings().links, theirs.links());
-        let text = format!(
-            "no link reaches the peer: GDRT_LINKS is {ours} here and {theirs} there, and shm needs one host{more}"
-        );
+        let shm = if ours.contains(Link::Shm) && theirs.contains(Link::Shm) { ", and shm needs one host" } else { "" };
+        let text = format!("no link reaches the peer: GDRT_LINKS is {ours} here and {theirs} there{shm}{more}");
         Error::new(ErrorKind::NoPath, text)
     }
 }

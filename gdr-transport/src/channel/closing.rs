@@ -70,9 +70,10 @@ pub(super) fn pass_on_at_exit(ends: &[Arc<End>], engine: &Engine) {
     ends.iter().filter_map(|end| end.state.lock().loss.take()).for_each(log_error);
 }
 
-fn steps_given_up(End { peer, tag, .. }: &End) -> Error {
+fn steps_given_up(end: &End) -> Error {
+    let (name, peer) = (end.name(), end.peer);
     let text = format!(
-        "steps of the channel with tag {tag} to {peer} had not run in time for the close, and were given up; wait for \
+        "steps of {name} to {peer} had not run in time for the close, and were given up; wait for \
          their stream first, or set GDRT_CLOSE_TIMEOUT"
     );
     Error::new(ErrorKind::Timeout, text).about(peer.id)

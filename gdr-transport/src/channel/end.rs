@@ -103,6 +103,14 @@ impl Drop for KeepAlive {
 }
 
 impl End {
+    /// What messages call it. The program does not know the tags of a halo.
+    pub fn name(&self) -> String {
+        match super::halo::axis_of(self.tag) {
+            Some(axis) => format!("the channel of a halo's face on axis {axis}"),
+            None => format!("the channel with tag {}", self.tag),
+        }
+    }
+
     /// Whether the proxy is the mailbox's other side, rather than the peer's stream.
     pub fn is_proxied(&self) -> bool {
         self.remote_peer.get().is_some()
@@ -128,24 +136,22 @@ impl End {
 
     /// Rewords an error of the proxy's, which names peers by numbers that the application has never seen.
     pub fn explain(&self, cause: &Error) -> Error {
-        let (Self { tag, peer, .. }, kind) = (self, cause.kind());
+        let (name, peer, kind) = (self.name(), self.peer, cause.kind());
         let error = match kind {
             _ if cause.peer().is_none_or(|named| named == peer.id) => cause.clone(),
             ErrorKind::Closed => self.closed_by_peer(),
-            ErrorKind::PeerLost => {
-                Error::new(kind, format_args!("lost {peer}, and with it the channel with tag {tag}"))
-            }
+            ErrorKind::PeerLost => Error::new(kind, format_args!("lost {peer}, and with it {name}")),
             _ if let Some(reason) = cause.reason() => {
-                Error::no_path(reason, format_args!("no path can carry the channel with tag {tag} to {peer}: {reason}"))
+                Error::no_path(reason, format_args!("no path can carry {name} to {peer}: {reason}"))
             }
-            _ => Error::new(kind, format_args!("the channel with tag {tag} to {peer} failed in its proxy: {cause}")),
+            _ => Error::new(kind, format_args!("{name} to {peer} failed in its proxy: {cause}")),
         };
         error.about(peer.id)
     }
 
     pub fn closed_by_peer(&self) -> Error {
-        let Self { tag, peer, .. } = self;
-        Error::new(ErrorKind::Closed, format_args!("{peer} closed the channel with tag {tag}")).about(peer.id)
+        let (name, peer) = (self.name(), self.peer);
+        Error::new(ErrorKind::Closed, format_args!("{peer} closed {name}")).about(peer.id)
     }
 
     /// The number of steps that have moved their message, unless one has missed.
@@ -203,7 +209,7 @@ impl End {
         let verb = if self.side == Side::Sending { "sends" } else { "receives" };
         let detail = state.fallback_detail.as_ref().map(|detail| format!(" ({detail})")).unwrap_or_default();
         let remedy = report.reason().and_then(Reason::remedy).map(|remedy| format!("; {remedy}")).unwrap_or_default();
-        Some(format!("the channel with tag {} {verb} {report}{detail}{remedy}", self.tag))
+        Some(format!("{} {verb} {report}{detail}{remedy}", self.name()))
     }
 
     fn add_to_totals(&self, report: &Transfer, steps: u64) {
@@ -298,7 +304,7 @@ impl End {
     pub fn close_here(&self) {
         let mut state = self.state.lock();
         state.is_closed_here = true;
-        let text = format_args!("the channel with tag {} to {} has been closed", self.tag, self.peer);
+        let text = format_args!("{} to {} has been closed", self.name(), self.peer);
         state.cause.get_or_insert_with(|| Error::new(ErrorKind::Closed, text).about(self.peer.id));
         drop(state);
         if self.side == Side::Receiving {

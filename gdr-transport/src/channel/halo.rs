@@ -171,6 +171,11 @@ impl FaceEnd<'_> {
     }
 }
 
+/// The axis of the face that has `tag`, if that is a halo's.
+pub(super) fn axis_of(tag: u64) -> Option<u8> {
+    u8::try_from(tag.wrapping_sub(FIRST_TAG) / 2).ok()
+}
+
 fn face_ends<'a>(
     element: usize,
     shape: &[usize],

@@ -168,8 +168,8 @@ impl Opening {
             outcome.is_some()
         });
         outcome.unwrap_or_else(|| {
-            let End { peer, tag, .. } = *self.end;
-            let text = format!("{peer} did not open the other end of the channel with tag {tag} in time");
+            let (name, peer) = (self.end.name(), self.end.peer);
+            let text = format!("{peer} did not open the other end of {name} in time");
             Err(Error::new(ErrorKind::Timeout, text).about(peer.id))
         })
     }
@@ -199,8 +199,8 @@ impl Negotiation<'_> {
         let [len, shape_digest] = [end.len as u64, self.opening.shape_digest].map(U64::new);
         let theirs = self.swap(EndInfo { len, shape_digest, gpu: cuda.gpu.uuid, paths: our_paths })?;
         if theirs.len != len {
-            let End { peer, tag, len, .. } = **end;
-            let text = format!("the channel with tag {tag} has {len} bytes here and {} at {peer}", theirs.len);
+            let (name, End { peer, len, .. }) = (end.name(), &**end);
+            let text = format!("{name} has {len} bytes here and {} at {peer}", theirs.len);
             return Err(Error::new(
                 ErrorKind::InvalidArgument,
                 text + "; give both ends buffers or layouts of one size",
@@ -412,11 +412,11 @@ impl Negotiation<'_> {
 
     /// Waits for the peer's next message, which must not be its goodbye.
     fn hear<B>(&mut self, deadline: Instant, incoming: Request<B>) -> Result<(Transfer, B)> {
-        let End { peer, tag, .. } = &*self.opening.end;
+        let (name, peer) = (self.opening.end.name(), self.opening.end.peer);
         let (message, buffer) = self.opening.finish(deadline, incoming, || Ok(()))?;
         self.session.has_heard_goodbye = message.word() == GOODBYE;
         if self.session.has_heard_goodbye {
-            let text = format!("{peer} gave up its end of the channel with tag {tag}; its own error says why");
+            let text = format!("{peer} gave up its end of {name}; its own error says why");
             return Err(Error::new(ErrorKind::PeerFailed, text));
         }
         Ok((message, buffer))

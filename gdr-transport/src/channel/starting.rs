@@ -34,8 +34,7 @@ pub(super) fn start<'a>(cores: impl Iterator<Item = Result<&'a Arc<Core>>>, stre
     // All threads take the channels' locks in this order.
     channels.sort_unstable_by_key(|(_, core, _)| Arc::as_ptr(core));
     if let Some([(_, twice, _), _]) = channels.array_windows().find(|[(_, a, _), (_, b, _)]| Arc::ptr_eq(a, b)) {
-        let text =
-            format_args!("the channel with tag {} is listed twice, but its steps must not overlap", twice.end.tag);
+        let text = format_args!("{} is listed twice, but its steps must not overlap", twice.end.name());
         return Err(Error::new(ErrorKind::InvalidArgument, text));
     }
     if channels.array_windows().any(|[(.., a), (.., b)]| !Arc::ptr_eq(&a.cuda, &b.cuda)) {

@@ -235,9 +235,15 @@ impl Layout {
     pub(crate) fn extent_in(&self, buffer: Span) -> Result<Span> {
         let Range { start, end } = self.extent();
         buffer.get(start, end - start).ok_or_else(|| {
-            let text = format_args!("the layout needs a buffer of {end} bytes, and this one has {}", buffer.len);
+            let (has, cause) = (buffer.len, self.last_block().map(|it| format!(" for block {it}")).unwrap_or_default());
+            let text = format_args!("the layout needs a buffer of {end} bytes{cause}, and this one has {has}");
             Error::new(ErrorKind::InvalidArgument, text)
         })
+    }
+
+    /// The highest index, if it has blocks.
+    pub(crate) fn last_block(&self) -> Option<u32> {
+        if let Pieces::Blocks { indices, .. } = self.pieces() { indices.iter().copied().max() } else { None }
     }
 
     /// Why it cannot be received into.
@@ -249,7 +255,8 @@ impl Layout {
     #[doc(hidden)]
     pub fn check_for_receive(&self) -> Result<()> {
         let Some(problem) = self.overlap() else { return Ok(()) };
-        Err(Error::new(ErrorKind::InvalidArgument, format_args!("cannot receive into this layout: {problem}")))
+        let what = if self.is_list() { "list" } else { "layout" };
+        Err(Error::new(ErrorKind::InvalidArgument, format_args!("cannot receive into this {what}: {problem}")))
     }
 }
 

@@ -37,7 +37,10 @@ pub(super) fn find(layout: &Layout) -> Option<String> {
             let mut sorted: Vec<_> = pieces.walk_from(0).collect();
             sorted.sort_unstable_by_key(|piece| piece.start);
             let pair = sorted.windows(2).find(|pair| pair[1].start < pair[0].end)?;
-            Some(format!("its pieces overlap at byte {}", pair[1].start))
+            Some(match pair[1].start {
+                address if layout.is_list() => format!("two of its buffers overlap, or are the same, at {address:#x}"),
+                offset => format!("its pieces overlap at byte {offset}"),
+            })
         }
     }
 }

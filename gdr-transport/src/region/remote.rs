@@ -247,7 +247,11 @@ impl<'a> RemoteOptions<'a> {
         let extent = self.layout.map_or(0..len, Layout::extent);
         let start = self.offset.saturating_add(extent.start);
         if start.saturating_add(extent.len()) > key.len() {
-            return Err(out_of_bounds(start, extent.len(), key.len()));
+            let error = out_of_bounds(start, extent.len(), key.len());
+            return Err(match self.layout.and_then(Layout::last_block) {
+                Some(index) => error.within(format_args!("cannot reach block {index}")),
+                None => error,
+            });
         }
         let layout = self.layout.filter(|layout| layout.pieces().count() > 1);
         let offset = if layout.is_some() { self.offset } else { start };
