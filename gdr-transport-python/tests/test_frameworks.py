@@ -20,7 +20,7 @@ def need(framework, device):
     require(framework, None if importlib.util.find_spec(framework) else f"{framework} is not installed")
     if device == "cuda":
         require("gpu", driver.why_no_gpu())
-        require(framework, "it needs a real GPU" if hasattr(driver.library(), "standInCalls") else None)
+        require("real-gpu", "it needs a real GPU" if hasattr(driver.library(), "standInCalls") else None)
 
 
 def join():

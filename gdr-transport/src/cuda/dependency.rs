@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::driver::*;
-use super::gpu::current_context;
+use super::gpu::{current_context, is_context_alive};
 use super::{Current, Gpu};
 
 /// An application's stream, valid for the duration of the call that names it.
@@ -38,6 +38,7 @@ impl RawStream {
 pub(crate) struct Dependency {
     pub(super) event: Handle,
     pub(super) context: Handle,
+    context_id: u64,
     /// The dependency that owns the event, if this one does not.
     owner: Option<Arc<Dependency>>,
 }
@@ -60,7 +61,9 @@ impl Dependency {
     /// # Safety
     /// `stream` must be a stream of `context`, which is current.
     pub(super) unsafe fn record(stream: Handle, context: Handle) -> CudaResult<Self> {
-        let dependency = Self { event: create_event()?, context, owner: None };
+        // SAFETY: passed on to the caller.
+        let context_id = output(|id| unsafe { cuCtxGetId(context, id) })?;
+        let dependency = Self { event: create_event()?, context, context_id, owner: None };
         // SAFETY: passed on to the caller.
         unsafe { cuEventRecord(dependency.event, stream) }.map(|()| dependency)
     }
@@ -73,7 +76,12 @@ impl Dependency {
 
     /// A dependency that shares `other`'s event.
     pub(super) fn sharing(other: &Arc<Self>) -> Self {
-        Self { event: other.event, context: other.context, owner: Some(Arc::clone(other)) }
+        Self { owner: Some(Arc::clone(other)), ..**other }
+    }
+
+    /// False once its context has been reset or destroyed. The event's handle may be another's by then.
+    pub(super) fn is_alive(&self) -> bool {
+        is_context_alive(self.context, self.context_id)
     }
 
     pub fn is_open(&self) -> CudaResult<bool> {
@@ -86,6 +94,7 @@ impl Dependency {
 impl Drop for Dependency {
     fn drop(&mut self) {
         if self.owner.is_none()
+            && self.is_alive()
             && let Ok(_current) = Current::enter(self.context)
         {
             // SAFETY: we own the event.

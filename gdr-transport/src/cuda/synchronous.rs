@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 use super::driver::*;
-use super::gpu::{current_context, is_context_alive};
+use super::gpu::current_context;
 use super::queue::Capture;
 use super::{Current, Dependency, Gpu};
 use crate::error::{Error, ErrorKind, Result};
@@ -143,14 +143,7 @@ pub(crate) fn forget_fired_fences() {
 }
 
 fn forget_fired(fences: &mut Vec<(u64, Arc<Dependency>)>) {
-    fences.retain(|(id, fence)| {
-        if is_context_alive(fence.context, *id) {
-            return fence.is_open() != Ok(true);
-        }
-        // The event went with its context, and its handle may be another's by now.
-        std::mem::forget(Arc::clone(fence));
-        false
-    });
+    fences.retain(|(_, fence)| fence.is_alive() && fence.is_open() != Ok(true));
     HAS_FENCES.store(!fences.is_empty(), SeqCst);
 }
 

@@ -1,6 +1,8 @@
 //! Several issues of one step. The first to begin is the *winner*, and the others miss whenever they run.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, fence};
 
 use parking_lot::Mutex;
 
@@ -13,11 +15,12 @@ pub(super) struct Attempts {
     pub race: Arc<BounceBuffer>,
     /// No driver call is made under this lock.
     all: Mutex<Vec<Arc<Launch>>>,
+    is_retrying: AtomicBool,
 }
 
 impl Attempts {
     pub fn new(race: Arc<BounceBuffer>) -> Self {
-        Self { race, all: Mutex::default() }
+        Self { race, all: Mutex::default(), is_retrying: false.into() }
     }
 
     /// Returns the attempt's number.
@@ -31,6 +34,20 @@ impl Attempts {
     /// Whether a further attempt could be of use.
     pub fn is_undecided(&self) -> bool {
         self.race.control.winner().is_none() && !self.all.lock().first().is_some_and(|first| first.is_refused())
+    }
+
+    /// Runs `issue`, unless an attempt has won.
+    pub fn retry<T>(&self, issue: impl FnOnce() -> T) -> Option<T> {
+        self.is_retrying.store(true, SeqCst);
+        fence(SeqCst);
+        let result = self.is_undecided().then(issue);
+        self.is_retrying.store(false, SeqCst);
+        result
+    }
+
+    /// Whether the driver is being called for it. Once its request has finished, the program may reset the GPU or exit.
+    pub fn is_retrying(&self) -> bool {
+        self.is_retrying.load(SeqCst)
     }
 
     pub fn stop(&self) {

@@ -23,6 +23,9 @@ use crate::os::{self, Mapping, Ranges};
 const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
+/// The buffers whose steps were still queued when their context ended. The end of a later one frees them.
+static OUTLIVING: Mutex<Vec<BounceBuffer>> = Mutex::new(Vec::new());
+
 type Task = Box<dyn FnOnce() + Send>;
 
 pub(crate) struct ContextState {
@@ -78,11 +81,7 @@ impl ContextState {
         let serve = {
             let (health, watchlist, idle_stream) =
                 (Arc::clone(&health), Arc::clone(&watchlist), Arc::clone(&idle_stream));
-            let gpu = Arc::clone(&gpu);
-            move || {
-                serve(&inbox, &health, &watchlist, &idle_stream);
-                watchlist.clear(&gpu);
-            }
+            move || serve(&inbox, &health, &watchlist, &idle_stream)
         };
         let thread = os::spawn("gdrt-launch", serve).map_err(Error::system("start a thread"))?;
         Ok(Self {
@@ -180,6 +179,15 @@ impl ContextState {
     /// Runs `task` on the launch thread, for a caller that must not call the driver itself.
     pub(super) fn run_later(&self, task: impl FnOnce() + Send + 'static) {
         self.tasks.send(Box::new(task)).expect("the launch thread lives as long as this");
+    }
+}
+
+impl Drop for ContextState {
+    fn drop(&mut self) {
+        let mut buffers = std::mem::take(&mut *OUTLIVING.lock());
+        buffers.append(self.retiring.get_mut());
+        buffers.retain(|bounce| !bounce.is_reusable());
+        OUTLIVING.lock().append(&mut buffers);
     }
 }
 

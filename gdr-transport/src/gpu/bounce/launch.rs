@@ -65,6 +65,7 @@ pub(crate) struct Launch {
     is_queued: AtomicBool,
     /// Whether it has been given all of the step.
     is_issued: AtomicBool,
+    is_stopped: AtomicBool,
     kept: Mutex<Vec<Kept>>,
     refusal: OnceLock<Refusal>,
     pub(super) attempts: OnceLock<Attempts>,
@@ -84,7 +85,7 @@ impl Launch {
         waiting: StepWait,
         kind: StepKind,
     ) -> Self {
-        let [is_queued, is_issued] = Default::default();
+        let [is_queued, is_issued, is_stopped] = Default::default();
         let kept = Mutex::new(buffer.upload.iter().map(|upload| Arc::clone(upload) as Kept).collect());
         let (elsewhere, mark, bounce, refusal, attempts) = Default::default();
         Self {
@@ -98,6 +99,7 @@ impl Launch {
             bounce,
             is_queued,
             is_issued,
+            is_stopped,
             kept,
             refusal,
             attempts,
@@ -138,8 +140,17 @@ impl Launch {
 
     /// Has a step that can be stopped copy no more.
     pub(super) fn stop(&self) {
+        self.is_stopped.store(true, SeqCst);
         self.bounce.get().inspect(|bounce| bounce.control.release());
         self.attempts.get().inspect(|attempts| attempts.stop());
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        self.is_stopped.load(SeqCst)
+    }
+
+    pub(super) fn is_retrying(&self) -> bool {
+        self.attempts.get().is_some_and(Attempts::is_retrying)
     }
 
     /// The control of a redirectable step, if only its message keeps it from running.

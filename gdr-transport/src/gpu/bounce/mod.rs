@@ -314,6 +314,9 @@ impl Bounce {
     /// As [`outcome`](Self::outcome), once its memory can serve another bounce too.
     pub fn final_outcome(&self) -> Option<Result<()>> {
         let outcome = self.outcome()?;
+        if self.launch.is_retrying() || matches!(&self.shortcut, Shortcut::Early(early) if early.is_retrying()) {
+            return None;
+        }
         if let (Shortcut::Sending { standby, .. }, Ok(())) = (&self.shortcut, &outcome) {
             // Its failure matters only to a message that is staged, which has failed by it.
             _ = standby.outcome()?;

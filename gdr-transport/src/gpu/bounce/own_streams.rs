@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 use super::attempts::Attempts;
 use super::launch::Launch;
 use super::{Dependencies, cannot_copy};
-use crate::cuda::{Dependency, Gpu, Queue};
+use crate::cuda::{Dependency, Queue};
 use crate::error::Result;
 use crate::gpu::mailbox::Attempt;
 use crate::log;
@@ -76,6 +76,7 @@ unsafe fn attempt(steps: &Steps, dependencies: &[Dependency]) -> Result<()> {
         for (attempts, twin) in steps.iter().filter_map(|step| step.attempts.get()).zip(&twins) {
             (first.race, first.number) = (attempts.race.on_gpu(), attempts.add(twin));
         }
+        steps.iter().filter(|step| step.is_stopped()).for_each(|step| step.stop());
         // No later attempt can be counted on, so the very first does not give up.
         first.insists = first.number == 1;
         let following = Attempt { patience: Duration::ZERO, insists: false, ..first };
@@ -113,14 +114,6 @@ struct Watched {
 impl Watchlist {
     pub fn is_active(&self) -> bool {
         self.watched.lock().is_some()
-    }
-
-    /// Ends all watching. The events go only if their CUDA context has not taken them along.
-    pub fn clear(&self, gpu: &Gpu) {
-        let all = (self.watched.lock().take(), std::mem::take(&mut *self.spent.lock()));
-        if !gpu.is_alive() {
-            std::mem::forget(all);
-        }
     }
 
     fn destroy_spent_events(&self) {
@@ -194,8 +187,9 @@ impl Watched {
                  for messages block all hardware queues, of which CUDA_DEVICE_MAX_CONNECTIONS=32 gives more"
             );
         }
+        let Some(attempts) = steps[0].attempts.get() else { return };
         // SAFETY: by the promise made to `start`. If they get outcomes meanwhile, this attempt misses.
-        if let Err(error) = unsafe { attempt(&steps, &[]) } {
+        if let Some(Err(error)) = attempts.retry(|| unsafe { attempt(&steps, &[]) }) {
             log::debug!(%error, "cannot issue a step again");
         }
     }

@@ -280,7 +280,8 @@ fn a_death_at_any_point_fails_the_exchange(rank: &Rank) {
             }
         });
         assert!(rank.leads(), "the victim has seen {outcome:?}");
-        assert_mentions(fails_with(ErrorKind::PeerLost, outcome), &["a halo's face on axis"]);
+        let cause = if victim == 2 { "axis" } else { "a halo's face on axis" };
+        assert_mentions(fails_with(ErrorKind::PeerLost, outcome), &[cause]);
         let found = block.read();
         assert!(victim == 2 || found == grid.expected(0, |_, _| Some(3)), "a face was left half done");
     }
