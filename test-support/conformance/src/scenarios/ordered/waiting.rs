@@ -262,28 +262,28 @@ pub fn transfers_pass_a_wait_that_shares_their_hardware_queue(rank: &Rank, by: B
             Beside::KernelAndAfterIdleStream => options.stream(on(&idle)),
             Beside::Kernel | Beside::OwnCopy => options,
         };
-        let meanwhile = |stream: &Stream, ()| {
+        let meanwhile = |sends: bool, stream: &Stream| {
             // Under MPS a short step waits in its kernel, and blocks its queue only once another follows it.
             stream.delay(Duration::ZERO);
-            for sender in [0, 1] {
-                if let Beside::OwnCopy = beside {
-                    options.sendrecv(&outgoing.part(0..len), &mut incoming.part(0..len)).unwrap();
-                    continue;
-                }
+            if let Beside::OwnCopy = beside {
+                options.sendrecv(&outgoing.part(0..len), &mut incoming.part(0..len)).unwrap();
+            } else {
                 computing.delay(MOMENT / 4);
-                rank.meet();
-                if rank.index == sender {
+                if sends {
                     options.send(&outgoing.part(0..len)).unwrap();
                 } else {
                     options.recv(&mut incoming.part(0..len)).unwrap();
                 }
-                computing.wait_by_event();
             }
             rank.meet();
         };
         let has_layout = layout.is_some();
         rank.case(format_args!("{len} bytes, layout: {has_layout}, beside {beside:?}"), || {
-            while_rank_1_waits(&pair, by, || (), meanwhile);
+            for sender in [0, 1] {
+                // Work that is left over could put the test's own kernel behind the wait.
+                let drain = || rank.gpu().synchronize();
+                while_rank_1_waits(&pair, by, drain, |stream, ()| meanwhile(rank.index == sender, stream));
+            }
             for page in (0..len).step_by(4 * KIB) {
                 let is_left_out = has_layout && (page % (8 * KIB) != 0 || page + 8 * KIB > len);
                 incoming.check_from(if is_left_out { !theirs } else { theirs }, page, page..len.min(page + 4 * KIB));
