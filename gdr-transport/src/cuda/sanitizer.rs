@@ -74,17 +74,20 @@ impl StreamPool {
     }
 
     /// Gives `enqueue` an idle stream, which gets no other work until this has run.
+    ///
+    /// Callers take turns. If two alternated their launches, the driver could move one's stream half-way, to a hardware
+    /// queue that a waiting stream has blocked.
     pub fn with_idle_stream(&self, enqueue: impl FnOnce(&Queue)) -> CudaResult<()> {
-        let current = self.gpu.enter()?;
+        let (current, mut pool) = (self.gpu.enter()?, self.pool.lock());
         // SAFETY: the pool's events are ours.
-        let pooled = self.pool.lock().take(|pooled| unsafe { cuEventQuery(pooled.event) }.is_ok());
+        let pooled = pool.take(|pooled| unsafe { cuEventQuery(pooled.event) }.is_ok());
         let pooled = pooled.map_or_else(|| self.create(), Ok)?;
         // SAFETY: both were made in this context, and are ours alone until they are back in the pool.
         unsafe {
             let queue = Queue::new(pooled.stream, current);
             enqueue(&queue);
             match cuEventRecord(pooled.event, pooled.stream) {
-                Ok(()) => self.pool.lock().used.push_back(pooled),
+                Ok(()) => pool.used.push_back(pooled),
                 Err(_) => self.destroy(pooled),
             }
         }

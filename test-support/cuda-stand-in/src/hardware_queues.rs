@@ -1,19 +1,22 @@
 //! The few queues of a GPU that a process's streams share.
 //!
-//! As on the driver, a busy stream keeps its queue, and an idle one takes an idle queue. If there is none, it takes the
-//! one that has had no new work for longest, which is usually that of a waiting stream.
+//! As on the driver, a stream takes an idle queue, and keeps it while it is busy. If none is idle, it takes the one that
+//! has had no new work for longest. The driver was seen to move even a busy stream then, once another had been given work
+//! in between. Here that one moves to the worst place: behind the oldest work, which is usually a wait.
+
+use std::time::{Duration, Instant};
 
 use crate::config::CONFIG;
 use crate::queue::Marker;
 
-/// The least recently used comes first.
+/// The unfinished work of each, in order. The least recently used comes first.
 #[derive(Default)]
-pub struct HardwareQueues(Vec<HardwareQueue>);
+pub struct HardwareQueues(Vec<Vec<Work>>);
 
-#[derive(Default)]
-struct HardwareQueue {
-    /// The unfinished work in order, each with its stream's id.
-    work: Vec<(u64, Marker)>,
+struct Work {
+    stream: u64,
+    since: Instant,
+    end: Marker,
 }
 
 impl HardwareQueues {
@@ -23,14 +26,26 @@ impl HardwareQueues {
             return None;
         }
         let queues = &mut self.0;
-        queues.resize_with(CONFIG.hardware_queues, HardwareQueue::default);
-        queues.iter_mut().for_each(|queue| queue.work.retain(|(_, end)| !end.is_reached()));
-        let own = queues.iter().position(|queue| queue.work.iter().any(|(owner, _)| *owner == stream));
-        let idle = queues.iter().position(|queue| queue.work.is_empty());
-        let mut queue = queues.remove(own.or(idle).unwrap_or(0));
-        let ahead = queue.work.last().map(|(_, end)| end.clone());
-        queue.work.push((stream, end));
+        queues.resize_with(CONFIG.hardware_queues, Vec::new);
+        queues.iter_mut().for_each(|queue| queue.retain(|work| !work.end.is_reached()));
+        let own = queues.iter().rposition(|queue| queue.iter().any(|work| work.stream == stream));
+        let idle = queues.iter().position(Vec::is_empty);
+        let was_last = queues.last().and_then(|queue| queue.last()).is_some_and(|work| work.stream == stream);
+        let chosen = match own {
+            Some(_) if idle.is_none() && !was_last => (0..queues.len()).min_by_key(|at| queues[*at][0].since),
+            _ => own.or(idle),
+        };
+        let mut queue = queues.remove(chosen.unwrap_or(0));
+        let ahead = queue.last().map(|work| work.end.clone());
+        queue.push(Work { stream, since: Instant::now(), end });
         queues.push(queue);
         ahead
+    }
+}
+
+/// A launch takes the driver long enough for those of two threads to alternate, which few cores would hide.
+pub fn let_other_threads_launch() {
+    if CONFIG.hardware_queues != 0 {
+        std::thread::sleep(Duration::from_micros(10));
     }
 }

@@ -5,6 +5,7 @@ use std::ffi::c_char;
 use crate::abi::{Handle, In, Out};
 use crate::driver::{self, fresh_id};
 use crate::error::{Error, Result, ensure};
+use crate::hardware_queues;
 use crate::twins::{self, Launch, Twin};
 
 pub struct Module {
@@ -74,5 +75,8 @@ pub fn launch(
     ensure(![grid_x, grid_y, grid_z, block_x, block_y, block_z].contains(&0), Error::INVALID_VALUE)?;
     let work = (function.twin)(&driver, &Launch { parameters, columns: grid_x as usize, rows: grid_y as usize })?;
     driver.prepare_launch(stream)?;
-    driver.compute_or_capture(stream, work).map(drop)
+    driver.compute_or_capture(stream, work)?;
+    drop(driver);
+    hardware_queues::let_other_threads_launch();
+    Ok(())
 }

@@ -87,7 +87,8 @@ fn while_a_stream_waits(rank: &Rank) {
 }
 
 fn with_two_hardware_queues(rank: &Rank) {
-    waiting::transfers_pass_a_wait_that_shares_their_hardware_queue(rank, By::OneShot);
+    rank.part_with(waiting::threads_send_side_by_side_while_a_stream_waits, By::OneShot);
+    rank.part_with(waiting::transfers_pass_a_wait_that_shares_their_hardware_queue, By::OneShot);
 }
 
 fn a_death_releases_a_waiting_stream(rank: &Rank) {

@@ -1,6 +1,7 @@
 //! What a process may do while one of its streams waits for a message.
 
-use std::thread::sleep;
+use std::sync::Barrier;
+use std::thread::{self, sleep};
 use std::time::Duration;
 
 use cudarc::driver::result;
@@ -290,6 +291,32 @@ pub fn transfers_pass_a_wait_that_shares_their_hardware_queue(rank: &Rank, by: B
             }
         });
     }
+}
+
+/// With two hardware queues, a copy whose launches alternate with another's can have its later ones put behind the wait.
+pub fn threads_send_side_by_side_while_a_stream_waits(rank: &Rank, by: By) {
+    const ROUNDS: usize = 20;
+    const LEN: usize = 300 * KIB;
+    let pair = Pair::new(rank);
+    let blocks = [(); 2].map(|()| pair.alloc(Mem::Device, LEN));
+    blocks.iter().for_each(|block| block.fill(rank.index as u64, 0..LEN));
+    let (options, together, leads) = (pair.peer.tag(ORDINARY), Barrier::new(2), rank.leads());
+    let meanwhile = |_: &Stream, ()| {
+        thread::scope(|scope| {
+            for mut buffer in blocks.iter().map(Block::whole) {
+                let together = &together;
+                scope.spawn(move || {
+                    for _ in 0..ROUNDS {
+                        together.wait();
+                        if leads { options.recv(&mut buffer) } else { options.send(&buffer) }.unwrap();
+                    }
+                });
+            }
+        });
+        rank.meet();
+    };
+    while_rank_1_waits(&pair, by, || (), meanwhile);
+    blocks.iter().for_each(|block| block.check(1, 0..LEN));
 }
 
 fn a_send_may_follow_a_kernel_that_has_finished(rank: &Rank, by: By) {
