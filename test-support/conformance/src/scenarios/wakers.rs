@@ -104,10 +104,12 @@ fn a_subscriber_may_call_the_context(rank: &Rank) {
         [SMALL, MIB].into_iter().for_each(|len| _ = peer.sendrecv(&vec![1u8; len], &mut vec![0u8; len]).unwrap());
         peer.close().unwrap();
     });
-    eventually("the messages and the close have been logged", || traffic.is_finished());
+    eventually("the messages and the close have finished", || traffic.is_finished());
     traffic.join().unwrap();
-    assert_eq!(rank.output().matches(" transfer ").count(), 4);
-    assert!(rank.output().contains("disconnected"));
+    // The progress thread may have seen the close, and writes its records only after it has let go of the lock.
+    let transfers = || rank.output().matches(" transfer ").count();
+    eventually("all has been logged", || transfers() >= 4 && rank.output().contains("disconnected"));
+    assert_eq!(transfers(), 4);
 }
 
 fn a_waker_may_close_the_endpoint(rank: &Rank) {
