@@ -1,7 +1,11 @@
 //! Device memory shared between processes, by legacy handle or by descriptor.
 
+use std::collections::BTreeMap;
+use std::mem;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
 
 use super::Gpu;
 use super::backlog::Backlog;
@@ -29,6 +33,48 @@ pub(crate) fn export_descriptor(gpu: &Gpu, address: usize) -> CudaResult<OwnedFd
     }
 }
 
+/// The legacy handles that are open in this process, each under the id of its CUDA context.
+///
+/// The driver counts the opens of a handle, but compute-sanitizer does not, and after the first close it ends any kernel
+/// that uses the memory. So all endpoints share one open, which is made and closed under this lock.
+static OPEN_HANDLES: Mutex<BTreeMap<(u64, IpcHandle), Weak<OpenHandle>>> = Mutex::new(BTreeMap::new());
+
+#[derive(Debug)]
+struct OpenHandle {
+    address: usize,
+}
+
+impl OpenHandle {
+    /// `gpu`'s context must be current.
+    fn open(gpu: &Gpu, handle: IpcHandle) -> CudaResult<Arc<Self>> {
+        const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
+        let (mut handles, key) = (OPEN_HANDLES.lock(), (gpu.context_id(), handle));
+        if let Some(open) = handles.get(&key).and_then(Weak::upgrade) {
+            return Ok(open);
+        }
+        // SAFETY: the driver validates the handle.
+        let address =
+            output(|it| unsafe { cuIpcOpenMemHandle_v2(it, IpcHandleByValue(handle), LAZY_ENABLE_PEER_ACCESS) })?;
+        let open = Arc::new(Self { address });
+        handles.retain(|_, other| other.strong_count() > 0);
+        handles.insert(key, Arc::downgrade(&open));
+        Ok(open)
+    }
+
+    /// Closes the handle if this is its last user.
+    ///
+    /// # Safety
+    /// Its context must be current, and this user's copies must have ended.
+    unsafe fn release(self: Arc<Self>) -> CudaResult<()> {
+        let _handles = OPEN_HANDLES.lock();
+        match Arc::into_inner(self) {
+            // SAFETY: passed on to the caller, and to those of the other users.
+            Some(last) => unsafe { cuIpcCloseMemHandle(last.address) },
+            None => Ok(()),
+        }
+    }
+}
+
 /// Another process's device memory, mapped into ours.
 #[derive(Debug)]
 pub(crate) struct Imported {
@@ -37,9 +83,9 @@ pub(crate) struct Imported {
     gpu: Arc<Gpu>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug)]
 enum Undo {
-    Close,
+    Release(Arc<OpenHandle>),
     Unreserve,
     UnmapAndUnreserve,
 }
@@ -47,14 +93,11 @@ enum Undo {
 impl Imported {
     /// Opens a legacy IPC handle. The length comes from the driver, not from the peer.
     pub fn legacy(gpu: &Arc<Gpu>, handle: IpcHandle) -> CudaResult<Self> {
-        const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
         let _current = gpu.enter()?;
-        // SAFETY: the driver validates the handle; closed on drop.
-        let opened =
-            output(|it| unsafe { cuIpcOpenMemHandle_v2(it, IpcHandleByValue(handle), LAZY_ENABLE_PEER_ACCESS) });
         // The driver refuses while a freed allocation at the same addresses of the peer is still mapped.
-        let address = opened.inspect_err(|_| _ = with_backlog(Backlog::note_failure))?;
-        let mut imported = Self { span: Span { address, len: 0 }, undo: Undo::Close, gpu: Arc::clone(gpu) };
+        let open = OpenHandle::open(gpu, handle).inspect_err(|_| _ = with_backlog(Backlog::note_failure))?;
+        let address = open.address;
+        let mut imported = Self { span: Span { address, len: 0 }, undo: Undo::Release(open), gpu: Arc::clone(gpu) };
         let mut range = Span::default();
         cuMemGetAddressRange_v2(&mut range.address, &mut range.len, address)?;
         imported.span.len = range.end() - address;
@@ -89,11 +132,11 @@ impl Imported {
 
 impl Drop for Imported {
     fn drop(&mut self) {
-        let (Span { address, len }, undo) = (self.span, self.undo);
+        let (Span { address, len }, undo) = (self.span, mem::replace(&mut self.undo, Undo::Unreserve));
         // SAFETY: undoes what the constructor did; whoever copies through the mapping holds it until the copy ends.
         self.gpu.defer_clean_up(len, move || unsafe {
             match undo {
-                Undo::Close => cuIpcCloseMemHandle(address),
+                Undo::Release(open) => open.release(),
                 Undo::Unreserve => cuMemAddressFree(address, len),
                 Undo::UnmapAndUnreserve => cuMemUnmap(address, len).and_then(|()| cuMemAddressFree(address, len)),
             }

@@ -15,7 +15,7 @@
 //! | `PEER_COPIES` | `work` | `drop`: copies between GPUs succeed and move nothing, as behind a bad IOMMU. |
 //! | `MPS` | `off` | `on`: devices report that MPS is enabled. |
 //! | `C2C` | `off` | `on`: the GPU says that it uses the host's page tables, as one beside a Grace CPU does. |
-//! | `SANITIZER` | `off` | `on`: as under compute-sanitizer, the first query, synchronisation or destruction that finds a stream's kernels finished waits as a free does, and a context's first launch is a barrier for all its streams. |
+//! | `SANITIZER` | `off` | `on`: as under compute-sanitizer, the first query, synchronisation or destruction that finds a stream's kernels finished waits as a free does, a context's first launch is a barrier for all its streams, and the first close of an IPC handle ends all its opens. |
 //! | `GPU_DIRECT` | `on` | `off`: no memory can be pinned for another device, as on a GeForce card. |
 //! | `DMA_BUF` | `on` | `off`: no dma-buf can be exported, as with the proprietary kernel driver. |
 //! | `REMOTE_WRITES` | `need-flush` | `ordered`: devices report that a NIC's writes need no flush. |

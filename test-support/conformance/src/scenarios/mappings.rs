@@ -23,6 +23,10 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::variant(dropping_a_library_buffer_unmaps_it, "host", Mem::LibraryHost),
         Scenario::variant(dropping_a_library_buffer_unmaps_it, "device", Mem::LibraryDevice).gpu(),
         Scenario::new(endpoints_share_a_buffer_through_close_and_reconnect).gpu(),
+        Scenario::new(endpoints_share_a_buffer_through_close_and_reconnect)
+            .labelled("sanitized")
+            .env("CUDA_STAND_IN_SANITIZER", "on")
+            .stand_in(),
         Scenario::new(the_application_may_open_the_same_handle).gpu(),
     ];
     all.map(Scenario::shm_only).into()

@@ -112,7 +112,7 @@ pub fn close(address: u64) -> Result {
     let region = driver.memory.regions.get(&address).cloned().ok_or(Error::INVALID_VALUE)?;
     let Kind::Ipc(import) = &region.kind else { return Err(Error::INVALID_VALUE) };
     ensure(region.owner() == Some(driver.current()?.handle), Error::INVALID_CONTEXT)?;
-    if import.opens.fetch_sub(1, Relaxed) == 1 {
+    if import.opens.fetch_sub(1, Relaxed) == 1 || CONFIG.sanitizer {
         driver.memory.remove(&region);
     }
     Ok(())
