@@ -82,6 +82,8 @@ fn one_that_lacked_credit_leaves_when_that_returns(rank: &Rank) {
 /// Both ranks finish all their sends before either receives, and then receive the last one first.
 fn send_all_and_then_receive(pair: &Pair, mem: Mem, lengths: &[usize]) {
     let (rank, block) = (pair.rank, pair.alloc(mem, LIMIT));
+    // A message that may not be staged has nowhere to wait until its receiver has started CUDA.
+    rank.meet();
     for (tag, len) in (0..).zip(lengths) {
         block.fill(2 * tag + rank.index as u64, 0..*len);
         finish(pair.peer.tag(tag).send_owned(block.part(0..*len))).unwrap();
