@@ -7,6 +7,7 @@ use crate::buffer::{Buffer, Memory};
 use crate::context::Context;
 use crate::cuda::{
     CudaResult, Dependency, Gpu, Kernels, Pinnable, Reduction, Stream, after_synchronous_calls, kernels_reach,
+    may_a_stream_wait,
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::copy_to_device;
@@ -90,8 +91,9 @@ impl Workspace {
         let of_stream = buffer.streams[0].and_then(|stream| stream.context);
         let device = pointer.map(|it| self.device(it.ordinal, it.context.or(of_stream))).transpose()?;
         let gpu = device.map(|device| &*self.devices[device].gpu);
+        let after = if may_a_stream_wait() { Dependency::after_even_if_idle } else { Dependency::after };
         for stream in buffer.all_streams() {
-            match Dependency::after(stream, gpu) {
+            match after(stream, gpu) {
                 // A mistake of the caller's, which must leave the world usable.
                 Err(error) if error.is_from_capture() => {
                     let text = "the stream is being captured, and a collective cannot be; call it between graphs";
@@ -226,6 +228,7 @@ impl Workspace {
     /// Waits for the copies and reductions that have been started. None of them waits for anything else.
     pub fn finish(&mut self) -> CudaResult<()> {
         let busy = self.devices.iter_mut().filter_map(|it| std::mem::take(&mut it.is_busy).then_some(&it.stream));
-        busy.map(Stream::synchronize).fold(Ok(()), Result::and)
+        let wait = if may_a_stream_wait() { Stream::synchronize_by_event } else { Stream::synchronize };
+        busy.map(wait).fold(Ok(()), Result::and)
     }
 }
