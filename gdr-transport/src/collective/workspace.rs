@@ -91,9 +91,8 @@ impl Workspace {
         let of_stream = buffer.streams[0].and_then(|stream| stream.context);
         let device = pointer.map(|it| self.device(it.ordinal, it.context.or(of_stream))).transpose()?;
         let gpu = device.map(|device| &*self.devices[device].gpu);
-        let after = if may_a_stream_wait() { Dependency::after_even_if_idle } else { Dependency::after };
         for stream in buffer.all_streams() {
-            match after(stream, gpu) {
+            match Dependency::after(stream, gpu) {
                 // A mistake of the caller's, which must leave the world usable.
                 Err(error) if error.is_from_capture() => {
                     let text = "the stream is being captured, and a collective cannot be; call it between graphs";

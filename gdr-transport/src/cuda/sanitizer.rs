@@ -7,7 +7,7 @@
 //! |---|---|
 //! | a context's first launch | [`take_first_launch`] |
 //! | a query of a stream that finds a kernel finished | [`Dependency::after_even_if_idle`], [`StreamPool`] |
-//! | a synchronisation that does | [`Stream::synchronize_by_event`] |
+//! | a synchronisation of a stream that finds a kernel finished | [`Stream::synchronize_by_event`] |
 //! | destroying a stream that has run a kernel | [`StreamPool`] |
 
 use std::collections::VecDeque;

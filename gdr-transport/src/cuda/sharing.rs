@@ -68,7 +68,7 @@ impl OpenHandle {
     unsafe fn release(self: Arc<Self>) -> CudaResult<()> {
         let _handles = OPEN_HANDLES.lock();
         match Arc::into_inner(self) {
-            // SAFETY: passed on to the caller, and to those of the other users.
+            // SAFETY: the caller's copies have ended, and each earlier user promised the same.
             Some(last) => unsafe { cuIpcCloseMemHandle(last.address) },
             None => Ok(()),
         }

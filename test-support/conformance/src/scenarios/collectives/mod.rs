@@ -116,21 +116,13 @@ fn the_first_one_gets_past_a_stream_that_waits_for_a_message(rank: &Rank) {
     let (world, stream) = (join(rank, &[]), rank.gpu().stream());
     let [inbox, values] = [8, 3 * MIB].map(|len| Block::new(rank, world.context(), Mem::Device, len));
     values.overwrite_now(1, 0..3 * MIB);
-    let other = rank.gpu().stream();
-    // This loads the test's own kernel.
-    other.delay(Duration::ZERO);
     let peer = world.endpoint(1 - rank.index).unwrap();
     // SAFETY: the stream outlives the receive.
     let waiting = peer.options().enqueue_recv(unsafe { Stream::from_raw(stream.raw().cast()) }, inbox.whole());
     for len in [8, 100 * KIB, 3 * MIB] {
         world.collective().data_type(DataType::U64).all_reduce(&mut values.part(0..len), Op::Sum).unwrap();
     }
-    // Under compute-sanitizer, a query of a stream whose kernel has finished would wait too.
-    other.delay(Duration::ZERO);
-    other.wait_by_event();
-    let call = world.collective().stream(on(&other)).data_type(DataType::U64);
-    call.all_reduce(&mut values.part(0..8), Op::Sum).unwrap();
     peer.send(&[0u8; 8]).unwrap();
     waiting.wait().0.unwrap();
-    assert_eq!([0, 8, 100 * KIB].map(|at| values.buffer().read(at..at + 1)[0]), [16, 4, 2]);
+    assert_eq!([0, 8, 100 * KIB].map(|at| values.buffer().read(at..at + 1)[0]), [8, 4, 2]);
 }
