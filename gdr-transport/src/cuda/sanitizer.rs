@@ -7,7 +7,7 @@
 //! |---|---|
 //! | a context's first launch | [`take_first_launch`] |
 //! | a query of a stream that finds a kernel finished | [`Dependency::after_even_if_idle`], [`StreamPool`] |
-//! | a synchronisation of a stream that finds a kernel finished | [`Stream::synchronize_by_event`] |
+//! | a synchronisation of a stream that finds a kernel finished | [`synchronize_by_event`](super::Stream::synchronize_by_event) |
 //! | destroying a stream that has run a kernel | [`StreamPool`] |
 
 use std::collections::VecDeque;
@@ -16,7 +16,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::driver::*;
-use super::{Capture, Current, Dependency, Gpu, Queue, RawStream, Stream, dependency, stream};
+use super::{Capture, Current, Dependency, Gpu, Queue, RawStream, dependency, stream};
 
 /// Launches an empty kernel of `module`, which must be loaded in the current context, before any stream waits.
 pub(super) fn take_first_launch(module: Handle) {
@@ -44,17 +44,6 @@ impl Dependency {
                 None => Self::record(stream.stream, context).map(Some),
             }
         }
-    }
-}
-
-impl Stream {
-    /// As [`synchronize`](Self::synchronize), for use while another stream waits.
-    pub fn synchronize_by_event(&self) -> CudaResult<()> {
-        let _current = self.gpu.enter()?;
-        // Callers release the buffers of the stream's work next, so this has to wait even if it gets no event.
-        let Ok(end) = self.dependency() else { return self.synchronize() };
-        // SAFETY: `end` owns the event.
-        unsafe { cuEventSynchronize(end.event) }
     }
 }
 

@@ -81,6 +81,15 @@ impl Stream {
         // SAFETY: we own the stream.
         unsafe { cuStreamSynchronize(self.stream) }
     }
+
+    /// As [`synchronize`](Self::synchronize), but it waits for no other stream even under a [sanitizer](super::sanitizer).
+    pub fn synchronize_by_event(&self) -> CudaResult<()> {
+        let _current = self.gpu.enter()?;
+        // Callers release the buffers of the stream's work next, so this has to wait even if it gets no event.
+        let Ok(end) = self.dependency() else { return self.synchronize() };
+        // SAFETY: `end` owns the event.
+        unsafe { cuEventSynchronize(end.event) }
+    }
 }
 
 impl Drop for Stream {
