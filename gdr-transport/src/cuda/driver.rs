@@ -182,7 +182,6 @@ entry_points! {
     #[safe] fn cuEventCreate(event: &mut Handle, flags: c_uint);
     fn cuEventRecord(event: Handle, stream: Handle);
     fn cuEventQuery(event: Handle);
-    fn cuEventSynchronize(event: Handle);
     fn cuEventDestroy_v2(event: Handle);
     #[safe] fn cuIpcGetMemHandle(handle: &mut IpcHandle, base: DevicePointer);
     fn cuIpcOpenMemHandle_v2(address: &mut DevicePointer, handle: IpcHandleByValue, flags: c_uint);

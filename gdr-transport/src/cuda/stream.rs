@@ -1,6 +1,7 @@
 //! A stream of our own, for copies.
 
 use std::sync::Arc;
+use std::thread;
 
 use super::driver::*;
 use super::pointer::{MEMORY_TYPE_DEVICE, MEMORY_TYPE_HOST};
@@ -84,11 +85,14 @@ impl Stream {
 
     /// As [`synchronize`](Self::synchronize), but it waits for no other stream even under a [sanitizer](super::sanitizer).
     pub fn synchronize_by_event(&self) -> CudaResult<()> {
-        let _current = self.gpu.enter()?;
-        // Callers release the buffers of the stream's work next, so this has to wait even if it gets no event.
-        let Ok(end) = self.dependency() else { return self.synchronize() };
-        // SAFETY: `end` owns the event.
-        unsafe { cuEventSynchronize(end.event) }
+        let by_event = |end: Dependency| {
+            while !end.is_open()? {
+                thread::yield_now();
+            }
+            Ok(())
+        };
+        // Callers release the buffers of the stream's work next, so this has to wait even if the event fails.
+        self.dependency().and_then(by_event).or_else(|_| self.synchronize())
     }
 }
 
