@@ -1,4 +1,6 @@
-//! Layouts, each with the offsets that a plain loop gives for it.
+//! Layouts, each with the pieces that a plain loop gives for it.
+
+use std::ops::Range;
 
 use fastrand::Rng;
 use gdr_transport::{Endpoint, Layout, Options};
@@ -9,33 +11,37 @@ use super::{Block, UNTOUCHED};
 /// The bytes of a buffer that a send or a receive takes.
 pub struct Picked {
     pub layout: Option<Layout>,
-    /// Those of each byte, in the order of the message.
-    pub offsets: Vec<usize>,
+    /// In the order of the message. None is empty.
+    pub pieces: Vec<Range<usize>>,
     pub description: String,
 }
 
 impl Picked {
     pub fn whole(len: usize) -> Self {
-        Self { layout: None, offsets: (0..len).collect(), description: format!("no layout, {len} bytes") }
+        let pieces = (len > 0).then_some(0..len).into_iter().collect();
+        Self { layout: None, pieces, description: format!("no layout, {len} bytes") }
     }
 
     /// A box of an array whose elements have `element` bytes.
     pub fn subarray(element: usize, shape: &[usize], start: &[usize], size: &[usize]) -> Self {
+        // The box's last dimension is consecutive, so each row of it is one piece.
+        let (last, mut rows) = (shape.len() - 1, vec![0]);
+        for at in 0..last {
+            let (indices, len) = (start[at]..start[at] + size[at], shape[at]);
+            rows = rows.iter().flat_map(|outer| indices.clone().map(move |index| outer * len + index)).collect();
+        }
+        let firsts = rows.iter().map(|row| (row * shape[last] + start[last]) * element);
+        let pieces = firsts.map(|first| first..first + size[last] * element).collect();
         let [shape, start, size] =
             [(shape, element), (start, 0), (size, element)].map(|(it, last)| [it, &[last]].concat());
-        let mut offsets = vec![0];
-        for at in 0..shape.len() {
-            let (indices, len) = (start[at]..start[at] + size[at], shape[at]);
-            offsets = offsets.iter().flat_map(|outer| indices.clone().map(move |index| outer * len + index)).collect();
-        }
         let description = format!("{size:?} at {start:?} of {shape:?}");
-        Self { layout: Some(Layout::subarray::<u8>(shape, start, size).unwrap()), offsets, description }
+        Self { layout: Some(Layout::subarray::<u8>(shape, start, size).unwrap()), pieces, description }
     }
 
     pub fn blocks(len: usize, indices: &[usize]) -> Self {
-        let offsets = indices.iter().flat_map(|index| index * len..(index + 1) * len).collect();
+        let pieces = indices.iter().map(|index| index * len..(index + 1) * len).collect();
         let description = format!("{} blocks of {len}", indices.len());
-        Self { layout: Some(Layout::blocks(len, indices).unwrap()), offsets, description }
+        Self { layout: Some(Layout::blocks(len, indices).unwrap()), pieces, description }
     }
 
     /// `count` blocks, out of twice as many.
@@ -57,10 +63,10 @@ impl Picked {
             5 => {
                 let (rows, columns) = (count.isqrt(), count.div_ceil(count.isqrt()));
                 let elements = (0..columns).flat_map(|column| (0..rows).map(move |row| 1 + row * columns + column));
-                let offsets = elements.flat_map(|at| at * piece..(at + 1) * piece).collect();
+                let pieces = elements.map(|at| at * piece..(at + 1) * piece).collect();
                 let layout = Layout::strided::<u8>(piece, [columns, rows, piece], [piece, columns * piece, 1]);
                 let description = format!("{rows} by {columns} of {piece}, transposed");
-                Self { layout: Some(layout.unwrap()), offsets, description }
+                Self { layout: Some(layout.unwrap()), pieces, description }
             }
             _ => {
                 let mut size: Vec<usize> = (0..random.usize(..4)).map(|_| random.usize(2..=4)).collect();
@@ -89,22 +95,22 @@ impl Picked {
         }
         random.shuffle(&mut ranges);
         let description = format!("{} ranges of up to {longest} times {unit}", ranges.len());
-        let offsets = ranges.iter().cloned().flatten().collect();
-        Self { layout: Some(Layout::ranges(ranges).unwrap()), offsets, description }
+        let pieces = ranges.iter().filter(|range| !range.is_empty()).cloned().collect();
+        Self { layout: Some(Layout::ranges(ranges).unwrap()), pieces, description }
     }
 
     pub fn len(&self) -> usize {
-        self.offsets.len()
+        self.pieces.iter().map(Range::len).sum()
     }
 
     /// The shortest buffer that it fits.
     pub fn end(&self) -> usize {
-        self.offsets.iter().max().map_or(0, |last| last + 1)
+        self.pieces.iter().map(|piece| piece.end).max().unwrap_or(0)
     }
 
     /// Whether its bytes are not simply consecutive.
     pub fn is_scattered(&self) -> bool {
-        self.offsets.windows(2).any(|pair| pair[0] + 1 != pair[1])
+        self.pieces.windows(2).any(|pair| pair[0].end != pair[1].start)
     }
 
     pub fn on<'a>(&'a self, peer: &'a Endpoint) -> Options<'a> {
@@ -114,7 +120,7 @@ impl Picked {
     /// The message that it makes of a buffer which has the pattern of `seed`.
     pub fn message(&self, seed: u64) -> Vec<u8> {
         let buffer = pattern::bytes(seed, self.end());
-        self.offsets.iter().map(|offset| buffer[*offset]).collect()
+        self.pieces.iter().map(|piece| &buffer[piece.clone()]).collect::<Vec<_>>().concat()
     }
 
     /// Checks that as much of `message` as fits lies in the buffer at `start` of `block`, and that the rest of the block
@@ -127,7 +133,13 @@ impl Picked {
     /// As [`check`](Self::check), for a block that held `expected` before.
     #[track_caller]
     pub fn check_over(&self, mut expected: Vec<u8>, block: &Block, start: usize, message: &[u8]) {
-        self.offsets.iter().zip(message).for_each(|(offset, byte)| expected[start + offset] = *byte);
+        let mut rest = message;
+        for piece in &self.pieces {
+            let bytes = rest.split_off(..piece.len().min(rest.len())).unwrap();
+            if !bytes.is_empty() {
+                expected[start + piece.start..][..bytes.len()].copy_from_slice(bytes);
+            }
+        }
         let found = block.read();
         assert!(found == expected, "byte {:?} is wrong", found.iter().zip(&expected).position(|(a, b)| a != b));
     }

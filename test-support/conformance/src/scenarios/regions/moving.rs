@@ -109,10 +109,7 @@ fn contiguous_bytes_take_the_path_of_a_message(rank: &Rank, way: Way) {
         } else {
             block.clear(0..block.len())
         }
-        let (side, whole) = (
-            share(&pair, kind, block.whole()),
-            Picked { layout: None, offsets: vec![len - 1], description: String::new() },
-        );
+        let (side, whole) = (share(&pair, kind, block.whole()), Picked::whole(len));
         if let Side::Caller(remote) = &side {
             assert_eq!(access(&pair, kind, remote, (&whole, &whole), &block, 0).unwrap().path(), by_message);
         }
